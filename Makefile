@@ -1,0 +1,61 @@
+GOLANGCI_LINT := v2.15.0
+FUZZTIME ?= 30s
+
+export CGO_ENABLED := 0
+
+BINARIES := bin/portmap-shim bin/iptables-shim
+SOURCES := go.mod go.sum $(shell find $(wildcard plugins pkg internal) -type d -o -name '*.go' ! -name '*_test.go')
+LINTER := .tools/golangci-lint-$(GOLANGCI_LINT)/golangci-lint
+
+.PHONY: build help tools packages demo test lint bench soak fuzz e2e dist install clean
+
+build: $(BINARIES) ## Build the static binaries into bin/
+
+$(BINARIES) &: $(SOURCES)
+	scripts/build.sh bin
+	@touch $(BINARIES)
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+# cnitool and the reference plugins, at the versions in go.mod.
+tools: .tools/cni/cnitool
+.tools/cni/cnitool: go.mod
+	go build -trimpath -o .tools/cni/ tool
+	@touch $@
+
+packages:
+	@scripts/packages.sh
+
+demo: build tools packages ## Show a teardown that stock portmap fails and portmap-shim finishes
+	@scripts/demo.sh
+
+test: build tools packages ## Run the unit and integration tests, each in namespaces of its own
+	go test -count=1 -timeout 30m ./...
+
+lint: $(LINTER) ## Run golangci-lint, with gofmt and go vet, on all code
+	$(LINTER) run ./...
+
+$(LINTER):
+	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT)
+
+bench: build tools packages ## Time portmap-shim against stock portmap
+	@scripts/bench.sh
+
+soak: build tools packages ## Run 10,000 random steps with faults in each rule store
+	SOAK_STEPS=$${SOAK_STEPS:-10000} go test -count=1 -timeout 0 -v ./integration/soak
+
+fuzz: ## Run each fuzz target for FUZZTIME
+	@scripts/fuzz.sh $(FUZZTIME)
+
+e2e: build tools packages ## Test under containerd, podman and kubelet (root only)
+	@scripts/e2e.sh $(RUN)
+
+dist: ## Build the release archives and packages into dist/
+	@scripts/dist.sh
+
+install: build ## Put portmap-shim on this node; ARGS go to `portmap-shim install`
+	bin/portmap-shim install $(ARGS)
+
+clean: ## Remove what was built
+	rm -rf bin dist .tools

@@ -1,0 +1,4 @@
+// The iptables-shim CNI plugin.
+package main
+
+func main() {}

@@ -1,0 +1,4 @@
+// The portmap-shim CNI plugin.
+package main
+
+func main() {}
