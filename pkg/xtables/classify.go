@@ -1,0 +1,80 @@
+package xtables
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// ErrTooLarge is in the error of a transaction that does not fit the netlink
+// socket. That happens to iptables-nft in a user namespace, which may not
+// enlarge the socket. Nothing was committed.
+var ErrTooLarge = errors.New("the transaction is too large for netlink")
+
+// symptom is what iptables prints for a cause. Its exit status tells little:
+// 4 is the lock, a missing capability and any refusal by nf_tables.
+type symptom struct {
+	kind    cause.Kind
+	says    string
+	phrases []string
+}
+
+// The first symptom that matches wins.
+var symptoms = []symptom{
+	{cause.BinaryBroken, "cannot run", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
+	{cause.LockTimeout, "met a busy lock", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
+	{cause.PermissionDenied, "needs to write its lock file", []string{"can't open lock file"}},
+	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", []string{"Permission denied", "Operation not permitted"}},
+	{cause.KernelUnsupported, "needs something that the kernel lacks", []string{
+		"missing kernel module", "Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
+		"do you need to insmod", "unable to initialize table", "Address family not supported", "Protocol not supported",
+		"TABLE_ADD failed (Operation not supported)",
+	}},
+	{cause.TableIncompatible, "cannot read the table", []string{"is incompatible"}},
+}
+
+// classify names the cause of a failed command. All reading of stderr is here.
+// startErr is why it could not start, if it could not.
+func classify(name string, result Result, startErr error) *cause.Error {
+	if failure, ok := errors.AsType[*cause.Error](startErr); ok {
+		return cause.New(failure.Kind, failure.Summary)
+	}
+	if startErr != nil {
+		if errno, ok := errors.AsType[unix.Errno](startErr); ok {
+			startErr = errno // the path is in the evidence
+		}
+		return cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s cannot start: %w", name, startErr))
+	}
+	stderr := string(result.Stderr)
+	if strings.Contains(stderr, "Message too long") {
+		return cause.Wrap(cause.Unknown, fmt.Errorf("%s failed: %w", name, ErrTooLarge))
+	}
+	for _, s := range symptoms {
+		if slices.ContainsFunc(s.phrases, func(phrase string) bool { return strings.Contains(stderr, phrase) }) {
+			return cause.New(s.kind, name+" "+s.says)
+		}
+	}
+	switch {
+	case result.Status == 111:
+		return cause.New(cause.PermissionDenied, name+" refuses to run under a setuid program").WithRemedy("start the caller as root")
+	case result.Status >= 126:
+		return cause.New(cause.BinaryBroken, name+" cannot run")
+	}
+	return cause.New(cause.Unknown, name+" failed")
+}
+
+// neverStarted reports whether the program failed before it could change
+// anything, so that another binary may be given the same command.
+func neverStarted(result Result, failure *cause.Error) bool {
+	return failure.Kind == cause.BinaryBroken && result.Status <= 127
+}
+
+// sawLockFile reports whether a busy command was refused by the lock file, not by the kernel.
+func sawLockFile(result Result) bool {
+	return strings.Contains(string(result.Stderr), "xtables lock")
+}

@@ -1,0 +1,176 @@
+package xtables
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// Finder looks for iptables, and remembers what it saw. It is for one goroutine
+// and one piece of work: make a new one to see binaries that were mended since.
+// The zero value looks in this process's own mount namespace only.
+type Finder struct {
+	// Host is searched before this process's own namespace. Its iptables wrote
+	// the node's rules, and its lock file is the one that others take.
+	Host mountns.Namespace
+	// Cache, if set, is a folder in which a binary's version is kept by the
+	// identity of its file, which saves a process. A binary that fails in spite
+	// of that is dropped from it.
+	Cache *os.Root
+	// Trace, if set, is told of every command that was run.
+	Trace func(Traced)
+
+	seen map[location]*candidate
+}
+
+// Traced is a command that was run.
+type Traced struct {
+	Namespace mountns.Namespace
+	Words     []string
+	Status    int
+	Took      time.Duration
+}
+
+// Binary is an iptables or ip6tables, with the save and restore tools beside it.
+type Binary struct {
+	Namespace mountns.Namespace
+	Path      string
+	Mode      Mode
+	Version   Version
+}
+
+func (b Binary) String() string {
+	return fmt.Sprintf("%s (%s)", strings.TrimSpace(b.Path+" "+b.Version.String()), b.Namespace)
+}
+
+// Defect says what is known to be wrong with this version in this mode, if anything.
+func (b Binary) Defect() string {
+	switch {
+	case b.Mode != NFT:
+		return ""
+	case !b.Version.atLeast(1, 8, 4):
+		return "in nft mode, 1.8.0 to 1.8.3 can duplicate rules or loop"
+	case b.Version == Version{1, 8, 7}:
+		return "in nft mode, 1.8.7 misreads the mark matches that later versions write"
+	}
+	return ""
+}
+
+// Verdict is a binary, and why it cannot be used if it cannot.
+type Verdict struct {
+	Binary
+	Rejection *cause.Error
+}
+
+// Survey probes every candidate of both modes, in the order of the search.
+func (f *Finder) Survey(ctx context.Context, family Family) []Verdict {
+	var verdicts []Verdict
+	for c := range f.candidates(family, NFT, Legacy) {
+		rejection := f.probe(ctx, c)
+		verdicts = append(verdicts, Verdict{c.Binary, rejection})
+	}
+	return verdicts
+}
+
+// Find returns the best binary of a mode. In each namespace it tries the plain
+// name and then the mode's, folder by folder, PATH before the usual folders, and
+// versions with a known defect last. The error names every one that it rejected.
+func (f *Finder) Find(ctx context.Context, mode Mode, family Family) (Binary, error) {
+	c, err := f.find(ctx, mode, family)
+	if err != nil {
+		return Binary{}, err
+	}
+	return c.Binary, nil
+}
+
+func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate, error) {
+	var rejections []*cause.Error
+	var defective *candidate
+	for c := range f.candidates(family, mode) {
+		if defective != nil && defective.Namespace != c.Namespace {
+			break
+		}
+		switch rejection := f.probe(ctx, c); {
+		case rejection != nil:
+			rejections = append(rejections, rejection)
+		case c.Mode != mode:
+			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", filepath.Base(c.Path), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
+		case c.Defect() == "":
+			return c, nil
+		case defective == nil:
+			defective = c
+		}
+	}
+	if defective != nil {
+		return defective, nil
+	}
+	return nil, f.noneUsable(mode, family, rejections)
+}
+
+func (f *Finder) noneUsable(mode Mode, family Family, rejections []*cause.Error) error {
+	wanted := fmt.Sprintf("no usable %s in %s mode", family.Command(), mode)
+	if len(rejections) == 0 {
+		return cause.New(cause.BinaryMissing, fmt.Sprintf("%s: there is none in %s (searched: %s)",
+			wanted, strings.Join(child.Folders(), ":"), strings.Trim(fmt.Sprint(f.namespaces()), "[]")))
+	}
+	// One that would have done, had it worked, says more than one of the wrong mode.
+	telling := max(0, slices.IndexFunc(rejections, func(r *cause.Error) bool { return r.Kind != cause.ModeMismatch }))
+	failure := *rejections[telling]
+	var said []string
+	for _, other := range slices.Delete(rejections, telling, telling+1) {
+		said = append(said, other.Detail())
+	}
+	failure.Summary = wanted + ": " + strings.Join(append(said, failure.Summary), ", and ")
+	return &failure
+}
+
+func (f *Finder) namespaces() []mountns.Namespace {
+	return slices.Compact([]mountns.Namespace{f.Host, mountns.Here()})
+}
+
+// candidates yields each file that might be an iptables of the modes.
+// A file that several paths lead to comes once for each name that it has.
+func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
+	names := []string{family.Command()}
+	for _, mode := range modes {
+		names = append(names, family.Command()+"-"+string(mode))
+	}
+	return func(yield func(*candidate) bool) {
+		var given []*candidate
+		for _, namespace := range f.namespaces() {
+			for _, folder := range child.Folders() {
+				for _, name := range names {
+					c := f.candidateAt(location{namespace, filepath.Join(folder, name)})
+					if c == nil || slices.ContainsFunc(given, c.isTwinOf) {
+						continue
+					}
+					given = append(given, c)
+					if !yield(c) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+func (f *Finder) candidateAt(where location) *candidate {
+	c, known := f.seen[where]
+	if !known {
+		if f.seen == nil {
+			f.seen = map[location]*candidate{}
+		}
+		c = inspect(where)
+		f.seen[where] = c
+	}
+	return c
+}

@@ -1,0 +1,94 @@
+package xtables
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/internal/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// Lock is the state of the lock file that iptables-legacy takes.
+type Lock struct {
+	Path string
+	// File is nil if the file does not exist.
+	File fs.FileInfo
+	Held bool
+	// Holder reads "PID 812 (kube-proxy)".
+	Holder string
+}
+
+func lockPath(namespace mountns.Namespace) string {
+	if path := os.Getenv("XTABLES_LOCKFILE"); path != "" && namespace == mountns.Here() {
+		return path
+	}
+	return "/run/xtables.lock"
+}
+
+func openLock(namespace mountns.Namespace, flags int) (file *os.File, err error) {
+	err = namespace.Do(func() error {
+		file, err = os.OpenFile(lockPath(namespace), flags, 0o600)
+		return err
+	})
+	return file, err
+}
+
+// InspectLock looks at the lock file of a mount namespace.
+func InspectLock(namespace mountns.Namespace) Lock {
+	lock := Lock{Path: lockPath(namespace)}
+	file, err := openLock(namespace, os.O_RDONLY)
+	if err != nil {
+		return lock
+	}
+	defer file.Close()
+	if lock.File, err = file.Stat(); err != nil {
+		return lock
+	}
+	// /proc/locks leaves out holders in other PID namespaces. Only trying the lock shows those.
+	pid := flockHolder(lock.File)
+	if lock.Held = pid != 0 || unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil; lock.Held {
+		lock.Holder = child.Describe(pid)
+	}
+	return lock
+}
+
+// flockHolder reads lines like "1: FLOCK ADVISORY WRITE 812 00:19:533 0 EOF".
+func flockHolder(file fs.FileInfo) (pid int) {
+	stat := file.Sys().(*syscall.Stat_t)
+	identity := fmt.Sprintf("%02x:%02x:%d", unix.Major(stat.Dev), unix.Minor(stat.Dev), stat.Ino)
+	locks, _ := os.ReadFile("/proc/locks")
+	for line := range strings.Lines(string(locks)) {
+		if fields := strings.Fields(line); len(fields) > 5 && fields[1] == "FLOCK" && fields[5] == identity {
+			pid, _ = strconv.Atoi(fields[4])
+			break
+		}
+	}
+	return pid
+}
+
+// takeLock holds the lock for an iptables-restore that is too old to. With no
+// lock file to be had, that restore runs as it always has, unlocked.
+func takeLock(ctx context.Context, namespace mountns.Namespace) (release func(), ok bool) {
+	file, err := openLock(namespace, os.O_RDONLY|os.O_CREATE)
+	if err != nil {
+		return func() {}, true
+	}
+	for range retry.Attempts(ctx) {
+		if unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
+			return func() { file.Close() }, true
+		}
+		if !mayWait(ctx) {
+			break
+		}
+	}
+	file.Close()
+	return nil, false
+}

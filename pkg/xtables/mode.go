@@ -1,0 +1,128 @@
+package xtables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+)
+
+// Decision is the node's mode, and the reason for thinking so.
+type Decision struct {
+	Mode   Mode   `json:"mode"`
+	Reason string `json:"reason"`
+}
+
+// clue is a sign that a mode is in use. With no chains, any rule is the sign.
+type clue struct {
+	what   string
+	tables []string
+	chains []string
+}
+
+// clues come strongest first.
+var clues = []clue{
+	{"kubelet's hint chain", []string{"mangle"}, []string{"KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"}},
+	{"CNI-HOSTPORT-DNAT", []string{"nat"}, []string{"CNI-HOSTPORT-DNAT"}},
+	anyRule,
+}
+
+var anyRule = clue{"rules", []string{"nat", "filter", "mangle", "raw", "security"}, nil}
+
+// sighting is the result of looking for a clue on one side.
+type sighting struct {
+	found bool
+	err   error
+}
+
+// Mode tells which mode the node uses: the first that alone holds kubelet's hint
+// chain, or else CNI-HOSTPORT-DNAT, or else any rule; failing that, the mode of
+// the first iptables that works. It changes nothing, and runs a program only in
+// that last case.
+func (f *Finder) Mode(ctx context.Context) Decision {
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	for _, c := range clues {
+		if decision, ok := weigh(c.what, c.look(ctx, &conn, Legacy), c.look(ctx, &conn, NFT)); ok {
+			return decision
+		}
+	}
+	for _, plain := range []bool{true, false} {
+		for candidate := range f.candidates(IPv4, NFT, Legacy) {
+			if candidate.isPlain() == plain && f.probe(ctx, candidate) == nil {
+				return Decision{candidate.Mode, fmt.Sprintf("no rules decide it, and %s is in that mode", candidate.Binary)}
+			}
+		}
+	}
+	return Decision{NFT, "no rules decide it, and no iptables works"}
+}
+
+// weigh decides if exactly one side has the clue.
+func weigh(what string, legacy, nft sighting) (Decision, bool) {
+	mode, other := NFT, legacy
+	if legacy.found {
+		mode, other = Legacy, nft
+	}
+	switch {
+	case legacy.found == nft.found:
+		return Decision{}, false
+	case other.err != nil:
+		return Decision{mode, fmt.Sprintf("%s holds %s, and the other mode is unreadable: %v", mode, what, other.err)}, true
+	default:
+		return Decision{mode, fmt.Sprintf("only %s holds %s", mode, what)}, true
+	}
+}
+
+// HasRules reports whether the kernel holds any iptables rule in a mode.
+func HasRules(ctx context.Context, mode Mode) (bool, error) {
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	seen := anyRule.look(ctx, &conn, mode)
+	return seen.found, seen.err
+}
+
+func (c clue) look(ctx context.Context, conn *nfnetlink.Conn, mode Mode) (seen sighting) {
+	for _, family := range []nfnetlink.Family{nfnetlink.IPv4, nfnetlink.IPv6} {
+		for _, name := range c.tables {
+			table, err := openTable(ctx, conn, mode, family, name)
+			if err == nil {
+				seen.found, err = c.isIn(table)
+			}
+			if seen.found {
+				return sighting{found: true}
+			}
+			if seen.err == nil {
+				seen.err = err
+			}
+		}
+	}
+	return seen
+}
+
+func (c clue) isIn(table ruledump.Table) (bool, error) {
+	if c.chains == nil {
+		return table.HasRules()
+	}
+	var failures error
+	for _, chain := range c.chains {
+		found, err := table.Has(chain)
+		if found {
+			return true, nil
+		}
+		failures = errors.Join(failures, err)
+	}
+	return false, failures
+}
+
+func openTable(ctx context.Context, conn *nfnetlink.Conn, mode Mode, family nfnetlink.Family, name string) (ruledump.Table, error) {
+	if mode == NFT {
+		return ruledump.NFT{Conn: conn, Family: family, Name: name}, nil
+	}
+	// With no list of the legacy tables, asking for one might create it.
+	if _, err := ruledump.LegacyTables(family); err != nil {
+		return nil, err
+	}
+	return ruledump.Legacy(ctx, family, name)
+}

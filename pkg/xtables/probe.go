@@ -1,0 +1,173 @@
+package xtables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// probeLimit is how long `--version` may take.
+const probeLimit = 3 * time.Second
+
+type location struct {
+	namespace mountns.Namespace
+	path      string
+}
+
+// candidate is a file with the name of an iptables.
+type candidate struct {
+	Binary
+	file, restoreFile fs.FileInfo
+	probed            bool
+	rejection         *cause.Error
+	// restoreLocks is true of an old iptables-restore that was seen to take the
+	// lock all the same, as Red Hat's does.
+	restoreLocks bool
+}
+
+// inspect returns nil if there is no file, or if it is this very program.
+func inspect(where location) *candidate {
+	c := &candidate{Binary: Binary{Namespace: where.namespace, Path: where.path}}
+	err := where.namespace.Do(func() (err error) {
+		if c.file, err = os.Stat(where.path); err == nil {
+			c.restoreFile, _ = os.Stat(where.path + string(Restore))
+		}
+		return nil
+	})
+	if err != nil {
+		c.probed, c.rejection = true, cause.Of(err)
+		return c
+	}
+	if c.file == nil || c.file.IsDir() {
+		return nil
+	}
+	if self, err := os.Stat("/proc/self/exe"); err == nil && os.SameFile(self, c.file) {
+		return nil
+	}
+	return c
+}
+
+func (c *candidate) isPlain() bool { return !strings.Contains(filepath.Base(c.Path), "-") }
+
+func (c *candidate) isTwinOf(other *candidate) bool {
+	if c.Namespace != other.Namespace {
+		return false
+	}
+	if c.file == nil { // the namespace is closed to us, which needs saying only once
+		return true
+	}
+	return filepath.Base(c.Path) == filepath.Base(other.Path) && os.SameFile(c.file, other.file)
+}
+
+func (c *candidate) evidence(tool Tool, result Result) cause.Evidence {
+	return cause.Evidence{
+		Path: c.Path + string(tool), Namespace: c.Namespace.String(), Version: c.Version.String(),
+		ExitStatus: result.Status, Stderr: string(result.Stderr),
+	}
+}
+
+// probe learns the candidate's version and mode, or returns why it is no use.
+func (f *Finder) probe(ctx context.Context, c *candidate) *cause.Error {
+	if !c.probed {
+		c.probed, c.rejection = true, f.identify(ctx, c)
+	}
+	return c.rejection
+}
+
+func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
+	if !f.recall(c) {
+		banner, failure := f.banner(ctx, c, Plain)
+		if failure != nil {
+			return failure
+		}
+		c.Version, c.Mode, _ = parseBanner(banner)
+		f.remember(c, banner)
+	}
+	switch {
+	case c.restoreFile == nil:
+		return cause.New(cause.BinaryMissing, filepath.Base(c.Path)+" has no restore tool beside it").WithEvidence(c.evidence(Restore, Result{}))
+	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(1, 8, 0):
+		return nil
+	}
+	// Links that were made by hand can leave the two tools in different modes.
+	banner, failure := f.banner(ctx, c, Restore)
+	if _, mode, _ := parseBanner(banner); failure == nil && mode != c.Mode {
+		failure = cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode but its restore tool is in %s mode", filepath.Base(c.Path), c.Mode, mode)).
+			WithEvidence(c.evidence(Restore, Result{}))
+	}
+	return failure
+}
+
+func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (string, *cause.Error) {
+	// A hung binary may use up only a part of the time, so that the next gets a turn.
+	limit := probeLimit
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/3)
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+
+	result, err := f.exec(ctx, c, Invocation{Tool: tool, Args: []string{"--version"}})
+	name := filepath.Base(c.Path) + string(tool)
+	var failure *cause.Error
+	switch _, _, ok := parseBanner(string(result.Stdout)); {
+	case errors.Is(err, context.DeadlineExceeded):
+		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", name, limit.Round(time.Millisecond)))
+	case err != nil || result.Status != 0:
+		if failure = classify(name, result, err); failure.Kind == cause.Unknown {
+			failure = cause.New(cause.BinaryBroken, name+" --version failed")
+		}
+	case !ok:
+		failure = cause.New(cause.BinaryBroken, fmt.Sprintf("%s --version printed %.80q", name, result.Stdout))
+	default:
+		return string(result.Stdout), nil
+	}
+	return "", failure.WithEvidence(c.evidence(tool, result))
+}
+
+// cacheName changes whenever the file is replaced or written to.
+func (c *candidate) cacheName() string {
+	stat := c.file.Sys().(*syscall.Stat_t)
+	return fmt.Sprintf("version-%x-%x-%x-%x", stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())
+}
+
+func (f *Finder) recall(c *candidate) (ok bool) {
+	if f.Cache != nil {
+		banner, _ := f.Cache.ReadFile(c.cacheName())
+		if strings.HasSuffix(string(banner), "\n") { // else it is absent or half written
+			c.Version, c.Mode, ok = parseBanner(string(banner))
+		}
+	}
+	return ok
+}
+
+// remember keeps the answer of iptables' own multi-call binaries only. A script
+// or a wrapper may answer otherwise tomorrow without changing.
+func (f *Finder) remember(c *candidate, banner string) {
+	if f.Cache == nil {
+		return
+	}
+	var resolved string
+	_ = c.Namespace.Do(func() (err error) {
+		resolved, err = filepath.EvalSymlinks(c.Path)
+		return err
+	})
+	if multiCall, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); multiCall {
+		_ = f.Cache.WriteFile(c.cacheName(), []byte(banner), 0o600) // without it, the next call probes again
+	}
+}
+
+func (f *Finder) forget(c *candidate) {
+	if f.Cache != nil {
+		_ = f.Cache.Remove(c.cacheName()) // it need not be there
+	}
+}

@@ -1,0 +1,161 @@
+package xtables
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"math"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/internal/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// DefaultTimeout bounds a command whose context has no deadline.
+const DefaultTimeout = time.Minute
+
+// Invocation is a command for iptables. It needs no wait flag.
+type Invocation struct {
+	Tool  Tool
+	Args  []string
+	Stdin []byte
+}
+
+// Result is what a command printed, and its exit status.
+type Result struct {
+	Stdout, Stderr []byte
+	Status         int
+}
+
+type noWaitKey struct{}
+
+// WithoutWaiting returns a context under which a busy lock fails a command at once.
+func WithoutWaiting(ctx context.Context) context.Context {
+	return context.WithValue(ctx, noWaitKey{}, noWaitKey{})
+}
+
+func mayWait(ctx context.Context) bool { return ctx.Value(noWaitKey{}) == nil }
+
+// Run gives a command to the best binary of a mode, or to the next if that one
+// cannot start. It waits for the lock and retries contention until ctx's
+// deadline, at which the command is killed with its process group. It repeats
+// only what committed nothing.
+//
+// Unless the command exits 0, the error is a [*cause.Error]. The result is that
+// of the last try.
+func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation Invocation) (Result, error) {
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, DefaultTimeout)
+		defer cancel()
+	}
+	for {
+		c, err := f.find(ctx, mode, family)
+		if err != nil {
+			return Result{}, err
+		}
+		result, failure := f.runPatiently(ctx, c, invocation)
+		if failure == nil {
+			return result, nil
+		}
+		if failure.Kind == cause.BinaryBroken || failure.Kind == cause.CommandTimeout {
+			f.forget(c)
+		}
+		if !neverStarted(result, failure) {
+			return result, failure
+		}
+		c.rejection = failure
+	}
+}
+
+func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invocation) (result Result, failure *cause.Error) {
+	began := time.Now()
+	// Each table commits by itself, so a script with two may be half applied.
+	repeatable := mayWait(ctx) && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
+	for range retry.Attempts(ctx) {
+		result, failure = f.runOnce(ctx, c, invocation)
+		if failure == nil || failure.Kind != cause.LockTimeout || !repeatable {
+			break
+		}
+	}
+	if failure == nil {
+		return result, nil
+	}
+	failure.Evidence = c.evidence(invocation.Tool, result)
+	if c.Mode == Legacy && (failure.Kind == cause.LockTimeout || failure.Kind == cause.CommandTimeout) {
+		if lock := InspectLock(c.Namespace); lock.Held {
+			return result, cause.New(cause.LockTimeout, fmt.Sprintf("%s was still held by %s after %s",
+				lock.Path, lock.Holder, time.Since(began).Round(100*time.Millisecond)))
+		}
+	}
+	return result, failure
+}
+
+func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocation) (Result, *cause.Error) {
+	name := filepath.Base(c.Path) + string(invocation.Tool)
+	lockFor := invocation.Tool == Restore && !c.Version.atLeast(1, 6, 2) && !c.restoreLocks
+	release := func() {}
+	if lockFor {
+		var ok bool
+		if release, ok = takeLock(ctx, c.Namespace); !ok {
+			return Result{}, cause.New(cause.LockTimeout, name+" met a busy lock")
+		}
+	}
+	waiting := invocation
+	waiting.Args = append(waitFlags(ctx, c.Binary, invocation.Tool), invocation.Args...)
+	result, err := f.exec(ctx, c, waiting)
+	release()
+
+	switch {
+	case err == nil && result.Status == 0:
+		return result, nil
+	case err != nil && ctx.Err() != nil:
+		return result, cause.Wrap(cause.CommandTimeout, fmt.Errorf("%s did not finish: %w", name, ctx.Err()))
+	case lockFor && sawLockFile(result):
+		c.restoreLocks = true
+		return f.runOnce(ctx, c, invocation)
+	}
+	return result, classify(name, result, err)
+}
+
+// waitFlags makes the tool wait for the lock, as well as its version can.
+func waitFlags(ctx context.Context, b Binary, tool Tool) []string {
+	deadline, _ := ctx.Deadline()
+	seconds := strconv.Itoa(max(1, int(math.Ceil(time.Until(deadline).Seconds()))))
+	switch {
+	case b.Mode == NFT || tool == Save || !mayWait(ctx):
+		return nil
+	case b.Version.atLeast(1, 8, 8):
+		return []string{"-w", seconds}
+	case b.Version.atLeast(1, 6, 2):
+		return []string{"-w", seconds, "-W", "20000"} // it polls, by default once a second
+	case tool == Restore:
+		return nil
+	case b.Version.atLeast(1, 6, 0):
+		return []string{"-w", seconds}
+	case b.Version.atLeast(1, 4, 20):
+		return []string{"-w"}
+	}
+	return nil
+}
+
+func (f *Finder) exec(ctx context.Context, c *candidate, invocation Invocation) (Result, error) {
+	command := child.Command{
+		Path: c.Path + string(invocation.Tool), Args: invocation.Args, Stdin: invocation.Stdin,
+		Env: child.ToolEnvironment(c.Namespace != mountns.Here()),
+	}
+	began := time.Now()
+	var result child.Result
+	err := c.Namespace.Do(func() (err error) {
+		result, err = child.Run(ctx, command)
+		return err
+	})
+	if f.Trace != nil {
+		f.Trace(Traced{c.Namespace, append([]string{command.Path}, command.Args...), result.Status, time.Since(began)})
+	}
+	return Result(result), err
+}

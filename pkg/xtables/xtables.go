@@ -1,0 +1,104 @@
+// Package xtables finds the iptables that a node really uses, and runs it safely.
+//
+// A machine has two sets of iptables rules, legacy and nft, and a program in a
+// container may have neither binary, or the wrong one. A [Finder] reads from the
+// kernel which mode the node's rules are in, and looks for a binary of that mode
+// that works, in the host's mount namespace first. Every command has a deadline,
+// waits for the xtables lock, and fails with a [cause.Error].
+//
+// iptables 1.4.21 to 1.8.11 is supported.
+package xtables
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Mode says which of the kernel's two rule sets iptables works on.
+type Mode string
+
+// The modes.
+const (
+	Legacy Mode = "legacy"
+	NFT    Mode = "nft"
+)
+
+// Family is an IP version. Its value is the kernel's number for it.
+type Family uint8
+
+// The families.
+const (
+	IPv4 Family = unix.AF_INET
+	IPv6 Family = unix.AF_INET6
+)
+
+// Families lists IPv4 and IPv6.
+func Families() []Family { return []Family{IPv4, IPv6} }
+
+// FamilyOf returns an address's family.
+func FamilyOf(address netip.Addr) Family {
+	if address.Is4() {
+		return IPv4
+	}
+	return IPv6
+}
+
+func (f Family) String() string {
+	if f == IPv6 {
+		return "IPv6"
+	}
+	return "IPv4"
+}
+
+// MarshalText gives "IPv4" or "IPv6".
+func (f Family) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
+
+// Command is "iptables" or "ip6tables".
+func (f Family) Command() string {
+	if f == IPv6 {
+		return "ip6tables"
+	}
+	return "iptables"
+}
+
+// Tool is one of iptables' three commands, given as the end of its name.
+type Tool string
+
+// The tools.
+const (
+	Plain   Tool = ""
+	Save    Tool = "-save"
+	Restore Tool = "-restore"
+)
+
+// Version is a release of iptables.
+type Version struct{ Major, Minor, Patch int }
+
+// String is empty for the zero Version.
+func (v Version) String() string {
+	if v == (Version{}) {
+		return ""
+	}
+	return fmt.Sprintf("v%d.%d.%d", v.Major, v.Minor, v.Patch)
+}
+
+func (v Version) atLeast(major, minor, patch int) bool {
+	return cmp.Or(cmp.Compare(v.Major, major), cmp.Compare(v.Minor, minor), cmp.Compare(v.Patch, patch)) >= 0
+}
+
+// parseBanner reads "iptables v1.8.9 (nf_tables)". Before 1.8 no mode is printed.
+func parseBanner(banner string) (version Version, mode Mode, ok bool) {
+	_, rest, _ := strings.Cut(banner, "tables")
+	_, rest, _ = strings.Cut(rest, " v")
+	if _, err := fmt.Sscanf(rest, "%d.%d.%d", &version.Major, &version.Minor, &version.Patch); err != nil {
+		return Version{}, "", false
+	}
+	if strings.Contains(rest, "(nf_tables)") {
+		return version, NFT, true
+	}
+	return version, Legacy, true
+}
