@@ -1,0 +1,144 @@
+// Package hostport adds, checks and removes a pod's host ports. It owns the
+// families, the records, the locks and conntrack; a Backend only reads and
+// writes rules.
+package hostport
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// ID names an attachment: one interface of a container on one network.
+type ID = state.Key
+
+// Attachment is what a request asks for.
+type Attachment struct {
+	ID ID `json:"-"`
+	// Pod is "namespace/name", as far as CNI_ARGS tells.
+	Pod string `json:"pod,omitempty"`
+	// Addresses has at most one of each family, with the length of its subnet.
+	Addresses []netip.Prefix `json:"addresses"`
+	Mappings  Mappings       `json:"mappings"`
+	Options   Options        `json:"options"`
+}
+
+// Engine is a value of the "backend" key.
+type Engine string
+
+// The empty Engine leaves the choice to the node.
+const (
+	EngineIptables Engine = "iptables"
+	EngineNftables Engine = "nftables"
+)
+
+// Options are a network's keys that shape the rules.
+type Options struct {
+	// Engine is the one that "backend", or a key that only one has, demands.
+	Engine       Engine   `json:"backend,omitempty"`
+	SNAT         bool     `json:"snat"`
+	MasqAll      bool     `json:"masqAll,omitempty"`
+	MarkBit      uint8    `json:"markMasqBit"`
+	MarkChain    string   `json:"externalSetMarkChain,omitempty"`
+	ConditionsV4 []string `json:"conditionsV4,omitempty"`
+	ConditionsV6 []string `json:"conditionsV6,omitempty"`
+}
+
+// Families lists those in which the pod has an address.
+func (a Attachment) Families() (families []xtables.Family) {
+	for _, address := range a.Addresses {
+		families = append(families, xtables.FamilyOf(address.Addr()))
+	}
+	return families
+}
+
+func (a Attachment) has(address netip.Addr) bool {
+	return slices.ContainsFunc(a.Addresses, func(p netip.Prefix) bool { return p.Addr() == address })
+}
+
+// Plan is an attachment's part in one family.
+type Plan struct {
+	Attachment
+	Family xtables.Family
+	// Address is the pod's, with the length of its subnet.
+	Address netip.Prefix
+	// Forwards are in the order in which they must match.
+	Forwards []Forward
+	// Last puts the rules behind other pods' rather than ahead.
+	Last bool
+}
+
+// Plans returns one plan for each of the pod's addresses.
+func (a Attachment) Plans() (plans []Plan) {
+	for _, address := range a.Addresses {
+		plan := Plan{Attachment: a, Family: xtables.FamilyOf(address.Addr()), Address: address}
+		var masquerades Sources
+		for _, source := range plan.MasqueradedSources() {
+			masquerades |= SourcesIn(source)
+		}
+		plan.Forwards = make([]Forward, 0, len(a.Mappings))
+		// A mapping for one address goes first, or one for all would hide it.
+		for _, specific := range []bool{true, false} {
+			for _, m := range a.Mappings {
+				forward := Forward{Port{m.Protocol, m.HostPort}, m.HostIP, netip.AddrPortFrom(address.Addr(), m.ContainerPort), masquerades}
+				if m.HostIP.IsUnspecified() {
+					forward.HostIP = netip.Addr{}
+				}
+				if m.In(plan.Family) && forward.HostIP.IsValid() == specific {
+					plan.Forwards = append(plan.Forwards, forward)
+				}
+			}
+		}
+		plans = append(plans, plan)
+	}
+	return plans
+}
+
+// Conditions returns the network's conditions for the family, and their key.
+func (p Plan) Conditions() (words []string, key string) {
+	if p.Family == xtables.IPv6 {
+		return p.Options.ConditionsV6, "conditionsV6"
+	}
+	return p.Options.ConditionsV4, "conditionsV4"
+}
+
+// Mark is the packet mark that asks for masquerading.
+func (p Plan) Mark() uint32 { return 1 << p.Options.MarkBit }
+
+// MasqueradedSources lists the clients whose replies would not come back
+// through the node otherwise. The zero prefix means all.
+func (p Plan) MasqueradedSources() []netip.Prefix {
+	switch {
+	case !p.Options.SNAT:
+		return nil
+	case p.Options.MasqAll || p.Address.Bits() == 0:
+		return []netip.Prefix{{}}
+	case p.Family == xtables.IPv6:
+		return []netip.Prefix{p.Address.Masked()}
+	}
+	return []netip.Prefix{p.Address.Masked(), Only(localhost)}
+}
+
+// servesLocalhost reports whether the node reaches the pod at 127.0.0.0/8.
+func (p Plan) servesLocalhost() bool {
+	return p.Family == xtables.IPv4 && p.Options.SNAT && slices.ContainsFunc(p.Forwards, func(f Forward) bool {
+		return cmp.Or(f.HostIP, localhost).IsLoopback()
+	})
+}
+
+var (
+	localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	// Loopback is 127.0.0.0/8.
+	Loopback = netip.PrefixFrom(localhost, 8).Masked()
+)
+
+// Only is the prefix of one address; zero for the zero address.
+func Only(address netip.Addr) netip.Prefix {
+	if !address.IsValid() {
+		return netip.Prefix{}
+	}
+	return netip.PrefixFrom(address, address.BitLen())
+}

@@ -1,0 +1,126 @@
+package hostport
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+)
+
+// Store is a place in the kernel that holds rules.
+type Store string
+
+// The stores.
+const (
+	Legacy      Store = "iptables-legacy"
+	IptablesNFT Store = "iptables-nft"
+	Nftables    Store = "nftables"
+)
+
+// Backend reads and writes one store.
+type Backend interface {
+	Store() Store
+	// Read needs no program and no lock. An absent store is an empty one.
+	Read(ctx context.Context, family xtables.Family, query Query) (Ruleset, error)
+	Guards(ctx context.Context) (Guards, error)
+}
+
+// Ruleset is one family of a store at one moment. Its transactions are made for
+// that moment, and fail or do no harm if it has passed.
+type Ruleset interface {
+	// Entries are those that the query asked for, in the order in which they match.
+	Entries() []Entry
+	// Lacks names the shared chains and rules that the plan needs and Put would add.
+	Lacks(plan Plan) ([]string, error)
+	// Put writes the plan in place of the old entries.
+	Put(plan Plan, old []Entry) (Transaction, error)
+	// Remove takes the entries out.
+	Remove(entries []Entry) Transaction
+}
+
+// Guards are the rules that shut 127.0.0.0/8 off from the pods' interfaces.
+type Guards interface {
+	// Has reports whether an interface is guarded.
+	Has(link string) bool
+	// Add guards an interface, and drops the guards of those that no longer exist.
+	Add(link string, exists func(link string) bool) Transaction
+}
+
+// Transaction is a change that can be printed, and is applied whole or not at all.
+type Transaction interface {
+	fmt.Stringer
+	Commit(ctx context.Context) error
+}
+
+// Query selects entries, so that a Read can pass over other pods' large ones.
+type Query struct {
+	// ID selects the entries that may be its container's on its network.
+	ID ID
+	// Owner selects entries that may have that owner.
+	Owner Owner
+	// Ports selects entries that may have one of these ports.
+	Ports *PortSet
+	All   bool
+}
+
+// Selects reports whether the query wants an owner's entries, whatever their ports.
+func (q Query) Selects(owner Owner) bool {
+	anyInterface := ID{Network: q.ID.Network, Container: q.ID.Container}
+	return q.All ||
+		q.Owner != Owner{} && (owner.Container == "" || owner.Container == q.Owner.Container) ||
+		q.ID.Container != "" && owner.MayBe(anyInterface)
+}
+
+// Entry is one owner's rules in one family of one store, whoever wrote them.
+type Entry struct {
+	Store  Store
+	Family xtables.Family
+	Owner  Owner
+	// Forwards are those that a packet can reach, in the order in which they match.
+	Forwards []Forward
+	// Conditional is true if the rules carry a network's conditions.
+	Conditional bool
+	// Ref tells the Ruleset which of its rules these are.
+	Ref int
+}
+
+// IsStock reports whether the rules lack the marks that ours have.
+func (e Entry) IsStock() bool { return e.Owner.Interface == "" }
+
+// belongsTo reports whether the entry is the attachment's. Stock's rules do not
+// name their interface, nor in nftables their network, so they are spared if the
+// request shows them to be for another address of the container's.
+func (e Entry) belongsTo(a Attachment) bool {
+	switch {
+	case !e.Owner.MayBe(a.ID):
+		return false
+	case !e.IsStock() || len(a.Addresses) == 0 || len(e.Forwards) == 0:
+		return true
+	case e.Store != Nftables && len(a.Mappings) > 0:
+		return true // stock itself keeps one chain for all of a network's interfaces
+	}
+	return slices.ContainsFunc(e.Forwards, func(f Forward) bool { return a.has(f.Target.Addr()) })
+}
+
+// split parts the entries that are the attachment's from the rest.
+func split(entries []Entry, a Attachment) (own, others []Entry) {
+	for _, entry := range entries {
+		if entry.belongsTo(a) {
+			own = append(own, entry)
+		} else {
+			others = append(others, entry)
+		}
+	}
+	return own, others
+}
+
+func forwardsOf(entries []Entry) (forwards []Forward) {
+	if len(entries) == 1 {
+		return entries[0].Forwards
+	}
+	for _, entry := range entries {
+		forwards = append(forwards, entry.Forwards...)
+	}
+	return forwards
+}

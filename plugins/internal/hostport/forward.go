@@ -1,0 +1,129 @@
+package hostport
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// Sources is a set of kinds of client.
+type Sources uint8
+
+// The kinds of client.
+const (
+	FromSubnet Sources = 1 << iota
+	FromLocalhost
+	FromElsewhere
+)
+
+// SourcesIn tells which clients a rule's source match selects.
+func SourcesIn(source netip.Prefix) Sources {
+	switch {
+	case !source.IsValid():
+		return FromSubnet | FromLocalhost | FromElsewhere
+	case source.Addr().IsLoopback():
+		return FromLocalhost
+	}
+	return FromSubnet
+}
+
+// Forward is a mapping in one family, as rules carry it out.
+type Forward struct {
+	Port
+	// HostIP is zero for every local address.
+	HostIP      netip.Addr
+	Target      netip.AddrPort
+	Masquerades Sources
+}
+
+func (f Forward) String() string {
+	if f.HostIP.IsValid() {
+		return fmt.Sprintf("%s/%s", netip.AddrPortFrom(f.HostIP, f.Number), f.Protocol)
+	}
+	return f.Port.String()
+}
+
+// index finds the forwards of a port, in the order in which they match.
+type index map[Port][]Forward
+
+func indexOf(forwards []Forward) index {
+	ix := make(index, len(forwards))
+	for _, f := range forwards {
+		ix[f.Port] = append(ix[f.Port], f)
+	}
+	return ix
+}
+
+// match returns the forward that takes traffic to a port of a local address.
+// The zero address stands for one that no forward names.
+func (ix index) match(port Port, address netip.Addr) (Forward, bool) {
+	for _, f := range ix[port] {
+		if !f.HostIP.IsValid() || f.HostIP == address {
+			return f, true
+		}
+	}
+	return Forward{}, false
+}
+
+// contests reports whether some packet would suit both f and one in the index.
+func (ix index) contests(f Forward) bool {
+	return slices.ContainsFunc(ix[f.Port], func(other Forward) bool {
+		return !f.HostIP.IsValid() || !other.HostIP.IsValid() || f.HostIP == other.HostIP
+	})
+}
+
+// contested returns those of the forwards that the index contests.
+func (ix index) contested(forwards []Forward) []Forward {
+	return slices.DeleteFunc(slices.Clone(forwards), func(f Forward) bool { return !ix.contests(f) })
+}
+
+// Run is forwards that differ only in that both their ports count up.
+type Run struct {
+	Forward
+	Count int
+}
+
+// Runs folds forwards into as few runs as it can.
+func Runs(forwards []Forward) (runs []Run) {
+	forwards = slices.Clone(forwards)
+	slices.SortStableFunc(forwards, func(a, b Forward) int {
+		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Number, b.Number))
+	})
+	var next Forward
+	for _, f := range slices.Compact(forwards) {
+		if len(runs) == 0 || f != next {
+			runs = append(runs, Run{Forward: f})
+		}
+		runs[len(runs)-1].Count++
+		next = f
+		next.Number, next.Target = f.Number+1, netip.AddrPortFrom(f.Target.Addr(), f.Target.Port()+1)
+	}
+	return runs
+}
+
+// Span writes count ports from first: "80" or "20000-20099".
+func Span(first uint16, count int) string {
+	if count == 1 {
+		return fmt.Sprint(first)
+	}
+	return fmt.Sprintf("%d-%d", first, int(first)+count-1)
+}
+
+// Brief names the host ports of forwards for a message.
+func Brief(forwards []Forward) string {
+	const most = 5
+	var names []string
+	for _, run := range Runs(forwards) {
+		name := Span(run.Number, run.Count) + "/" + run.Protocol.String()
+		if len(names) > most {
+			names[most] = "and more"
+			break
+		}
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return strings.Join(names, ", ")
+}

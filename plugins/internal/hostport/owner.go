@@ -1,0 +1,67 @@
+package hostport
+
+import (
+	"crypto/sha256"
+	"crypto/sha512"
+	"fmt"
+	"strings"
+)
+
+// Label is a name as a rule holds it: the name itself, or "#" and the start of
+// its digest where the name does not fit. It is empty if the rule does not say.
+type Label string
+
+// Digest returns the label that has the first bytes of a name's SHA-256. The
+// first bit is always set, so that four bytes make a tag for nftables.
+func Digest(name string, bytes int) Label {
+	sum := sha256.Sum256([]byte(name))
+	sum[0] |= 0x80
+	return Label(fmt.Sprintf("#%x", sum[:bytes]))
+}
+
+// LabelOf returns the name if it is short and plain, and else its digest.
+func LabelOf(name string, longest int) Label {
+	odd := func(r rune) bool {
+		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("_.-", r)
+	}
+	if len(name) > longest || strings.ContainsFunc(name, odd) {
+		return Digest(name, 16)
+	}
+	return Label(name)
+}
+
+// IsDigest reports whether the name cannot be read from the label.
+func (l Label) IsDigest() bool { return strings.HasPrefix(string(l), "#") && len(l) > 8 }
+
+// Names reports whether the label stands for the name.
+func (l Label) Names(name string) bool {
+	return l != "" && (string(l) == name || l.IsDigest() && strings.HasPrefix(string(Digest(name, sha256.Size)), string(l)))
+}
+
+func (l Label) allows(name string) bool { return l == "" || l.Names(name) }
+
+// Owner is what rules say about whose they are.
+type Owner struct {
+	Network, Container, Interface Label
+	// Hash is ChainHash, for a chain whose rules do not name the container.
+	Hash string
+}
+
+// ChainHash is the part of an iptables chain's name that stock portmap and the
+// other reference plugins derive from the network and the container.
+func ChainHash(id ID) string {
+	return fmt.Sprintf("%x", sha512.Sum512([]byte(id.Network+id.Container)))
+}
+
+// MayBe reports whether the rules name the container, and no other network or interface.
+func (o Owner) MayBe(id ID) bool {
+	named := o.Container.Names(id.Container) || o.Container == "" && o.Hash != "" && strings.HasPrefix(ChainHash(id), o.Hash)
+	return named && o.Network.allows(id.Network) && (id.Interface == "" || o.Interface.allows(id.Interface))
+}
+
+func (o Owner) String() string {
+	if o.Container == "" {
+		return "the container with chain hash " + o.Hash
+	}
+	return fmt.Sprintf("container %q", o.Container)
+}

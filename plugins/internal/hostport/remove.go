@@ -1,0 +1,100 @@
+package hostport
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// settleTime is for the iptables of an ADD that was killed. It dies with its
+// parent, but not in the middle of a commit.
+const settleTime = 100 * time.Millisecond
+
+// Teardown is a DEL, as it is kept while it is pending.
+type Teardown struct {
+	// Request is as much as the DEL said, which may be nothing.
+	Request Attachment `json:"request"`
+	// Targets are the addresses to which its rules were seen to send traffic.
+	Targets []netip.Addr `json:"targets,omitempty"`
+}
+
+// concerns reports whether the teardown's rules may have to do with the
+// attachment's addresses or ports.
+func (t Teardown) concerns(a Attachment) bool {
+	ports := a.Mappings.ports()
+	return slices.ContainsFunc(t.Targets, a.has) ||
+		slices.ContainsFunc(t.Request.Addresses, func(p netip.Prefix) bool { return a.has(p.Addr()) }) ||
+		slices.ContainsFunc(t.Request.Mappings, func(m Mapping) bool { return ports.Has(Port{m.Protocol, m.HostPort}) })
+}
+
+func (m *Manager) teardowns() state.Queue[Teardown] {
+	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.State, "pending"), Do: m.tearDown}
+}
+
+// Del removes the attachment's rules from every store. If it fails, the teardown
+// is pending. Only a.ID's network and container are needed.
+func (m *Manager) Del(ctx context.Context, a Attachment) error {
+	if err := m.teardowns().Run(ctx, a.ID, Teardown{Request: a}); err != nil {
+		return err
+	}
+	if len(a.Mappings) == 0 {
+		ctx = xtables.WithoutWaiting(ctx)
+	}
+	m.CatchUp(ctx)
+	return nil
+}
+
+// CatchUp finishes pending teardowns, on a small time budget.
+func (m *Manager) CatchUp(ctx context.Context) {
+	m.teardowns().CatchUp(ctx, func(ID, Teardown) state.Urgency { return state.Routine })
+}
+
+// tearDown is called with the attachment's lock held.
+func (m *Manager) tearDown(ctx context.Context, id ID, t *Teardown) error {
+	a := t.Request
+	a.ID = id
+	records := m.recordsOf(id)
+	for _, record := range records {
+		if record.Value.Outcome == Adding {
+			time.Sleep(settleTime)
+		}
+	}
+
+	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: id}, func(e Entry) bool { return e.belongsTo(a) })
+	if err != nil {
+		for _, f := range forwardsOf(removed) {
+			if !slices.Contains(t.Targets, f.Target.Addr()) {
+				t.Targets = append(t.Targets, f.Target.Addr())
+			}
+		}
+	}
+	if len(removed) == 0 {
+		// Flows outlive the rules that a firewall reload, or a killed DEL, took away.
+		for _, record := range records {
+			for _, plan := range record.Value.Request.Plans() {
+				removed = append(removed, Entry{Family: plan.Family, Forwards: plan.Forwards})
+			}
+		}
+	}
+	m.purgeFlows(nil, removed)
+	if err == nil {
+		for _, record := range records {
+			m.records().Discard(record)
+		}
+	}
+	return err
+}
+
+func (m *Manager) recordsOf(id ID) []*state.File[Record] {
+	if id.Interface == "" {
+		return m.records().Overlapping(id)
+	}
+	if file := m.records().Get(id); file != nil {
+		return []*state.File[Record]{file}
+	}
+	return nil
+}

@@ -1,0 +1,214 @@
+package hostport
+
+import (
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Holding is all that the node has of one attachment: rules, a record, a pending
+// teardown, or any mix of them.
+type Holding struct {
+	// ID has the parts that are known, and labels for those that only rules give.
+	ID ID
+	// Owner is set if there are only rules.
+	Owner   Owner
+	Entries []Entry
+	Record  *Record
+	Pending *state.File[state.Pending[Teardown]]
+	Verdict sandbox.Verdict
+
+	// manager is the one whose data folder has the record or the teardown.
+	manager *Manager
+}
+
+// Pod is the pod's name, if that is known.
+func (h *Holding) Pod() string { return h.request().Pod }
+
+func (h *Holding) request() (a Attachment) {
+	if h.Record != nil {
+		a = h.Record.Request
+	} else if h.Pending != nil {
+		a = h.Pending.Value.Teardown.Request
+	}
+	a.ID = h.ID
+	return a
+}
+
+// Forwards are those in the kernel.
+func (h *Holding) Forwards() []Forward { return forwardsOf(h.Entries) }
+
+// NamesContainer reports whether the holding is that container's.
+func (h *Holding) NamesContainer(container string) bool {
+	return Label(h.ID.Container).Names(container)
+}
+
+// Survey is the node's host ports at one moment.
+type Survey struct {
+	// Holdings have those with a record first, oldest first.
+	Holdings []*Holding
+	// Unreadable are the state files that are damaged, or in a newer format.
+	Unreadable []Unreadable
+	// Err is the first failure to read a store. The survey lacks that store.
+	Err error
+
+	// ranked are all entries, each store's in the order in which they match.
+	ranked []rankedEntry
+}
+
+type rankedEntry struct {
+	Entry
+	holding *Holding
+}
+
+// Unreadable is a state file that this release cannot use.
+type Unreadable struct {
+	Path string
+	Err  error
+	// Discard removes the file, unless it is a newer release's or is in use.
+	Discard func()
+}
+
+// Inspect surveys the kernel, and the data folder of each manager.
+func Inspect(ctx context.Context, managers ...*Manager) *Survey {
+	// Rules come first: a record is written before them and removed after them, so
+	// whatever runs meanwhile, rules that are still there are seen with their record.
+	entries, err := managers[0].readAll(ctx, managers[0].Backends, Query{All: true})
+	s := &Survey{Err: err}
+	for _, m := range managers {
+		s.readState(m)
+	}
+	slices.SortStableFunc(s.Holdings, func(a, b *Holding) int {
+		if a.Record == nil || b.Record == nil {
+			return boolToInt(a.Record == nil) - boolToInt(b.Record == nil)
+		}
+		return a.Record.Time.Compare(b.Record.Time)
+	})
+	for _, entry := range entries {
+		h := s.holdingOf(entry, managers[0])
+		h.Entries = append(h.Entries, entry)
+		s.ranked = append(s.ranked, rankedEntry{entry, h})
+	}
+	return s
+}
+
+func boolToInt(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+func (s *Survey) readState(m *Manager) {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil {
+			s.Unreadable = append(s.Unreadable, Unreadable{file.Path, file.Err, func() { discard(m, m.records(), file) }})
+			continue
+		}
+		file.Value.Request.ID = file.Key
+		s.Holdings = append(s.Holdings, &Holding{ID: file.Key, Record: &file.Value, Verdict: file.Value.Sandbox.Judge(m.Host), manager: m})
+	}
+	for _, mark := range m.teardowns().Waiting() {
+		if !mark.Usable() {
+			s.Unreadable = append(s.Unreadable, Unreadable{mark.Path, mark.Err, func() { discard(m, m.teardowns().Folder, mark) }})
+			continue
+		}
+		i := slices.IndexFunc(s.Holdings, func(h *Holding) bool { return h.Pending == nil && h.manager == m && h.ID.Overlaps(mark.Key) })
+		if i < 0 {
+			i, s.Holdings = len(s.Holdings), append(s.Holdings, &Holding{ID: mark.Key, manager: m})
+		}
+		s.Holdings[i].Pending, s.Holdings[i].Verdict = mark, sandbox.Verdict{Life: sandbox.Dead, Reason: "its teardown is pending"}
+	}
+}
+
+func discard[T any](m *Manager, folder state.Folder[T], file *state.File[T]) {
+	if unlock, ok := m.State.TryLock(file.Lock()); ok {
+		defer unlock()
+		if now := folder.Get(file.Key); now == nil || now.Err != nil {
+			folder.Discard(file)
+		}
+	}
+}
+
+func (s *Survey) holdingOf(entry Entry, fallback *Manager) *Holding {
+	for _, h := range s.Holdings {
+		if h.selects(entry) {
+			return h
+		}
+	}
+	owner := entry.Owner
+	h := &Holding{
+		ID:    ID{Network: string(owner.Network), Container: string(owner.Container), Interface: string(owner.Interface)},
+		Owner: owner, Verdict: sandbox.Verdict{Reason: "there is no record of it"}, manager: fallback,
+	}
+	s.Holdings = append(s.Holdings, h)
+	return h
+}
+
+func (h *Holding) selects(entry Entry) bool {
+	if h.Owner != (Owner{}) {
+		return entry.Owner == h.Owner
+	}
+	return entry.belongsTo(h.request())
+}
+
+// Missing returns the forwards that a live pod should have and no rule carries out.
+func (h *Holding) Missing() (missing []Forward) {
+	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added {
+		return nil
+	}
+	have := indexOf(h.Forwards())
+	for _, plan := range h.Record.Request.Plans() {
+		for _, f := range plan.Forwards {
+			if !slices.ContainsFunc(have[f.Port], func(found Forward) bool {
+				return found.HostIP == f.HostIP && found.Target.Addr() == f.Target.Addr()
+			}) {
+				missing = append(missing, f)
+			}
+		}
+	}
+	return missing
+}
+
+// Shadow is forwards of one holding whose traffic another's rules take.
+type Shadow struct {
+	Holding, By *Holding
+	Store       Store
+	Family      xtables.Family
+	Forwards    []Forward
+	// Certain is false between stores, whose order the kernel does not tell.
+	Certain bool
+}
+
+// Shadows compares every two entries that have a port in common.
+func (s *Survey) Shadows() (shadows []Shadow) {
+	holders := map[Port][]int{}
+	for i, entry := range s.ranked {
+		for _, f := range entry.Forwards {
+			if list := holders[f.Port]; len(list) == 0 || list[len(list)-1] != i {
+				holders[f.Port] = append(list, i)
+			}
+		}
+	}
+	for i, entry := range s.ranked {
+		var rivals []int
+		for _, f := range entry.Forwards {
+			for _, j := range holders[f.Port] {
+				other := s.ranked[j]
+				if other.Family == entry.Family && other.holding != entry.holding && (j < i || other.Store != entry.Store) && !slices.Contains(rivals, j) {
+					rivals = append(rivals, j)
+				}
+			}
+		}
+		for _, j := range rivals {
+			other := s.ranked[j]
+			if lost := indexOf(other.Forwards).contested(entry.Forwards); len(lost) > 0 {
+				shadows = append(shadows, Shadow{entry.holding, other.holding, entry.Store, entry.Family, lost, other.Store == entry.Store})
+			}
+		}
+	}
+	return shadows
+}

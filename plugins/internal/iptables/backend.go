@@ -1,0 +1,66 @@
+// Package iptables keeps host ports in iptables, legacy or nft, in the layout of
+// stock portmap, which other programs parse. It reads the kernel directly and
+// writes with one iptables-restore.
+package iptables
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Backend is the store of one mode.
+type Backend struct {
+	Mode   xtables.Mode
+	Finder *xtables.Finder
+	Conn   *nfnetlink.Conn
+}
+
+// Store implements hostport.Backend.
+func (b Backend) Store() hostport.Store {
+	if b.Mode == xtables.Legacy {
+		return hostport.Legacy
+	}
+	return hostport.IptablesNFT
+}
+
+// Table opens one of the mode's tables for reading.
+func (b Backend) Table(ctx context.Context, family xtables.Family, name string) (ruledump.Table, error) {
+	if b.Mode == xtables.Legacy {
+		return ruledump.Legacy(ctx, nfnetlink.Family(family), name)
+	}
+	return ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Family(family), Name: name}, nil
+}
+
+// extensions are what the rules for a TCP or UDP port need.
+var extensions = []ruledump.Extension{
+	{Name: "addrtype"}, {Name: "comment"}, {Name: "multiport"},
+	{Name: ruledump.DNAT, Target: true}, {Name: ruledump.Mark, Target: true}, {Name: ruledump.Masquerade, Target: true},
+}
+
+// KernelSupport returns an error that names what the kernel is known to lack.
+func (b Backend) KernelSupport(family xtables.Family) error {
+	if b.Mode == xtables.NFT {
+		if err := ruledump.Nftables(b.Conn); err != nil {
+			return err
+		}
+	}
+	var missing []string
+	for _, extension := range extensions {
+		if b.Mode == xtables.Legacy && ruledump.LegacyLacks(nfnetlink.Family(family), extension) ||
+			b.Mode == xtables.NFT && ruledump.NFTLacks(b.Conn, nfnetlink.Family(family), extension) {
+			missing = append(missing, extension.Name)
+		}
+	}
+	if missing == nil {
+		return nil
+	}
+	return cause.New(cause.KernelUnsupported, fmt.Sprintf("the kernel lacks these %s extensions for %s: %s", family, b.Store(), strings.Join(missing, ", "))).
+		WithRemedy("load their xt_ modules, and nft_compat in nft mode")
+}

@@ -1,0 +1,68 @@
+package iptables
+
+import (
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Guards are in the raw table, because nat does not see untracked packets.
+const (
+	guardTable   = "raw"
+	guardChain   = "PREROUTING"
+	guardComment = "portmap-shim loopback guard"
+)
+
+// guardRules drop what route_localnet would let in: packets for the node's
+// loopback services, and packets that claim to come from them.
+func guardRules(link string) []ruledump.Rule {
+	return []ruledump.Rule{
+		{Match: ruledump.Match{In: link, Source: hostport.Loopback}, Comment: guardComment, Target: ruledump.Drop},
+		{Match: ruledump.Match{In: link, Dest: hostport.Loopback}, Comment: guardComment, Target: ruledump.Drop},
+	}
+}
+
+type guards struct {
+	Backend
+	rules []ruledump.Rule
+}
+
+// Guards implements hostport.Backend.
+func (b Backend) Guards(ctx context.Context) (hostport.Guards, error) {
+	table, err := b.Table(ctx, xtables.IPv4, guardTable)
+	if err != nil {
+		return nil, err
+	}
+	chain, err := table.Chain(ctx, guardChain)
+	g := guards{Backend: b}
+	if chain != nil {
+		for _, rule := range chain.Rules {
+			if rule.Handle = 0; slices.Contains(guardRules(rule.In), rule) {
+				g.rules = append(g.rules, rule)
+			}
+		}
+	}
+	return g, err
+}
+
+func (g guards) missing(link string) []ruledump.Rule {
+	return slices.DeleteFunc(guardRules(link), func(rule ruledump.Rule) bool { return slices.Contains(g.rules, rule) })
+}
+
+func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }
+
+func (g guards) Add(link string, exists func(string) bool) hostport.Transaction {
+	t := &transaction{Backend: g.Backend, family: xtables.IPv4, table: guardTable}
+	for _, rule := range g.rules {
+		if !exists(rule.In) {
+			t.rule(rule, nil, "-D", guardChain)
+		}
+	}
+	for _, rule := range g.missing(link) {
+		t.rule(rule, nil, "-I", guardChain)
+	}
+	return t
+}

@@ -1,0 +1,153 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// The names and comments are stock's: its CHECK, nerdctl and Lima look for them.
+const (
+	dnatChain    = "CNI-HOSTPORT-DNAT"
+	setMarkChain = "CNI-HOSTPORT-SETMARK"
+	masqChain    = "CNI-HOSTPORT-MASQ"
+	podPrefix    = "CNI-DN-"
+
+	setMarkComment = "CNI portfwd masquerade mark"
+	masqComment    = "CNI portfwd requiring masquerade"
+	jumpFormat     = "dnat name: %q id: %q"
+
+	longestChain   = 28
+	longestComment = 255
+)
+
+// The first rule of a pod's chain says whose the chain is, in full: the jumps'
+// comment has no interface, and may be cut short.
+const (
+	markerFormat     = "portmap-shim net=%s id=%s if=%s"
+	longestNetwork   = 64
+	longestContainer = 112
+)
+
+// ChainName is the name that the reference plugins give to an attachment's chain.
+func ChainName(prefix string, id hostport.ID) string {
+	return (prefix + hostport.ChainHash(id))[:longestChain]
+}
+
+// chainNames returns stock's name for the attachment's chain, and the name to use
+// if another interface of the container has that one on the same network.
+func chainNames(id hostport.ID) []string {
+	return []string{ChainName(podPrefix, id), ChainName(podPrefix, hostport.ID{Network: id.Network, Container: id.Container + "/" + id.Interface})}
+}
+
+func ownerOf(id hostport.ID) hostport.Owner {
+	return hostport.Owner{
+		Network:   hostport.LabelOf(id.Network, longestNetwork),
+		Container: hostport.LabelOf(id.Container, longestContainer),
+		Interface: hostport.LabelOf(id.Interface, longestNetwork),
+	}
+}
+
+func jumpComment(id hostport.ID) string {
+	comment := fmt.Sprintf(jumpFormat, id.Network, id.Container)
+	if len(comment) >= longestComment {
+		return comment[:longestComment-2] + ".."
+	}
+	return comment
+}
+
+// ownerInJump reads as much as a jump's comment has, and else falls back on the chain's name.
+func ownerInJump(comment, chain string) hostport.Owner {
+	var id hostport.ID
+	_, err := fmt.Sscanf(comment, jumpFormat, &id.Network, &id.Container)
+	owner := ownerOf(id)
+	if err != nil || id.Container == "" {
+		owner.Hash = strings.TrimPrefix(chain, podPrefix)
+	}
+	return owner
+}
+
+func ownerInMarker(comment string) (owner hostport.Owner, ok bool) {
+	_, err := fmt.Sscanf(comment, markerFormat, &owner.Network, &owner.Container, &owner.Interface)
+	return owner, err == nil
+}
+
+// sharedRule is a rule that all pods need, and the chain that it is in.
+type sharedRule struct {
+	chain string
+	ruledump.Rule
+	first bool
+}
+
+// sharedRules come in an order in which each one's target exists.
+func sharedRules(plan hostport.Plan) []sharedRule {
+	// Appended, so that kube-proxy's rules see a packet first.
+	toLocal := ruledump.Rule{Match: ruledump.Match{DestType: ruledump.Local}, Target: dnatChain}
+	rules := []sharedRule{{chain: "PREROUTING", Rule: toLocal}, {chain: "OUTPUT", Rule: toLocal}}
+	if plan.Options.SNAT && plan.Options.MarkChain == "" {
+		rules = append(rules,
+			sharedRule{chain: setMarkChain, Rule: ruledump.Rule{Comment: setMarkComment, Target: ruledump.Mark, SetBits: plan.Mark()}},
+			sharedRule{chain: masqChain, Rule: ruledump.Rule{Match: ruledump.Match{MarkBits: plan.Mark()}, Target: ruledump.Masquerade}},
+			sharedRule{chain: "POSTROUTING", Rule: ruledump.Rule{Comment: masqComment, Target: masqChain}, first: true})
+	}
+	return rules
+}
+
+// doesSame is loose on purpose: an operator may have narrowed a shared rule.
+func (s sharedRule) doesSame(found ruledump.Rule) bool {
+	return found.Target == s.Target && found.SetBits == s.SetBits && (s.MarkBits == 0 || found.MarkBits == s.MarkBits)
+}
+
+// podRules yields the rules of the pod's chain.
+func podRules(plan hostport.Plan, emit func(ruledump.Rule)) {
+	owner := ownerOf(plan.ID)
+	// Only the node itself may reach a mapping at 127.0.0.0/8, and the kernel cannot forward ::1.
+	marker := ruledump.Rule{
+		Match:   ruledump.Match{Dest: hostport.Loopback, SourceType: ruledump.NotLocal},
+		Comment: fmt.Sprintf(markerFormat, owner.Network, owner.Container, owner.Interface),
+		Target:  ruledump.Return,
+	}
+	if plan.Family == xtables.IPv6 {
+		marker.Match = ruledump.Match{Dest: hostport.Only(netip.IPv6Loopback())}
+	}
+	emit(marker)
+
+	markChain, sources := plan.Options.MarkChain, plan.MasqueradedSources()
+	if markChain == "" {
+		markChain = setMarkChain
+	}
+	for _, f := range plan.Forwards {
+		match := ruledump.Match{Dest: hostport.Only(f.HostIP), Protocol: uint8(f.Protocol), FirstPort: f.Number, LastPort: f.Number}
+		for _, source := range sources {
+			mark := ruledump.Rule{Match: match, Target: markChain}
+			mark.Source = source
+			emit(mark)
+		}
+		emit(ruledump.Rule{Match: match, Target: ruledump.DNAT, To: f.Target})
+	}
+}
+
+// jumpRules list the request's ports in its order, whatever their family, which
+// is how stock's CHECK expects to find them.
+func jumpRules(plan hostport.Plan, chain string) (jumps []ruledump.Rule) {
+	comment := jumpComment(plan.ID)
+	for _, protocol := range hostport.Protocols {
+		var ports []uint16
+		for _, m := range plan.Mappings {
+			if m.Protocol == protocol {
+				ports = append(ports, m.HostPort)
+			}
+		}
+		for some := range slices.Chunk(ports, ruledump.MaxMultiport) {
+			jump := ruledump.Rule{Match: ruledump.Match{Protocol: uint8(protocol)}, Comment: comment, Target: chain}
+			copy(jump.Multiport[:], some)
+			jumps = append(jumps, jump)
+		}
+	}
+	return jumps
+}

@@ -1,0 +1,202 @@
+package iptables
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// ruleset is a family's nat table, as far as a query needed it.
+type ruleset struct {
+	Backend
+	ctx    context.Context // that of the Read, whose rest Lacks does on demand
+	family xtables.Family
+	table  ruledump.Table
+	// dnat is CNI-HOSTPORT-DNAT; nil if there is none.
+	dnat *ruledump.Chain
+	// shared has the other shared chains that were asked for.
+	shared map[string]*ruledump.Chain
+
+	entries []hostport.Entry
+	// chains are by the entries' Ref.
+	chains []ownedChain
+}
+
+// ownedChain is a chain that belongs to one attachment, and the jumps that go with it.
+type ownedChain struct {
+	name  string
+	jumps []ruledump.Rule
+	// pinned is true if somebody else's rule jumps to it, so that it cannot be deleted.
+	pinned bool
+}
+
+// Read implements hostport.Backend.
+func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
+	table, err := b.Table(ctx, family, "nat")
+	if err != nil {
+		return nil, err
+	}
+	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*ruledump.Chain{}}
+	if r.dnat, err = table.Chain(ctx, dnatChain); err != nil {
+		return nil, err
+	}
+	candidates, err := r.candidates(query)
+	if err != nil {
+		return nil, err
+	}
+	for _, owned := range candidates {
+		chain, err := table.Chain(ctx, owned.name)
+		if err != nil {
+			return nil, err
+		}
+		if chain == nil {
+			continue
+		}
+		owned.pinned = chain.References > len(owned.jumps)
+		if owned.pinned && len(owned.jumps)+len(chain.Rules) == 0 {
+			continue // nothing of the attachment's is left
+		}
+		entry := readEntry(owned, chain.Rules)
+		entry.Store, entry.Family, entry.Ref = b.Store(), family, len(r.chains)
+		r.entries, r.chains = append(r.entries, entry), append(r.chains, owned)
+	}
+	return r, nil
+}
+
+func isJump(rule ruledump.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
+
+func (r *ruleset) dnatRules() []ruledump.Rule {
+	if r.dnat == nil {
+		return nil
+	}
+	return r.dnat.Rules
+}
+
+// candidates are the pods' chains that the query may want, judged by their jumps.
+// Those with no jump come last.
+func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
+	var all []ownedChain
+	position := map[string]int{}
+	for _, rule := range r.dnatRules() {
+		if !isJump(rule) {
+			continue
+		}
+		if _, seen := position[rule.Target]; !seen {
+			position[rule.Target], all = len(all), append(all, ownedChain{name: rule.Target})
+		}
+		owned := &all[position[rule.Target]]
+		owned.jumps = append(owned.jumps, rule)
+	}
+
+	var named []string
+	switch {
+	case query.All || query.Owner != hostport.Owner{}:
+		names, err := r.table.Names(r.ctx)
+		if err != nil {
+			return nil, err
+		}
+		named = slices.DeleteFunc(names, func(name string) bool {
+			_, hasJumps := position[name]
+			return hasJumps || !strings.HasPrefix(name, podPrefix)
+		})
+	case query.ID.Container != "":
+		named = chainNames(query.ID)
+	}
+	wanted := slices.DeleteFunc(all, func(owned ownedChain) bool {
+		return !slices.Contains(named, owned.name) && !query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) &&
+			!slices.ContainsFunc(owned.jumps, func(jump ruledump.Rule) bool { return admitsAny(jump, query.Ports) })
+	})
+	for _, name := range named {
+		if _, hasJumps := position[name]; !hasJumps {
+			wanted = append(wanted, ownedChain{name: name})
+		}
+	}
+	return wanted, nil
+}
+
+// portsOf yields the ports that a jump admits.
+func portsOf(jump ruledump.Rule, yield func(hostport.Port)) {
+	for _, number := range jump.Multiport {
+		if number != 0 {
+			yield(hostport.Port{Protocol: hostport.Protocol(jump.Protocol), Number: number})
+		}
+	}
+	for number := int(jump.FirstPort); jump.LastPort != 0 && number <= int(jump.LastPort); number++ {
+		yield(hostport.Port{Protocol: hostport.Protocol(jump.Protocol), Number: uint16(number)})
+	}
+}
+
+func admitsAny(jump ruledump.Rule, ports *hostport.PortSet) (found bool) {
+	portsOf(jump, func(port hostport.Port) { found = found || ports.Has(port) })
+	return found
+}
+
+// isPlain reports whether a jump has nothing but its protocol, comment and ports.
+func isPlain(jump ruledump.Rule) bool {
+	return jump.Match == ruledump.Match{Protocol: jump.Protocol, Multiport: jump.Multiport}
+}
+
+func readEntry(owned ownedChain, rules []ruledump.Rule) (entry hostport.Entry) {
+	var admitted hostport.PortSet
+	var comment string
+	admitsAll := false
+	for _, jump := range owned.jumps {
+		portsOf(jump, admitted.Add)
+		admitsAll = admitsAll || jump.Multiport[0] == 0 && jump.LastPort == 0
+		comment, entry.Conditional = jump.Comment, entry.Conditional || !isPlain(jump)
+	}
+	entry.Owner = ownerInJump(comment, owned.name)
+
+	// A forward's marks stand right before its DNAT, in stock's chains as in ours.
+	var marked hostport.Forward
+	for _, rule := range rules {
+		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr()}
+		if f.Port != marked.Port || f.HostIP != marked.HostIP {
+			marked = f
+		}
+		switch {
+		case rule.Target == ruledump.Return:
+			if owner, ok := ownerInMarker(rule.Comment); ok {
+				entry.Owner = owner
+			}
+		case rule.Target != ruledump.DNAT:
+			marked.Masquerades |= hostport.SourcesIn(rule.Source)
+		case f.Protocol.Valid() && f.Number != 0 && (admitsAll || admitted.Has(f.Port)):
+			marked.Target = rule.To
+			entry.Forwards = append(entry.Forwards, marked)
+		}
+	}
+	return entry
+}
+
+// Entries implements hostport.Ruleset.
+func (r *ruleset) Entries() []hostport.Entry { return r.entries }
+
+// Lacks implements hostport.Ruleset.
+func (r *ruleset) Lacks(plan hostport.Plan) (names []string, err error) {
+	missing, err := r.missing(plan)
+	for _, rule := range missing {
+		names = append(names, rule.Target+" rule in "+rule.chain)
+	}
+	return names, err
+}
+
+func (r *ruleset) missing(plan hostport.Plan) (missing []sharedRule, err error) {
+	for _, wanted := range sharedRules(plan) {
+		chain, read := r.shared[wanted.chain]
+		if !read {
+			if chain, err = r.table.Chain(r.ctx, wanted.chain); err != nil {
+				return nil, err
+			}
+			r.shared[wanted.chain] = chain
+		}
+		if chain == nil || !slices.ContainsFunc(chain.Rules, wanted.doesSame) {
+			missing = append(missing, wanted)
+		}
+	}
+	return missing, nil
+}

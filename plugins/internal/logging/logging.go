@@ -1,0 +1,84 @@
+// Package logging sets up the log: JSON lines in a file of bounded size, and
+// warnings and errors on stderr too. A log that cannot be written fails nothing.
+package logging
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// PodField is the field that holds a pod's "namespace/name".
+const PodField = "pod"
+
+// longestText bounds a field, so that one transaction cannot fill the log.
+const longestText = 16 << 10
+
+// New returns a log that writes warnings and errors to stderr, and nothing else
+// until AddFile is called.
+func New(stderr io.Writer) *logrus.Entry {
+	logger := logrus.New()
+	logger.Out, logger.Level, logger.Formatter = io.Discard, logrus.WarnLevel, silence{}
+	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, stderr})
+	return logrus.NewEntry(logger)
+}
+
+// AddFile makes a log write to a file of the host's as well.
+func AddFile(log *logrus.Entry, host mountns.Namespace, path string, level logrus.Level) {
+	log.Logger.SetLevel(max(level, logrus.WarnLevel))
+	formatter := &logrus.JSONFormatter{TimestampFormat: time.RFC3339Nano, DisableHTMLEscape: true}
+	log.Logger.AddHook(sink{level, formatter, boundedFile{host, path}})
+}
+
+// Failure adds an error and its root cause to a line.
+func Failure(log *logrus.Entry, err error) *logrus.Entry {
+	return log.WithFields(logrus.Fields{"cause": cause.Of(err).Kind, logrus.ErrorKey: Message(err)})
+}
+
+// Message puts an error on one line that starts with its cause and stands alone.
+func Message(err error) string {
+	text := cause.Of(err).Error()
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		var parts []string
+		for _, part := range joined.Unwrap() {
+			parts = append(parts, Message(part))
+		}
+		text = strings.Join(parts, "; also ")
+	}
+	return Clip(text)
+}
+
+// Clip cuts a text that is too long for a log line.
+func Clip(text string) string {
+	if len(text) <= longestText {
+		return text
+	}
+	return fmt.Sprintf("%s... (%d bytes in all)", strings.ToValidUTF8(text[:longestText], ""), len(text))
+}
+
+// sink is one destination, with a level and a format of its own.
+type sink struct {
+	level     logrus.Level
+	formatter logrus.Formatter
+	out       io.Writer
+}
+
+func (s sink) Levels() []logrus.Level { return logrus.AllLevels[:s.level+1] }
+
+func (s sink) Fire(entry *logrus.Entry) error {
+	if line, err := s.formatter.Format(entry); err == nil {
+		_, _ = s.out.Write(line)
+	}
+	return nil
+}
+
+// silence formats for the logger's own output, which is not used.
+type silence struct{}
+
+func (silence) Format(*logrus.Entry) ([]byte, error) { return nil, nil }

@@ -1,0 +1,27 @@
+// Package nftables keeps host ports in stock portmap's nftables table, over
+// netlink, with no program. It is the only package that writes rules that way.
+package nftables
+
+import (
+	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Backend is the native nftables store.
+type Backend struct {
+	Conn *nfnetlink.Conn
+	// Program is needed only to write conditions, which are text in nft's language.
+	Program Program
+}
+
+// Store implements hostport.Backend.
+func (Backend) Store() hostport.Store { return hostport.Nftables }
+
+// KernelSupport returns an error if the kernel has no nf_tables for this process.
+func (b Backend) KernelSupport() error { return ruledump.Nftables(b.Conn) }
+
+func (b Backend) table(family xtables.Family) ruledump.NFT {
+	return ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Family(family), Name: tableName}
+}

@@ -1,0 +1,146 @@
+package nftables
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// The table and its chains are stock's. Its DEL removes the rules that have the
+// container's ID as their comment, so every rule of an attachment has that.
+const (
+	tableName = "cni_hostport"
+
+	portsChain  = "hostports"
+	hostIPChain = "hostip_hostports"
+	allChain    = "hostports_all"
+	masqChain   = "masquerading"
+
+	longestComment = 128
+)
+
+// portsPerSet bounds a set of ports, because the kernel fills those in quadratic time. Maps are not bounded.
+const portsPerSet = 512
+
+// chain is a chain's declaration. A base chain has a kind.
+type chain struct {
+	name, kind, hookName string
+	hook                 uint32
+	priority             int32
+}
+
+// sharedChain is a chain that all pods need, with the chains that it jumps to.
+type sharedChain struct {
+	chain
+	jumps []string
+}
+
+// sharedChains come in an order in which each one's targets exist.
+var sharedChains = []sharedChain{
+	{chain{name: portsChain}, nil},
+	{chain{name: hostIPChain}, nil},
+	{chain{name: allChain}, []string{hostIPChain, portsChain}},
+	{chain{"prerouting", "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -100}, []string{allChain}},
+	{chain{"output", "nat", "output", unix.NF_INET_LOCAL_OUT, -100}, []string{allChain}},
+	{chain{masqChain, "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}, nil},
+}
+
+// tag turns a name into the number that stands for it in a rule. The comment is
+// taken, and `nft list` keeps nothing else that is not a match.
+func tag(name string) uint32 {
+	number, _ := strconv.ParseUint(string(hostport.Digest(name, 4))[1:], 16, 32)
+	return uint32(number)
+}
+
+func ownerIn(rule ruledump.Rule) hostport.Owner {
+	owner := hostport.Owner{Container: hostport.Label(rule.Comment)}
+	if rule.Native != nil && len(rule.Native.Tags) >= 2 {
+		tags := rule.Native.Tags[len(rule.Native.Tags)-2:]
+		owner.Network, owner.Interface = hostport.Label(fmt.Sprintf("#%08x", tags[0])), hostport.Label(fmt.Sprintf("#%08x", tags[1]))
+	}
+	return owner
+}
+
+// group is the forwards that one DNAT rule carries out.
+type group struct {
+	protocol hostport.Protocol
+	hostIP   netip.Addr
+	// ports are in ascending order.
+	ports []ruledump.PortPair
+}
+
+func groupsOf(forwards []hostport.Forward) (groups []*group) {
+	type key struct {
+		hostport.Protocol
+		netip.Addr
+	}
+	found := map[key]*group{}
+	for _, f := range forwards {
+		g := found[key{f.Protocol, f.HostIP}]
+		if g == nil {
+			g = &group{protocol: f.Protocol, hostIP: f.HostIP}
+			found[key{f.Protocol, f.HostIP}], groups = g, append(groups, g)
+		}
+		g.ports = append(g.ports, ruledump.PortPair{Key: f.Number, Value: f.Target.Port()})
+	}
+	for _, g := range groups {
+		// Of two mappings of one port the first counts, as in iptables.
+		slices.SortStableFunc(g.ports, func(a, b ruledump.PortPair) int { return cmp.Compare(a.Key, b.Key) })
+		g.ports = slices.CompactFunc(g.ports, func(a, b ruledump.PortPair) bool { return a.Key == b.Key })
+	}
+	return groups
+}
+
+func isContiguous(ports []ruledump.PortPair) bool {
+	return int(ports[len(ports)-1].Key-ports[0].Key) == len(ports)-1
+}
+
+// podRules returns the attachment's rules for hostports, and for masquerading.
+func podRules(plan hostport.Plan) (ports, masquerading []rule) {
+	comment := string(hostport.LabelOf(plan.ID.Container, longestComment))
+	tags := []term{tagged(tag(plan.ID.Network)), tagged(tag(plan.ID.Interface))}
+	conditions, _ := plan.Conditions()
+
+	// The ports come first, since they turn most packets away. The tags end the conditions.
+	match := func(g *group, some []ruledump.PortPair, more ...term) rule {
+		terms := []term{portRange(g.protocol, some[0].Key, some[len(some)-1].Key)}
+		if len(conditions) > 0 {
+			terms = append(terms, verbatim(conditions))
+		}
+		terms = append(terms, tags...)
+		switch {
+		case plan.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
+			terms = append(terms, destIsNot(netip.IPv6Loopback())) // the kernel cannot forward it
+		case g.hostIP.IsLoopback():
+			terms = append(terms, sourceIsLocal())
+		}
+		return rule{slices.Concat(terms, []term{destIn(hostport.Only(g.hostIP))}, more), comment}
+	}
+
+	for _, g := range groupsOf(plan.Forwards) {
+		for _, source := range plan.MasqueradedSources() {
+			if isContiguous(g.ports) {
+				ports = append(ports, match(g, g.ports, sourceIn(source), setMark(plan.Mark())))
+				continue
+			}
+			for some := range slices.Chunk(g.ports, portsPerSet) {
+				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setMark(plan.Mark())))
+			}
+		}
+		ports = append(ports, match(g, g.ports, dnat(g.protocol, plan.Address.Addr(), g.ports)))
+	}
+	// By the mark, and not by "ct status dnat", which is true of traffic to Services too.
+	if plan.Options.SNAT && ports != nil {
+		terms := slices.Concat(tags, []term{destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
+		masquerading = []rule{{terms, comment}}
+	}
+	return ports, masquerading
+}

@@ -1,0 +1,85 @@
+package nftables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+)
+
+// longestArgument is well under the kernel's limit for one.
+const longestArgument = 64 << 10
+
+// Program is the nft program, in the host's mount namespace or else in this one.
+type Program struct{ Host mountns.Namespace }
+
+// Works returns an error if no nft can be run.
+func (p Program) Works(ctx context.Context) error { return p.run(ctx, []string{"--version"}) }
+
+// run passes over any nft that cannot start.
+func (p Program) run(ctx context.Context, args []string) error {
+	failure := cause.New(cause.BinaryMissing, "conditions in nftables syntax need the nft program, and there is none in "+strings.Join(child.Folders(), ":"))
+	for _, namespace := range slices.Compact([]mountns.Namespace{p.Host, mountns.Here()}) {
+		for _, folder := range child.Folders() {
+			command := child.Command{Path: filepath.Join(folder, "nft"), Args: args, Env: child.ToolEnvironment(namespace != mountns.Here())}
+			var result child.Result
+			err := namespace.Do(func() (err error) {
+				if _, err = os.Stat(command.Path); err != nil {
+					return fs.ErrNotExist
+				}
+				result, err = child.Run(ctx, command)
+				return err
+			})
+			evidence := cause.Evidence{Path: command.Path, Namespace: namespace.String(), ExitStatus: result.Status, Stderr: string(result.Stderr)}
+			switch {
+			case err == fs.ErrNotExist: //nolint:errorlint // a wrapped one is a missing interpreter
+			case errors.Is(err, context.DeadlineExceeded):
+				return cause.New(cause.CommandTimeout, "nft did not finish").WithEvidence(evidence)
+			case err != nil:
+				failure = cause.Wrap(cause.BinaryBroken, err).WithEvidence(evidence)
+			case result.Status >= 126:
+				failure = cause.New(cause.BinaryBroken, "nft cannot run").WithEvidence(evidence)
+			case result.Status != 0:
+				return cause.New(cause.Unknown, "nft failed").WithEvidence(evidence)
+			default:
+				return nil
+			}
+		}
+	}
+	return failure
+}
+
+// textTransaction is a transaction with conditions, which only nft can compile.
+type textTransaction struct {
+	*Transaction
+	program    Program
+	conditions []string
+	key        string
+}
+
+// Commit gives the script as arguments, which nft joins with spaces. Its "-f -"
+// opens /dev/stdin, and under a hostRoot that is not ours.
+func (t textTransaction) Commit(ctx context.Context) error {
+	var args []string
+	script := t.String()
+	for len(script) > longestArgument {
+		cut := max(strings.LastIndex(script[:longestArgument], ", "), strings.LastIndex(script[:longestArgument], " rule "))
+		cut += strings.IndexByte(script[cut:], ' ')
+		args, script = append(args, script[:cut]), script[cut+1:]
+	}
+	err := t.program.run(ctx, append(args, script))
+	if cause.Is(err, cause.Unknown) {
+		evidence := cause.Of(err).Evidence
+		evidence.Stderr, _, _ = strings.Cut(evidence.Stderr, "\n") // the rest repeats the script
+		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: nft refuses the rule", t.key, t.conditions)).WithEvidence(evidence)
+	}
+	return err
+}

@@ -1,0 +1,180 @@
+package nftables
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// ruleset is one family's table.
+type ruleset struct {
+	Backend
+	table ruledump.NFT
+	// rules are by chain. An empty chain is not among them.
+	rules map[string][]ruledump.Rule
+
+	entries []hostport.Entry
+	// owned are by the entries' Ref.
+	owned [][]placedRule
+}
+
+type placedRule struct {
+	chain string
+	*ruledump.Rule
+}
+
+// Read implements hostport.Backend.
+func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
+	r := &ruleset{Backend: b, table: b.table(family)}
+	var err error
+	if r.rules, err = r.table.Rules(ctx); err != nil {
+		return nil, err
+	}
+	for _, rules := range r.byOwner() {
+		owner := ownerIn(*rules[0].Rule)
+		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule placedRule) bool {
+			return rule.Target == ruledump.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
+		}) {
+			continue
+		}
+		entry, err := r.readEntry(ctx, rules)
+		if err != nil {
+			return nil, err
+		}
+		entry.Store, entry.Family, entry.Owner, entry.Ref = hostport.Nftables, family, owner, len(r.owned)
+		r.entries, r.owned = append(r.entries, entry), append(r.owned, rules)
+	}
+	return r, nil
+}
+
+// byOwner sorts the rules that have a comment into attachments. Stock's do not
+// name their network, so the pod's address keeps one network's from another's.
+func (r *ruleset) byOwner() (groups [][]placedRule) {
+	type key struct {
+		hostport.Owner
+		pod netip.Addr
+	}
+	position := map[key]int{}
+	for _, chain := range []string{hostIPChain, portsChain, masqChain} {
+		for i, rule := range r.rules[chain] {
+			k := key{Owner: ownerIn(rule)}
+			switch {
+			case k.Container == "":
+				continue
+			case k.Network != "":
+			case chain == masqChain:
+				k.pod = rule.Dest.Addr()
+			default:
+				k.pod = rule.To.Addr()
+			}
+			if _, seen := position[k]; !seen {
+				position[k], groups = len(groups), append(groups, nil)
+			}
+			groups[position[k]] = append(groups[position[k]], placedRule{chain, &r.rules[chain][i]})
+		}
+	}
+	return groups
+}
+
+func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry hostport.Entry, err error) {
+	// Stock masquerades by source, for all of a pod's ports. Ours goes by a mark.
+	var bySource hostport.Sources
+	var byMark uint32
+	for _, rule := range rules {
+		if rule.Target == ruledump.Masquerade && rule.MarkBits == 0 {
+			bySource |= hostport.SourcesIn(rule.Source)
+		} else if rule.Target == ruledump.Masquerade {
+			byMark |= rule.MarkBits
+		}
+	}
+	var marks []placedRule
+	for _, rule := range rules {
+		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
+		if rule.Target == ruledump.Mark && rule.SetBits&byMark != 0 {
+			marks = append(marks, rule)
+		}
+		if rule.Target != ruledump.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
+			continue
+		}
+		pairs := []ruledump.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
+		if rule.Native != nil && rule.Native.PortMap != "" {
+			if pairs, err = r.table.Ports(ctx, rule.Native.PortMap); err != nil {
+				return entry, err
+			}
+		}
+		for _, pair := range pairs {
+			entry.Forwards = append(entry.Forwards, hostport.Forward{
+				Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: pair.Key},
+				HostIP: rule.Dest.Addr(), Target: netip.AddrPortFrom(rule.To.Addr(), pair.Value),
+				Masquerades: bySource | markedSources(marks, pair.Key),
+			})
+		}
+		marks = nil // they stand right before the DNAT that they are for
+	}
+	return entry, nil
+}
+
+// markedSources goes by the marks' ranges. Their sets are constant, and were
+// written with the map.
+func markedSources(marks []placedRule, port uint16) (sources hostport.Sources) {
+	for _, mark := range marks {
+		if mark.FirstPort <= port && port <= mark.LastPort {
+			sources |= hostport.SourcesIn(mark.Source)
+		}
+	}
+	return sources
+}
+
+// Entries implements hostport.Ruleset.
+func (r *ruleset) Entries() []hostport.Entry { return r.entries }
+
+// Lacks implements hostport.Ruleset.
+func (r *ruleset) Lacks(plan hostport.Plan) (names []string, err error) {
+	missing, err := r.missing(plan)
+	for _, gap := range missing {
+		if gap.absent {
+			names = append(names, "chain "+gap.name)
+		}
+		for _, target := range gap.jumps {
+			names = append(names, "jump to "+target+" in "+gap.name)
+		}
+	}
+	return names, err
+}
+
+// gap is a shared chain that is absent or lacks jumps, with just those jumps.
+type gap struct {
+	sharedChain
+	absent bool
+}
+
+func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
+	// Older releases of stock jump to hostports from the base chains directly.
+	direct := r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)
+	if len(plan.Forwards) == 0 || direct {
+		return nil, nil
+	}
+	for _, shared := range sharedChains {
+		g := gap{sharedChain: shared}
+		g.jumps = slices.DeleteFunc(slices.Clone(shared.jumps), func(target string) bool { return r.jumps(shared.name, target) })
+		if len(r.rules[shared.name]) == 0 && !r.jumps(allChain, shared.name) {
+			exists, err := r.table.Has(shared.name)
+			if err != nil {
+				return nil, err
+			}
+			g.absent = !exists
+		}
+		if g.absent || len(g.jumps) > 0 {
+			gaps = append(gaps, g)
+		}
+	}
+	return gaps, nil
+}
+
+func (r *ruleset) jumps(from, to string) bool {
+	return slices.ContainsFunc(r.rules[from], func(rule ruledump.Rule) bool { return rule.Target == to })
+}

@@ -1,0 +1,223 @@
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// Format is the version of every file that this release writes.
+const Format = 1
+
+// removed stands in the spill folder for a file that could not be removed.
+const removed = "removed\n"
+
+// Folder holds one JSON file for each key.
+//
+// A file that the data folder will not take goes to the spill folder in /run,
+// where it hides any older one of the same name.
+type Folder[T any] struct {
+	store *Store
+	name  string
+}
+
+// In returns one of a store's folders.
+func In[T any](store *Store, name string) Folder[T] { return Folder[T]{store, name} }
+
+// File is what a folder holds for one key.
+type File[T any] struct {
+	Format int `json:"format"`
+	Key
+	Value T `json:"value"`
+
+	// Path is for messages.
+	Path string `json:"-"`
+	// Err is stale-state for a damaged file, and version-skew for one in a newer
+	// format. Value is then zero, and Key is what the file's name tells.
+	Err error `json:"-"`
+}
+
+// Usable reports whether the file is this release's to act on, and its key is known.
+func (f *File[T]) Usable() bool { return f.Key != Key{} && f.Format <= Format }
+
+// layer is the folder's directory in one place.
+type layer struct {
+	place
+	dir string
+}
+
+func (f Folder[T]) layers() (spill, data layer) {
+	return layer{f.store.run, path.Join(f.store.spill, f.name)}, layer{f.store.data, f.name}
+}
+
+// Get returns nil if there is no file for the key.
+func (f Folder[T]) Get(key Key) *File[T] { return f.read(key.fileName()) }
+
+func (f Folder[T]) read(name string) *File[T] {
+	spill, data := f.layers()
+	for _, l := range []layer{spill, data} {
+		if l.err != nil {
+			continue
+		}
+		text, err := l.ReadFile(path.Join(l.dir, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if string(text) == removed {
+			return nil
+		}
+		file := &File[T]{Path: path.Join(l.Name(), l.dir, name)}
+		if err == nil {
+			err = json.Unmarshal(text, file)
+		}
+		return file.checked(name, err)
+	}
+	return nil
+}
+
+func (f *File[T]) checked(name string, err error) *File[T] {
+	switch {
+	case f.Format > Format:
+		err = cause.New(cause.VersionSkew, fmt.Sprintf("%s has format %d, and this release reads up to %d", f.Path, f.Format, Format))
+	case err != nil:
+		err = cause.Wrap(cause.StaleState, fmt.Errorf("%s is damaged: %w", f.Path, err))
+	case f.Format < 1 || f.fileName() != name:
+		err = cause.New(cause.StaleState, f.Path+" is damaged: its contents do not fit its name")
+	default:
+		return f
+	}
+	return &File[T]{Format: f.Format, Key: keyIn(name), Path: f.Path, Err: err}
+}
+
+// List returns the files, in order of name, but for those whose key is refused
+// by wanted. A key that the name does not spell out is offered as the zero Key.
+func (f Folder[T]) List(wanted func(Key) bool) []*File[T] {
+	var files []*File[T]
+	for _, name := range f.names() {
+		if wanted == nil || wanted(keyIn(name)) {
+			if file := f.read(name); file != nil {
+				files = append(files, file)
+			}
+		}
+	}
+	return files
+}
+
+// Overlapping returns the files that may be for the key's attachment.
+func (f Folder[T]) Overlapping(key Key) []*File[T] {
+	files := f.List(func(named Key) bool { return named == Key{} || named.Overlaps(key) })
+	return slices.DeleteFunc(files, func(file *File[T]) bool { return !file.Overlaps(key) })
+}
+
+func (f Folder[T]) names() (names []string) {
+	spill, data := f.layers()
+	for _, l := range []layer{spill, data} {
+		if l.err != nil {
+			continue
+		}
+		if dir, err := l.Open(l.dir); err == nil {
+			some, _ := dir.Readdirnames(0) // what was read is all there is to work with
+			names = append(names, some...)
+			dir.Close()
+		}
+	}
+	names = slices.DeleteFunc(names, func(name string) bool { return !strings.HasSuffix(name, fileSuffix) })
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Put writes the key's file, whole or not at all. A failure is logged.
+func (f Folder[T]) Put(key Key, value T) {
+	name := key.fileName()
+	if f.isNewer(name) {
+		return
+	}
+	text, err := json.Marshal(File[T]{Format: Format, Key: key, Value: value})
+	if err == nil {
+		spill, data := f.layers()
+		if err = data.write(name, text); err == nil {
+			err = spill.remove(name)
+		} else {
+			f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("the data folder is unwritable, so state goes to %s until the next boot: %w", RunDir, err)).
+				WithRemedy(`make it writable, or set "dataDir"`))
+			err = spill.write(name, text)
+		}
+	}
+	f.report(name, err)
+}
+
+// Delete removes the key's file. A failure is logged.
+func (f Folder[T]) Delete(key Key) { f.delete(key.fileName()) }
+
+// Discard removes a file that was read, even one whose key is unknown.
+func (f Folder[T]) Discard(file *File[T]) { f.delete(path.Base(file.Path)) }
+
+func (f Folder[T]) delete(name string) {
+	if f.isNewer(name) {
+		return
+	}
+	if spill, data := f.layers(); data.remove(name) != nil {
+		f.report(name, spill.write(name, []byte(removed)))
+	} else {
+		f.report(name, spill.remove(name))
+	}
+}
+
+// isNewer reports, and logs, that a file is a newer release's to keep.
+func (f Folder[T]) isNewer(name string) bool {
+	file := Folder[struct{}](f).read(name)
+	if file == nil || file.Format <= Format {
+		return false
+	}
+	f.store.warnOnce(file.Err)
+	return true
+}
+
+func (f Folder[T]) report(name string, err error) {
+	if err != nil {
+		f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).
+			WithRemedy("make " + RunDir + " writable"))
+	}
+}
+
+// write does not sync. What a crash loses describes rules that it lost too.
+func (l layer) write(name string, text []byte) error {
+	if l.err != nil {
+		return l.err
+	}
+	name = path.Join(l.dir, name)
+	err := l.WriteFile(name+".new", text, 0o600)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = l.MkdirAll(l.dir, 0o700); err == nil {
+			err = l.WriteFile(name+".new", text, 0o600)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return l.Rename(name+".new", name)
+}
+
+func (l layer) remove(name string) error {
+	if l.err != nil {
+		return nil // nothing in it can be read either
+	}
+	name = path.Join(l.dir, name)
+	err := l.Remove(name)
+	if err == nil {
+		_ = l.Remove(name + ".new") // there only after a kill or a full disk
+		return nil
+	}
+	// A read-only file system says so before it looks for the file.
+	if _, statErr := l.Lstat(name); os.IsNotExist(statErr) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,89 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/internal/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// Every lock is one byte of one file, taken with fcntl. So there are no files to
+// clean up, the kernel names the holder, and a child inherits nothing.
+const lockFile = "locks"
+
+// Lock is one of the node's locks. A process must not take one that it holds.
+type Lock struct {
+	name   string
+	offset int64
+}
+
+// NodeLock covers the creation of shared chains, and nothing else.
+var NodeLock = Lock{name: "the node lock"}
+
+// Lock covers one read and write of the key's rules and files. A container's
+// networks share it, because a rule may not say which network it is for. A
+// wrapped plugin has its own, because that plugin may be portmap-shim.
+func (k Key) Lock() Lock {
+	hash := fnv.New64a()
+	fmt.Fprintf(hash, "%s\x00%s", k.Container, k.Delegate)
+	return Lock{name: fmt.Sprintf("the lock of container %q", k.Container), offset: 1 + int64(hash.Sum64()>>2)}
+}
+
+func (s *Store) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
+	region := unix.Flock_t{Type: kind, Start: lock.offset, Len: 1}
+	if s.locks == nil {
+		if s.run.err != nil {
+			return region, s.run.err
+		}
+		flags := os.O_RDWR | os.O_CREATE
+		if s.access == ReadOnly {
+			flags = os.O_RDONLY
+		}
+		var err error
+		if s.locks, err = s.run.OpenFile(lockFile, flags, 0o600); err != nil {
+			return region, err
+		}
+	}
+	err := unix.FcntlFlock(s.locks.Fd(), command, &region)
+	return region, err
+}
+
+// TryLock takes a lock unless another process holds it. If the lock file cannot
+// be used, it warns and lets the caller go on.
+func (s *Store) TryLock(lock Lock) (unlock func(), ok bool) {
+	switch _, err := s.control(lock, unix.F_SETLK, unix.F_WRLCK); {
+	case errors.Is(err, unix.EAGAIN):
+		return nil, false
+	case err != nil:
+		s.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("going on without locks: %w", err)).WithRemedy("make " + RunDir + " writable"))
+		return func() {}, true
+	}
+	return func() { _, _ = s.control(lock, unix.F_SETLK, unix.F_UNLCK) }, true
+}
+
+// Lock is TryLock until ctx ends.
+func (s *Store) Lock(ctx context.Context, lock Lock) (unlock func(), err error) {
+	began := time.Now()
+	for range retry.Attempts(ctx) {
+		if unlock, ok := s.TryLock(lock); ok {
+			return unlock, nil
+		}
+	}
+	region, _ := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
+	return nil, cause.New(cause.LockTimeout, fmt.Sprintf("%s in %s/%s was still held by %s after %s",
+		lock.name, RunDir, lockFile, child.Describe(int(region.Pid)), time.Since(began).Round(100*time.Millisecond)))
+}
+
+// Busy reports whether another process holds the lock now.
+func (s *Store) Busy(lock Lock) bool {
+	region, err := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
+	return err == nil && region.Type != unix.F_UNLCK
+}

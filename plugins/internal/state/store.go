@@ -1,0 +1,94 @@
+// Package state keeps what one call leaves for the next: records, pending
+// teardowns and locks. None of it is needed for a call to succeed. The kernel
+// is the truth, so what cannot be read or written here is only ever a warning.
+package state
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+// RunDir holds the locks, and whatever the data folder could not take.
+const RunDir = "/run/portmap-shim"
+
+// Access says whether a Store may create its folders.
+type Access uint8
+
+// A ReadOnly store leaves no trace on a node that has none of its files.
+const (
+	ReadWrite Access = iota
+	ReadOnly
+)
+
+// Store is the state of one data folder.
+type Store struct {
+	Log *logrus.Entry
+
+	data, run place
+	// spill is the folder in run that stands in for an unwritable data folder.
+	spill  string
+	access Access
+	locks  *os.File
+	warned []string
+}
+
+// place is an open folder, or the reason why it is not.
+type place struct {
+	*os.Root
+	err error
+}
+
+// Open opens the folders as the host sees them.
+func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Store {
+	s := &Store{Log: log, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
+	if err := host.Do(func() error {
+		s.data, s.run = openPlace(dataDir, access), openPlace(RunDir, access)
+		return nil
+	}); err != nil {
+		s.data.err, s.run.err = err, err
+	}
+	return s
+}
+
+func openPlace(dir string, access Access) place {
+	root, err := os.OpenRoot(dir)
+	if errors.Is(err, fs.ErrNotExist) && access == ReadWrite {
+		if err = os.MkdirAll(dir, 0o700); err == nil {
+			root, err = os.OpenRoot(dir)
+		}
+	}
+	return place{root, err}
+}
+
+// Scratch is RunDir, for caches; nil if it could not be opened.
+func (s *Store) Scratch() *os.Root { return s.run.Root }
+
+// Close releases the folders and every lock.
+func (s *Store) Close() {
+	for _, p := range []place{s.data, s.run} {
+		if p.Root != nil {
+			p.Close()
+		}
+	}
+	if s.locks != nil {
+		s.locks.Close()
+	}
+}
+
+// warnOnce logs the first of the failures that share a remedy.
+func (s *Store) warnOnce(err error) {
+	if remedy := cause.Of(err).Remedy; !slices.Contains(s.warned, remedy) {
+		s.warned = append(s.warned, remedy)
+		logging.Failure(s.Log, err).Warn("state is not kept as usual")
+	}
+}
