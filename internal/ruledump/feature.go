@@ -52,5 +52,5 @@ func NFTLacks(conn *nfnetlink.Conn, family nfnetlink.Family, extension Extension
 		Attributes: nfnetlink.Attributes{}.AddText(unix.NFTA_COMPAT_NAME, extension.Name).
 			AddUint32(unix.NFTA_COMPAT_REV, 0).AddUint32(unix.NFTA_COMPAT_TYPE, target),
 	})
-	return nfnetlink.Absent(err)
+	return nfnetlink.Absent(err) && !errors.Is(err, unix.EPROTONOSUPPORT) // it exists in other revisions
 }

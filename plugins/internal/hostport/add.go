@@ -69,7 +69,7 @@ func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod
 		return written{}, err
 	}
 	defer unlock()
-	backend, err := m.Choose(ctx, a, nil)
+	store, err := m.Choose(ctx, a, nil)
 	if err != nil {
 		return written{}, err
 	}
@@ -77,7 +77,7 @@ func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod
 	// The record comes first, so that a killed ADD's rules have an owner to judge.
 	earlier, record := m.record(a.ID), Record{Request: a, Sandbox: pod, Time: time.Now().UTC(), Outcome: Adding}
 	m.records().Put(a.ID, record)
-	w, err := m.writeSomewhere(ctx, backend, a, plans)
+	w, err := m.writeSomewhere(ctx, store, a, plans)
 	if err != nil {
 		if earlier != nil && !w.changed {
 			m.records().Put(a.ID, *earlier)
@@ -93,16 +93,16 @@ func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod
 	return w, nil
 }
 
-// writeSomewhere writes to the backend or, if that cannot, to the next choice.
-func (m *Manager) writeSomewhere(ctx context.Context, backend Backend, a Attachment, plans []Plan) (written, error) {
-	w, err := m.writeWhole(ctx, backend, a, plans)
+// writeSomewhere writes to the store or, if that cannot, to the next choice.
+func (m *Manager) writeSomewhere(ctx context.Context, store Store, a Attachment, plans []Plan) (written, error) {
+	w, err := m.writeWhole(ctx, m.backend(store), a, plans)
 	if err == nil || ctx.Err() != nil {
 		return w, err
 	}
-	if backend, err = m.Choose(ctx, a, err); err != nil {
+	if store, err = m.Choose(ctx, a, &Failure{store, err}); err != nil {
 		return w, err
 	}
-	second, err := m.writeWhole(ctx, backend, a, plans)
+	second, err := m.writeWhole(ctx, m.backend(store), a, plans)
 	second.changed = second.changed || w.changed
 	return second, err
 }

@@ -23,11 +23,17 @@ type Manager struct {
 	Backends []Backend
 	// Choose picks the store for an ADD. After a failure there it is asked once
 	// more, and returns another or an error.
-	Choose func(ctx context.Context, a Attachment, failure error) (Backend, error)
+	Choose func(ctx context.Context, a Attachment, failure *Failure) (Store, error)
 	State  *state.Store
 	Conn   *nfnetlink.Conn
 	Host   mountns.Namespace
 	Log    *logrus.Entry
+}
+
+// Failure is why a store would not take an attachment's rules.
+type Failure struct {
+	Store Store
+	Err   error
 }
 
 // Outcome is how far an ADD came.

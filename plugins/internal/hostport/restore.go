@@ -132,10 +132,10 @@ func (m *Manager) mend(ctx context.Context, h *Holding, backend Backend, rewrite
 
 // move puts a pod's rules where an ADD would, after their own store has failed.
 func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
-	if h.Record.Store == Nftables || len(h.Forwards()) > 0 {
+	if len(h.Forwards()) > 0 {
 		return failure
 	}
-	backend, err := m.Choose(ctx, h.Record.Request, failure)
+	store, err := m.Choose(ctx, h.Record.Request, &Failure{h.Record.Store, failure})
 	if err != nil {
 		return err
 	}
@@ -143,10 +143,10 @@ func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
 	for i := range plans {
 		plans[i].Last = true
 	}
-	if err := m.mend(ctx, h, backend, plans); err != nil {
+	if err := m.mend(ctx, h, m.backend(store), plans); err != nil {
 		return err
 	}
-	h.Record.Store = backend.Store()
+	h.Record.Store = store
 	m.records().Put(h.ID, *h.Record)
 	return nil
 }

@@ -23,8 +23,11 @@ type Backend struct {
 }
 
 // Store implements hostport.Backend.
-func (b Backend) Store() hostport.Store {
-	if b.Mode == xtables.Legacy {
+func (b Backend) Store() hostport.Store { return StoreOf(b.Mode) }
+
+// StoreOf returns the store that iptables of a mode writes to.
+func StoreOf(mode xtables.Mode) hostport.Store {
+	if mode == xtables.Legacy {
 		return hostport.Legacy
 	}
 	return hostport.IptablesNFT

@@ -1,0 +1,144 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Conditions become part of a rule that root writes, and may come from a tenant.
+// So they may only match: nothing that acts on a packet, runs a program, or
+// starts another command.
+
+const (
+	longestCondition = 1000
+	mostConditions   = 200
+)
+
+// conditions returns the words, and the engine whose language they are in.
+func (v value) conditions(key string) ([]string, hostport.Engine, error) {
+	words, err := decode[[]string](v, key, "a list of strings")
+	if len(words) == 0 {
+		return nil, "", err
+	}
+	engine, objection := hostport.EngineNftables, objectToNft
+	if strings.HasPrefix(words[0], "-") || strings.HasPrefix(words[0], "!") {
+		engine, objection = hostport.EngineIptables, objectToIptables
+	}
+	problem := objectToText(words)
+	if problem == "" {
+		problem = objection(words)
+	}
+	if problem != "" {
+		return nil, "", v.refuse(key, problem)
+	}
+	return words, engine, nil
+}
+
+func objectToText(words []string) string {
+	for _, word := range words {
+		if word == "" || len(word) > longestCondition || strings.ContainsFunc(word, unicode.IsControl) {
+			return fmt.Sprintf("each word must be one line of 1 to %d bytes, with no control character", longestCondition)
+		}
+	}
+	if len(words) > mostConditions {
+		return fmt.Sprintf("must not have over %d words", mostConditions)
+	}
+	return ""
+}
+
+func notAMatch(word string) string {
+	return fmt.Sprintf("conditions may only match, and %.40q does something else", word)
+}
+
+// iptablesActions are iptables' own long options, but for those that match.
+var iptablesActions = []string{
+	"append", "check", "compat", "delete", "delete-chain", "exact", "flush", "goto", "help", "insert", "jump",
+	"line-numbers", "list", "list-rules", "modprobe", "new-chain", "numeric", "policy", "rename-chain", "replace",
+	"set-counters", "table", "verbose", "version", "wait", "wait-interval", "zero",
+}
+
+func objectToIptables(words []string) string {
+	for _, word := range words {
+		switch long, isLong := strings.CutPrefix(word, "--"); {
+		case word == "--pol" && slices.Contains(words, "policy"): // the IPsec match's, and no abbreviation
+		case isLong:
+			// iptables takes any abbreviation of an option.
+			name, _, _ := strings.Cut(long, "=")
+			if slices.ContainsFunc(iptablesActions, func(action string) bool { return strings.HasPrefix(action, name) }) {
+				return notAMatch(word)
+			}
+		case len(word) < 2 || word[0] != '-' || slices.Contains([]string{"-f", "-4", "-6"}, word):
+		case !strings.Contains("sdiopm", word[1:2]):
+			return notAMatch(word)
+		}
+	}
+	return ""
+}
+
+// nftActions are the keywords without which no statement can be written.
+var nftActions = []string{
+	"accept", "add", "comment", "continue", "define", "delete", "dnat", "drop", "dup", "flow", "fwd", "goto", "include",
+	"jump", "log", "masquerade", "meter", "notrack", "queue", "redirect", "reject", "reset", "return", "set", "snat",
+	"synproxy", "to", "tproxy", "update", "vmap",
+}
+
+func objectToNft(words []string) string {
+	pieces := strings.Split(strings.Join(words, " "), `"`)
+	var code string
+	for i, piece := range pieces {
+		if at := strings.IndexAny(piece, `;#\$`); at >= 0 {
+			return notAMatch(piece[at : at+1])
+		}
+		if i%2 == 0 {
+			code += piece + " "
+		}
+	}
+	if len(pieces)%2 == 0 || !isBalanced(code) {
+		return "its quotes and braces must come in pairs"
+	}
+	onStatus := false
+	for _, token := range strings.FieldsFunc(code, func(r rune) bool { return strings.ContainsRune(" ,{}()", r) }) {
+		onStatus = onStatus || token == "status"
+		if isNftAction(token) && (!onStatus || token != "dnat" && token != "snat") { // "ct status dnat" is a match
+			return notAMatch(token)
+		}
+	}
+	return ""
+}
+
+func isBalanced(code string) bool {
+	depth := 0
+	for _, r := range code {
+		if r == '{' {
+			depth++
+		} else if r == '}' {
+			if depth--; depth < 0 {
+				return false
+			}
+		}
+	}
+	return depth == 0
+}
+
+// isNftAction allows for nft needing no space between two words: "80drop" is two.
+func isNftAction(token string) bool {
+	address, _, _ := strings.Cut(token, "/")
+	if _, err := netip.ParseAddr(address); err == nil && !strings.Contains(address, "%") {
+		token = token[len(address):]
+	}
+	if name, isSet := strings.CutPrefix(token, "@"); isSet && name != "" && unicode.IsLetter(rune(name[0])) && !hostport.LabelOf(name, len(name)).IsDigest() {
+		return false
+	}
+	afterNumber := strings.ContainsAny(token, "0123456789:")
+	for _, word := range strings.FieldsFunc(token, func(r rune) bool { return !unicode.IsLetter(r) && r != '_' }) {
+		if slices.ContainsFunc(nftActions, func(action string) bool { return word == action || afterNumber && strings.HasSuffix(word, action) }) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,81 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+const (
+	usualMarkBit = 13
+	longestChain = 28
+)
+
+// Options returns stock portmap's keys.
+func (r *Request) Options() (o hostport.Options, err error) {
+	var errs [7]error
+	var v4, v6 hostport.Engine
+	o.SNAT, errs[0] = r.SNAT.flag("snat", true)
+	o.MasqAll, errs[1] = r.MasqAll.flag("masqAll", false)
+	o.MarkBit, errs[2] = r.markBit()
+	o.MarkChain, errs[3] = r.markChain()
+	o.ConditionsV4, v4, errs[4] = r.ConditionsV4.conditions("conditionsV4")
+	o.ConditionsV6, v6, errs[5] = r.ConditionsV6.conditions("conditionsV6")
+	o.Engine, errs[6] = oneOf(r.Backend, "backend", hostport.EngineIptables, hostport.EngineNftables)
+	if err := errors.Join(errs[:]...); err != nil {
+		return hostport.Options{}, err
+	}
+
+	demands := []demand{{"backend", r.Backend, o.Engine}, {"conditionsV4", r.ConditionsV4, v4}, {"conditionsV6", r.ConditionsV6, v6}}
+	if o.MarkChain != "" {
+		demands = append(demands, demand{"externalSetMarkChain", r.MarkChain, hostport.EngineIptables})
+	}
+	o.Engine, err = agree(demands)
+	return o, err
+}
+
+// demand is a key that may work with one engine only.
+type demand struct {
+	key    string
+	value  value
+	engine hostport.Engine
+}
+
+func agree(demands []demand) (hostport.Engine, error) {
+	var first demand
+	for _, d := range demands {
+		switch {
+		case d.engine == "" || d.engine == first.engine:
+		case first.engine == "":
+			first = d
+		default:
+			return "", d.value.refuse(d.key, fmt.Sprintf("is for %s, but %s %s is for %s", d.engine, first.key, first.value, first.engine))
+		}
+	}
+	return first.engine, nil
+}
+
+func (r *Request) markBit() (uint8, error) {
+	if r.MarkMasqBit == nil {
+		return usualMarkBit, nil
+	}
+	if r.MarkChain != nil {
+		return 0, r.MarkMasqBit.refuse("markMasqBit", fmt.Sprintf("cannot go with externalSetMarkChain %s, which sets the mark itself", r.MarkChain))
+	}
+	bit, err := r.MarkMasqBit.number("markMasqBit", 0, 31)
+	return uint8(bit), err
+}
+
+func (r *Request) markChain() (string, error) {
+	const key = "externalSetMarkChain"
+	chain, err := r.MarkChain.text(key)
+	if r.MarkChain == nil || err != nil {
+		return "", err
+	}
+	if chain == "" || chain[0] == '-' || string(hostport.LabelOf(chain, longestChain)) != chain || strings.HasPrefix(chain, "#") {
+		return "", r.MarkChain.refuse(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", longestChain))
+	}
+	return chain, nil
+}

@@ -1,0 +1,142 @@
+// Package config turns a CNI request into validated values. It reads no file and
+// runs nothing. Each part is decoded on its own, so that a DEL can use the good
+// parts of a request that has bad ones.
+package config
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"reflect"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// SizeLimit is the most that a request may have.
+const SizeLimit = 32 << 20
+
+// ErrMalformed is in the error of a request that is not a JSON object.
+var ErrMalformed = errors.New("the request is not a JSON object")
+
+// Request is a plugin's configuration as a runtime sends it, or as a conflist has it.
+type Request struct {
+	document
+	// Text is the request as it came.
+	Text []byte
+}
+
+// document has every key that is read. They match in any letter case.
+type document struct {
+	CNIVersion       value `json:"cniVersion"`
+	Name             value `json:"name"`
+	PrevResult       value `json:"prevResult"`
+	RuntimeConfig    value `json:"runtimeConfig"`
+	ValidAttachments value `json:"cni.dev/valid-attachments"`
+	// Attachments is the name that some releases of libcni give to the same list.
+	Attachments value `json:"cni.dev/attachments"`
+	Delegate    value `json:"delegate"`
+
+	SNAT         value `json:"snat"`
+	MasqAll      value `json:"masqAll"`
+	MarkMasqBit  value `json:"markMasqBit"`
+	MarkChain    value `json:"externalSetMarkChain"`
+	ConditionsV4 value `json:"conditionsV4"`
+	ConditionsV6 value `json:"conditionsV6"`
+	Backend      value `json:"backend"`
+
+	IptablesMode    value `json:"iptablesMode"`
+	HostRoot        value `json:"hostRoot"`
+	Timeout         value `json:"timeout"`
+	TeardownTimeout value `json:"teardownTimeout"`
+	DataDir         value `json:"dataDir"`
+	LogFile         value `json:"logFile"`
+	LogLevel        value `json:"logLevel"`
+}
+
+// Keys lists the keys that either plugin reads.
+func Keys() (keys []string) {
+	for field := range reflect.TypeFor[document]().Fields() {
+		keys = append(keys, field.Tag.Get("json"))
+	}
+	return keys
+}
+
+// Read reads a request of at most SizeLimit. Even with an error it returns a
+// request, which has the keys that came before the damage.
+func Read(from io.Reader) (*Request, error) {
+	text, err := io.ReadAll(io.LimitReader(from, SizeLimit+1))
+	switch {
+	case err != nil:
+		return salvage(text), fmt.Errorf("reading the request: %w", err)
+	case len(text) > SizeLimit:
+		return salvage(text), cause.New(cause.InvalidConfig, fmt.Sprintf("the request is over %d MiB", SizeLimit>>20))
+	}
+	return Parse(text)
+}
+
+// Parse is Read for a text.
+func Parse(text []byte) (*Request, error) {
+	r := &Request{Text: text}
+	if err := json.Unmarshal(text, &r.document); err != nil {
+		if _, isJSON := errors.AsType[*json.UnmarshalTypeError](err); isJSON {
+			return r, cause.Wrap(cause.InvalidConfig, ErrMalformed)
+		}
+		return salvage(text), cause.Wrap(cause.InvalidConfig, fmt.Errorf("%w: %w", ErrMalformed, err))
+	}
+	return r, nil
+}
+
+func salvage(text []byte) *Request {
+	const longest = 1 << 20 // what is worth saving is short, and comes early
+	members := map[string]json.RawMessage{}
+	decoder := json.NewDecoder(bytes.NewReader(text[:min(len(text), longest)]))
+	for _, err := decoder.Token(); err == nil; {
+		var member json.RawMessage
+		token, _ := decoder.Token()
+		key, isKey := token.(string)
+		if err = decoder.Decode(&member); err == nil && isKey {
+			members[key] = member
+		}
+	}
+	whole, _ := json.Marshal(members) // each member was decoded
+	r, _ := Parse(whole)
+	return r
+}
+
+// Network returns the network's name.
+func (r *Request) Network() (string, error) { return r.Name.text("name") }
+
+// Version returns the CNI version.
+func (r *Request) Version() (string, error) {
+	version, err := r.CNIVersion.text("cniVersion")
+	return cmp.Or(version, "0.1.0"), err
+}
+
+// Valid returns the attachments that GC must keep; nil if there is no list.
+func (r *Request) Valid() ([]state.Key, error) {
+	const key, wanted = "cni.dev/valid-attachments", "a list of objects with a containerID and an ifname"
+	list := r.ValidAttachments
+	if list == nil {
+		list = r.Attachments
+	}
+	attachments, err := decode[[]types.GCAttachment](list, key, wanted)
+	if attachments == nil {
+		return nil, err
+	}
+	network, _ := r.Network()
+	valid := []state.Key{}
+	for _, a := range attachments {
+		// Passing over one that cannot be read would take a live pod's ports away.
+		if a.ContainerID == "" {
+			return nil, list.refuse(key, "must be "+wanted)
+		}
+		valid = append(valid, state.Key{Network: network, Container: a.ContainerID, Interface: a.IfName})
+	}
+	return valid, nil
+}

@@ -1,0 +1,92 @@
+package config
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// value is a key's JSON; nil if the key is absent or null.
+type value []byte
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (v *value) UnmarshalJSON(text []byte) error {
+	if *v = nil; string(text) != "null" {
+		*v = slices.Clone(text)
+	}
+	return nil
+}
+
+// String shows the value on one short line, with nothing that a terminal would obey.
+func (v value) String() string {
+	const longest = 120
+	var compact bytes.Buffer
+	if json.Compact(&compact, v) != nil {
+		return "(absent)"
+	}
+	var shown strings.Builder
+	for _, r := range compact.String() {
+		switch {
+		case shown.Len() >= longest:
+			return shown.String() + "..."
+		case strconv.IsPrint(r):
+			shown.WriteRune(r)
+		default:
+			fmt.Fprintf(&shown, `\u%04x`, r)
+		}
+	}
+	return shown.String()
+}
+
+// refuse names the key and the value, and says what is wrong.
+func (v value) refuse(key, problem string) error {
+	return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %s: %s", key, v, problem))
+}
+
+// decode returns the zero T for an absent key.
+func decode[T any](v value, key, wanted string) (decoded T, err error) {
+	if v != nil && json.Unmarshal(v, &decoded) != nil {
+		var zero T
+		return zero, v.refuse(key, "must be "+wanted)
+	}
+	return decoded, nil
+}
+
+func (v value) text(key string) (string, error) { return decode[string](v, key, "a string") }
+
+func (v value) flag(key string, usual bool) (bool, error) {
+	if v == nil {
+		return usual, nil
+	}
+	return decode[bool](v, key, "true or false")
+}
+
+func (v value) number(key string, least, most int) (int, error) {
+	number, err := strconv.Atoi(string(v))
+	if err != nil || number < least || number > most {
+		return 0, v.refuse(key, fmt.Sprintf("must be a whole number from %d to %d", least, most))
+	}
+	return number, nil
+}
+
+// oneOf takes a choice in any letter case. It returns "" for an absent key.
+func oneOf[T ~string](v value, key string, choices ...T) (T, error) {
+	if v == nil {
+		return "", nil
+	}
+	given, _ := v.text(key)
+	var quoted []string
+	for _, choice := range choices {
+		if strings.EqualFold(given, string(choice)) {
+			return choice, nil
+		}
+		quoted = append(quoted, strconv.Quote(string(choice)))
+	}
+	last := len(quoted) - 1
+	return "", v.refuse(key, "must be "+strings.Join(quoted[:last], ", ")+" or "+quoted[last])
+}

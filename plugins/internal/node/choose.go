@@ -1,0 +1,65 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+// Choice is where an ADD writes, and why.
+type Choice struct {
+	Store  hostport.Store `json:"store"`
+	Reason string         `json:"reason"`
+	// Forced is why iptables is passed over, when nftables only stands in for it.
+	Forced error `json:"-"`
+}
+
+// Choose picks the store, or says why there is none.
+func Choose(f Facts) (Choice, error) {
+	switch {
+	case f.Demand == hostport.EngineNftables:
+		return Choice{Store: hostport.Nftables, Reason: "the network's configuration demands it"}, f.Nftables
+	case f.Iptables == nil:
+		return Choice{Store: iptables.StoreOf(f.Mode.Mode), Reason: fmt.Sprintf("%s works in the node's mode", f.Binary)}, nil
+	case f.Demand == hostport.EngineIptables, !rulesOutIptables(f.Iptables), cause.Is(f.Nftables, cause.PermissionDenied):
+		return Choice{}, f.Iptables
+	case f.Nftables != nil:
+		return Choice{}, errors.Join(f.Iptables, f.Nftables)
+	default:
+		return Choice{Store: hostport.Nftables, Reason: fmt.Sprintf("iptables is unusable (%s)", cause.Of(f.Iptables).Kind), Forced: f.Iptables}, nil
+	}
+}
+
+// rulesOutIptables reports whether a failure is the node's and will last. A busy
+// lock passes, and a bad request is as bad in any store.
+func rulesOutIptables(failure error) bool {
+	return !cause.Is(failure, cause.LockTimeout, cause.InvalidConfig, cause.Unknown)
+}
+
+// chooser answers hostport.Manager. A failure in iptables is one more fact.
+func (n *Node) chooser() func(context.Context, hostport.Attachment, *hostport.Failure) (hostport.Store, error) {
+	return func(ctx context.Context, a hostport.Attachment, failure *hostport.Failure) (hostport.Store, error) {
+		if failure != nil && failure.Store == hostport.Nftables {
+			return "", failure.Err
+		}
+		facts := n.Probe(ctx, a.Options, a.Families()...)
+		if failure != nil {
+			facts.Iptables = failure.Err
+		}
+		choice, err := Choose(facts)
+		switch {
+		case choice.Forced != nil:
+			logging.Failure(n.Log, choice.Forced).Warn("iptables is unusable, so the rules go to nftables")
+		case err == nil && n.Log.Logger.IsLevelEnabled(logrus.DebugLevel):
+			n.Log.WithFields(logrus.Fields{"store": choice.Store, "reason": choice.Reason, "modeReason": facts.Mode.Reason}).Debug("chose a back end")
+		}
+		return choice.Store, err
+	}
+}

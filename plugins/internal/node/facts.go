@@ -1,0 +1,86 @@
+package node
+
+import (
+	"context"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Facts are all that the choice of a back end rests on.
+type Facts struct {
+	// Demand is the engine that the network's keys ask for, if they do.
+	Demand hostport.Engine
+	// Mode, Binary and Iptables are not looked at when nftables is demanded.
+	Mode xtables.Decision
+	// Binary is that of the first family.
+	Binary xtables.Binary
+	// Iptables and Nftables say why each cannot be used; nil if it can.
+	Iptables, Nftables error
+}
+
+// Probe gathers the facts for a network's rules in the families. It changes nothing.
+func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...xtables.Family) Facts {
+	facts := Facts{Demand: options.Engine, Nftables: n.nftables().KernelSupport()}
+	if facts.Demand == hostport.EngineNftables {
+		return facts
+	}
+	facts.Mode = n.Mode(ctx)
+	switch {
+	case cause.Is(facts.Nftables, cause.PermissionDenied):
+		facts.Iptables = facts.Nftables
+	case facts.Mode.Mode == xtables.Legacy && !Capable(unix.CAP_NET_RAW):
+		facts.Iptables = cause.New(cause.PermissionDenied, "iptables-legacy needs CAP_NET_RAW")
+	default:
+		facts.Binary, facts.Iptables = n.probeIptables(ctx, facts.Mode.Mode, families)
+	}
+	return facts
+}
+
+func (n *Node) probeIptables(ctx context.Context, mode xtables.Mode, families []xtables.Family) (first xtables.Binary, err error) {
+	for i, family := range families {
+		binary, err := n.Finder.Find(ctx, mode, family)
+		if err == nil {
+			err = n.Iptables(mode).KernelSupport(family)
+		}
+		if err != nil {
+			return xtables.Binary{}, err
+		}
+		if i == 0 {
+			first = binary
+		}
+	}
+	return first, nil
+}
+
+// Ready returns the choice that an ADD of the network would make, or an error if
+// none could succeed in either family. A busy lock is no reason for one.
+func (n *Node) Ready(ctx context.Context, options hostport.Options) (Choice, error) {
+	choice, err := n.readyIn(ctx, options, xtables.IPv4, options.ConditionsV4)
+	if err != nil {
+		if other, otherErr := n.readyIn(ctx, options, xtables.IPv6, options.ConditionsV6); otherErr == nil && len(options.ConditionsV4) == 0 {
+			return other, nil
+		}
+	}
+	return choice, err
+}
+
+func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xtables.Family, conditions []string) (Choice, error) {
+	choice, err := Choose(n.Probe(ctx, options, family))
+	if err == nil && choice.Store == hostport.Nftables && len(conditions) > 0 {
+		err = n.nftables().Program.Works(ctx)
+	}
+	return choice, err
+}
+
+// Capable reports whether this process has a capability.
+func Capable(capability int) bool {
+	var sets [2]unix.CapUserData
+	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil {
+		return true // the work itself will tell
+	}
+	return sets[capability/32].Effective&(1<<(capability%32)) != 0
+}

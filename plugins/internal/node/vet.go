@@ -1,0 +1,90 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+)
+
+// Vet checks the paths that a network's configuration names. That may come from
+// a tenant, and we run programs under hostRoot and replay what is in dataDir, as
+// root. Even with an error the settings are usable: a bad path has its default.
+func Vet(s config.Settings) (config.Settings, error) {
+	usual := config.Defaults()
+	var failures []error
+	judge := func(key string, path *string, fallback string, problem error) {
+		if problem != nil {
+			failures = append(failures, cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: %v", key, *path, problem)))
+			*path = fallback
+		}
+	}
+	if s.HostRoot != "" {
+		info, problem := os.Stat(s.HostRoot)
+		if problem != nil || !info.IsDir() {
+			problem = errors.New("there is no such folder")
+		} else {
+			problem = ownerAlone(s.HostRoot, true)
+		}
+		judge("hostRoot", &s.HostRoot, "", problem)
+	}
+	if s.DataDir != usual.DataDir || s.LogFile != usual.LogFile {
+		// A host that cannot be entered gets no files either.
+		_ = HostOf(s).Do(func() error {
+			if s.DataDir != usual.DataDir {
+				judge("dataDir", &s.DataDir, usual.DataDir, ownerAlone(s.DataDir, true))
+			}
+			if s.LogFile != usual.LogFile {
+				judge("logFile", &s.LogFile, usual.LogFile, ownerAlone(s.LogFile, true))
+			}
+			return nil
+		})
+	}
+	return s, errors.Join(failures...)
+}
+
+// ownerAlone returns an error if anybody else could change what the path leads
+// to. Strictness is for the folder that we would write in; those above it may be
+// open to their group, as /var/log often is, or sticky, as /tmp is.
+func ownerAlone(path string, strict bool) error {
+	for ; ; path = filepath.Dir(path) {
+		if info, err := os.Lstat(path); err == nil {
+			mode := info.Mode()
+			switch {
+			case !isTrusted(ownerOf(info)):
+				return fmt.Errorf("%q belongs to user %d, and must belong to root", path, ownerOf(info))
+			case mode&fs.ModeSymlink != 0:
+				target, err := filepath.EvalSymlinks(path)
+				if err != nil {
+					return fmt.Errorf("%q is a link that leads nowhere", path)
+				}
+				if err := ownerAlone(target, strict); err != nil {
+					return err
+				}
+			case strict && mode&0o022 != 0, mode&0o002 != 0 && mode&fs.ModeSticky == 0:
+				return fmt.Errorf("%q has mode %04o, and must be writable by its owner alone", path, mode.Perm())
+			}
+			strict = strict && mode.IsRegular()
+		}
+		if path == "/" {
+			return nil
+		}
+	}
+}
+
+func ownerOf(info fs.FileInfo) int { return int(info.Sys().(*syscall.Stat_t).Uid) }
+
+// isTrusted allows for a user namespace, in which the machine's root has another number.
+func isTrusted(user int) bool {
+	trusted := []int{0, os.Geteuid()}
+	if root, err := os.Stat("/"); err == nil {
+		trusted = append(trusted, ownerOf(root))
+	}
+	return slices.Contains(trusted, user)
+}

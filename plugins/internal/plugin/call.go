@@ -1,0 +1,86 @@
+package plugin
+
+import (
+	"errors"
+	"maps"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Call is one call from a runtime.
+type Call struct {
+	Verb Verb
+	// ID has only its network in GC and STATUS.
+	ID    state.Key
+	Netns string
+	// Pod is "namespace/name", as far as CNI_ARGS tells.
+	Pod     string
+	Request *config.Request
+	Node    *node.Node
+	// Log names the verb and the attachment in each line.
+	Log *logrus.Entry
+	// Outcome is what a handler adds to the operation's one line.
+	Outcome logrus.Fields
+
+	began time.Time
+}
+
+// open returns a usable call even with an error, which is about its settings.
+func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
+	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
+	call.ID.Network, _ = request.Network()
+	fields := logrus.Fields{"verb": verb, "network": logging.Clip(call.ID.Network)}
+	if verb != GC && verb != Status {
+		call.ID.Container, call.ID.Interface = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
+		call.Netns, call.Pod = os.Getenv("CNI_NETNS"), PodIn(os.Getenv("CNI_ARGS"))
+		maps.Copy(fields, call.ID.Fields())
+	}
+	if call.Pod != "" {
+		fields[logging.PodField] = call.Pod
+	}
+	call.Log = logging.New(os.Stderr).WithFields(fields)
+
+	settings, bad := request.Settings()
+	settings, unsafe := node.Vet(settings)
+	call.Node = node.Open(settings, state.ReadWrite, call.Log)
+	call.Node.LogToFile()
+	return call, errors.Join(bad, unsafe)
+}
+
+// PodIn returns the "namespace/name" that a value of CNI_ARGS has.
+func PodIn(args string) string {
+	var namespace, name string
+	for pair := range strings.SplitSeq(args, ";") {
+		switch key, value, _ := strings.Cut(pair, "="); key {
+		case "K8S_POD_NAMESPACE":
+			namespace = value + "/"
+		case "K8S_POD_NAME":
+			name = value
+		}
+	}
+	if name == "" {
+		return ""
+	}
+	return strings.TrimPrefix(namespace+name, "/")
+}
+
+// conclude writes the operation's line.
+func (c *Call) conclude(err error) {
+	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(c.began).Round(10*time.Microsecond).String())
+	switch {
+	case err == nil:
+		log.Info(c.Verb + " done")
+	case c.Verb == Del:
+		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
+	default:
+		logging.Failure(log, err).Error(c.Verb + " failed")
+	}
+}

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+)
+
+// attachmentOf has the good parts of the request even with an error.
+func attachmentOf(call *plugin.Call) (hostport.Attachment, config.Result, error) {
+	options, badOptions := call.Request.Options()
+	mappings, badMappings := call.Request.Mappings()
+	previous, badPrevious := call.Request.Previous()
+	call.Outcome["mappings"] = len(mappings)
+	a := hostport.Attachment{ID: call.ID, Pod: call.Pod, Addresses: previous.Targets(call.ID.Interface), Mappings: mappings, Options: options}
+	return a, previous, errors.Join(badOptions, badMappings, badPrevious)
+}
+
+func add(ctx context.Context, call *plugin.Call) error {
+	a, previous, err := attachmentOf(call)
+	if err != nil {
+		return err
+	}
+	warnOfIdleMappings(call, a)
+	store, err := call.Node.Manager().Add(ctx, a, sandbox.Observe(call.Netns, previous.NodeLinks()))
+	if err != nil {
+		return err
+	}
+	if store != "" {
+		call.Outcome["store"], call.Outcome["addresses"] = store, a.Addresses
+	}
+	version, _ := call.Request.Version()
+	return types.PrintResult(previous.Given, version)
+}
+
+// warnOfIdleMappings names the first mapping that no packet can use. Stock takes
+// those too, so they are no error.
+func warnOfIdleMappings(call *plugin.Call, a hostport.Attachment) {
+	families := a.Families()
+	for _, m := range a.Mappings {
+		var reason string
+		switch {
+		case !slices.ContainsFunc(families, m.In):
+			reason = "the pod has no address in its family on " + a.ID.Interface
+		case m.HostIP.Is6() && m.HostIP.IsLoopback():
+			reason = "the kernel cannot forward ::1"
+		case m.HostIP.IsLoopback() && !a.Options.SNAT:
+			reason = `a hostIP in 127.0.0.0/8 needs "snat"`
+		default:
+			continue
+		}
+		// A runtime may send every port once for 0.0.0.0 and once for ::.
+		if !m.HostIP.IsUnspecified() || len(families) == 0 {
+			call.Log.WithField("hostPort", m.HostPort).WithField("hostIP", m.HostIP).Warn("a mapping has no effect: " + reason)
+			return
+		}
+	}
+}
+
+func del(ctx context.Context, call *plugin.Call) error {
+	a, _, _ := attachmentOf(call) // the kernel says what there is to remove
+	return call.Node.Manager().Del(ctx, a)
+}
+
+func check(ctx context.Context, call *plugin.Call) error {
+	a, _, err := attachmentOf(call)
+	if err != nil {
+		return err
+	}
+	manager := call.Node.Manager()
+	defer manager.CatchUp(xtables.WithoutWaiting(ctx))
+	return manager.Check(ctx, a)
+}
+
+func gc(ctx context.Context, call *plugin.Call) error {
+	listed, err := call.Request.Valid()
+	if err != nil {
+		return err
+	}
+	manager := call.Node.Manager()
+	defer manager.CatchUp(ctx)
+	return manager.GC(ctx, call.ID.Network, listed)
+}
+
+// status finishes pending teardowns too: containerd calls it every few seconds,
+// and nothing else on a quiet node.
+func status(ctx context.Context, call *plugin.Call) error {
+	options, err := call.Request.Options()
+	if err != nil {
+		return err
+	}
+	call.Node.Finder.Cache = nil // a library may have broken under an unchanged binary
+	defer call.Node.Manager().CatchUp(xtables.WithoutWaiting(ctx))
+	choice, err := call.Node.Ready(ctx, options)
+	if err == nil {
+		call.Outcome["store"] = choice.Store
+	}
+	return err
+}
