@@ -2,16 +2,18 @@
 package child
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"os"
-	"os/exec"
 	"runtime"
-	"strings"
 	"syscall"
-	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/procfs"
 )
 
 // stderrLimit keeps a program that loops on an error from filling the memory.
@@ -24,6 +26,8 @@ type Command struct {
 	Args  []string
 	Env   []string
 	Stdin []byte
+	// Files become its descriptors 3, 4 and so on.
+	Files []*os.File
 }
 
 // Result is what a program printed, and how it ended.
@@ -33,53 +37,124 @@ type Result struct {
 	Status int
 }
 
-// Run runs the program to its end. The error is ctx's if that ended it, or else
-// says why it could not start.
+// Run runs the program to its end, and then ends what it left running. The error
+// is ctx's if that ended it, or else says why it could not start.
+//
+// It does without os/exec, whose goroutines and trial fork add a tenth to a
+// plugin's whole run, and which kills no group after a normal exit.
 func Run(ctx context.Context, command Command) (Result, error) {
 	// The kernel sends Pdeathsig when the forking thread ends, not the process.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	var stdout bytes.Buffer
-	var stderr head
-	cmd := exec.CommandContext(ctx, command.Path, command.Args...)
-	cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = command.Env, bytes.NewReader(command.Stdin), &stdout, &stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
-	cmd.WaitDelay = time.Second // for pipes that a grandchild keeps open
-
-	err := cmd.Run()
-	if cmd.ProcessState == nil {
+	stdin, inErr := memoryFile(command.Stdin)
+	defer stdin.Close()
+	stdout, outErr := memoryFile(nil)
+	defer stdout.Close()
+	var stderr [2]int
+	if err := errors.Join(ctx.Err(), inErr, outErr); err != nil {
 		return Result{}, err
 	}
-	if errors.Is(err, exec.ErrWaitDelay) {
-		_ = cmd.Cancel() // the group may be empty by now
+	if err := unix.Pipe2(stderr[:], unix.O_CLOEXEC); err != nil {
+		return Result{}, err
 	}
-	result := Result{Stdout: stdout.Bytes(), Stderr: stderr, Status: cmd.ProcessState.ExitCode()}
-	if status := cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
-		result.Status = 128 + int(status.Signal())
-		return result, ctx.Err()
+	defer unix.Close(stderr[0])
+
+	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1])}
+	for _, file := range command.Files {
+		files = append(files, file.Fd())
 	}
-	return result, nil
+	pid, err := syscall.ForkExec(command.Path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
+		Env: command.Env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
+	})
+	unix.Close(stderr[1])
+	if err != nil {
+		return Result{}, &fs.PathError{Op: "exec", Path: command.Path, Err: err}
+	}
+
+	said, status := process(pid).finish(ctx, stderr[0])
+	result := Result{Stderr: said, Status: status.ExitStatus()}
+	if size, _ := stdout.Seek(0, io.SeekEnd); size > 0 {
+		result.Stdout = make([]byte, size)
+		_, err = stdout.ReadAt(result.Stdout, 0)
+	}
+	if status.Signaled() {
+		result.Status, err = 128+int(status.Signal()), ctx.Err()
+	}
+	return result, err
 }
 
-// head keeps the start of what is written to it.
-type head []byte
+func memoryFile(content []byte) (*os.File, error) {
+	fd, err := unix.MemfdCreate("stream", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), "stream")
+	_, err = file.WriteAt(content, 0)
+	return file, err
+}
 
-func (h *head) Write(p []byte) (int, error) {
-	*h = append(*h, p[:min(len(p), stderrLimit-len(*h))]...)
-	return len(p), nil
+// process is a child that leads its own group.
+type process int
+
+// finish reaps the child last, so that its number cannot be another group's when that is killed.
+func (p process) finish(ctx context.Context, stderr int) (said []byte, status unix.WaitStatus) {
+	killed := make(chan struct{})
+	spare := context.AfterFunc(ctx, func() {
+		p.killGroup()
+		close(killed)
+	})
+	said = p.listen(stderr)
+	for !p.hasEnded(0) {
+		continue // a signal cut the wait short
+	}
+	if !spare() {
+		<-killed
+	}
+	p.killGroup()
+	_, _ = unix.Wait4(int(p), &status, 0, nil) // it has ended, so this cannot wait or fail
+	return said, status
+}
+
+func (p process) killGroup() { _ = unix.Kill(-int(p), unix.SIGKILL) } // it may be empty
+
+func (p process) hasEnded(flags int) bool {
+	var info unix.Siginfo
+	err := unix.Waitid(unix.P_PID, int(p), &info, unix.WEXITED|unix.WNOWAIT|flags, nil)
+	return info.Signo != 0 || err != nil && !errors.Is(err, unix.EINTR)
+}
+
+// listen reads until the pipe closes, or the child has ended and left it to a grandchild.
+func (p process) listen(pipe int) (said []byte) {
+	const pollMilliseconds = 50
+	var buffer [1024]byte
+	for ended := false; ; ended = p.hasEnded(unix.WNOHANG) {
+		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(pipe), Events: unix.POLLIN}}, pollMilliseconds)
+		if ended && (ready == 0 || len(said) == stderrLimit) {
+			return said
+		}
+		if ready > 0 {
+			size, _ := unix.Read(pipe, buffer[:])
+			if size <= 0 {
+				return said
+			}
+			said = append(said, buffer[:min(size, stderrLimit-len(said))]...)
+		}
+		if ended {
+			p.killGroup()
+		}
+	}
 }
 
 // Describe names any process for a message: "PID 812 (kube-proxy)".
 func Describe(pid int) string {
-	name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
+	name, err := procfs.Read(fmt.Sprintf("/proc/%d/comm", pid))
 	switch {
 	case pid <= 0:
 		return "a process in another PID namespace"
 	case err != nil:
 		return fmt.Sprintf("a child of PID %d", pid)
 	default:
-		return fmt.Sprintf("PID %d (%s)", pid, strings.TrimSpace(string(name)))
+		return fmt.Sprintf("PID %d (%s)", pid, name)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/procfs"
 	"github.com/portmap-shim/portmap-shim/internal/retry"
 )
 
@@ -35,13 +36,13 @@ func LegacyTables(family nfnetlink.Family) ([]string, error) {
 	if family == nfnetlink.IPv6 {
 		path = "/proc/net/ip6_tables_names"
 	}
-	names, err := os.ReadFile(path)
+	names, err := procfs.Read(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if _, err := os.Stat("/proc/net/dev"); err == nil {
 			return nil, nil // the module is not loaded
 		}
 	}
-	return strings.Fields(string(names)), err
+	return strings.Fields(names), err
 }
 
 // Legacy takes a snapshot of a legacy table. Asking for a table creates it, so

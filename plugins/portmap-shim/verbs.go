@@ -3,9 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
-
-	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
@@ -35,10 +34,10 @@ func add(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	if store != "" {
-		call.Outcome["store"], call.Outcome["addresses"] = store, a.Addresses
+		call.Outcome["store"] = string(store)
 	}
-	version, _ := call.Request.Version()
-	return types.PrintResult(previous.Given, version)
+	_, err = fmt.Printf("%s\n", previous.Text)
+	return err
 }
 
 // warnOfIdleMappings names the first mapping that no packet can use. Stock takes

@@ -3,19 +3,31 @@ package config
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
-	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
 )
 
-// Result is what a plugin returned for a pod.
+// Result is what a plugin returned for a pod, in any CNI version.
 type Result struct {
-	// Given is in the version in which it came.
-	Given   types.Result
-	current *current.Result
+	// Text is the whole result, with the fields that are not read here.
+	Text []byte `json:"-"`
+
+	CNIVersion string
+	Interfaces []*struct{ Name, Sandbox string }
+	IPs        []*resultIP
+	// IP4 and IP6 are of the versions before 0.3.0.
+	IP4, IP6 *resultIP
+}
+
+type resultIP struct {
+	Address, IP string
+	Interface   *int
+
+	prefix netip.Prefix
 }
 
 // Previous returns prevResult, which a chained plugin cannot do without.
@@ -24,47 +36,55 @@ func (r *Request) Previous() (Result, error) {
 	if r.PrevResult == nil {
 		return Result{}, r.PrevResult.refuse(key, "this plugin must come after one that gives the pod its address")
 	}
-	cniVersion, _ := r.Version()
-	result, err := ParseResult(cniVersion, r.PrevResult)
+	result, err := ParseResult(r.PrevResult)
+	if wanted, _ := r.Version(); err == nil && result.CNIVersion != wanted {
+		result.Text, err = convert(result.Text, wanted)
+	}
 	if err != nil {
-		return Result{}, r.PrevResult.refuse(key, err.Error())
+		return result, r.PrevResult.refuse(key, err.Error())
 	}
 	return result, nil
 }
 
-// ParseResult reads a result of a CNI version.
-func ParseResult(cniVersion string, text []byte) (Result, error) {
-	// The library's conversions follow a null without looking.
-	var lists struct{ Interfaces, IPs, Routes []*struct{} }
-	if json.Unmarshal(text, &lists) == nil && slices.Contains(slices.Concat(lists.Interfaces, lists.IPs, lists.Routes), nil) {
-		return Result{}, errors.New("a list in it holds a null")
+// ParseResult reads a plugin's result.
+func ParseResult(text []byte) (Result, error) {
+	result := Result{Text: text}
+	if json.Unmarshal(text, &result) != nil || slices.Contains(result.Interfaces, nil) || slices.Contains(result.IPs, nil) {
+		return Result{}, errors.New("must be a CNI result")
 	}
+	result.IPs = slices.DeleteFunc(append(result.IPs, result.IP4, result.IP6), func(ip *resultIP) bool { return ip == nil })
+	for _, ip := range result.IPs {
+		var err error
+		if ip.prefix, err = netip.ParsePrefix(ip.Address + ip.IP); err != nil || ip.prefix.Addr().Is4In6() {
+			return Result{}, fmt.Errorf("%.60q must be an address with its prefix length", ip.Address+ip.IP)
+		}
+	}
+	return result, nil
+}
+
+// convert is for a result that does not say its version, or says a related one.
+func convert(text []byte, cniVersion string) ([]byte, error) {
 	conf := types.PluginConf{CNIVersion: cniVersion}
-	if json.Unmarshal(text, &conf.RawPrevResult) != nil || conf.RawPrevResult == nil {
-		return Result{}, errors.New("must be an object")
+	if err := errors.Join(json.Unmarshal(text, &conf.RawPrevResult), version.ParsePrevResult(&conf)); err != nil {
+		return nil, err
 	}
-	if err := version.ParsePrevResult(&conf); err != nil {
-		return Result{}, err
+	converted, err := conf.PrevResult.GetAsVersion(cniVersion)
+	if err != nil {
+		return nil, err
 	}
-	converted, err := current.NewResultFromResult(conf.PrevResult)
-	return Result{conf.PrevResult, converted}, err
+	return json.Marshal(converted)
 }
 
 // Addresses returns the addresses of the pod's interface, with their subnets'
 // lengths. An empty name stands for any interface in the pod.
 func (r Result) Addresses(name string) (addresses []netip.Prefix) {
-	if r.current == nil {
-		return nil
-	}
-	for _, ip := range r.current.IPs {
-		if i := ip.Interface; i != nil && *i >= 0 && *i < len(r.current.Interfaces) {
-			if on := r.current.Interfaces[*i]; on.Sandbox == "" || name != "" && on.Name != name {
+	for _, ip := range r.IPs {
+		if i := ip.Interface; i != nil && *i >= 0 && *i < len(r.Interfaces) {
+			if on := r.Interfaces[*i]; on.Sandbox == "" || name != "" && on.Name != name {
 				continue
 			}
 		}
-		if address, err := netip.ParsePrefix(ip.Address.String()); err == nil {
-			addresses = append(addresses, address)
-		}
+		addresses = append(addresses, ip.prefix)
 	}
 	return addresses
 }
@@ -82,7 +102,7 @@ func (r Result) Targets(name string) (targets []netip.Prefix) {
 
 // NodeLinks names the interfaces that are outside the pod.
 func (r Result) NodeLinks() (names []string) {
-	for _, link := range r.current.Interfaces {
+	for _, link := range r.Interfaces {
 		if link.Sandbox == "" && link.Name != "" {
 			names = append(names, link.Name)
 		}

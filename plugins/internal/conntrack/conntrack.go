@@ -7,11 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/procfs"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
@@ -35,7 +35,7 @@ type Flow struct {
 // Purge reads a family's flows once, and removes those that are stale.
 func Purge(conn *nfnetlink.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
 	// A dump walks the whole hash table, some 9 ms, however empty that is.
-	if count, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count"); string(count) == "0\n" {
+	if count, _ := procfs.Read("/proc/sys/net/netfilter/nf_conntrack_count"); count == "0" {
 		return 0, nil
 	}
 	request := nfnetlink.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: messageGet, Family: nfnetlink.Family(family)}

@@ -4,9 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
+	"github.com/portmap-shim/portmap-shim/internal/route"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -65,9 +63,8 @@ type localAddresses map[netip.Addr]bool
 func (known localAddresses) has(address netip.Addr) bool {
 	local, asked := known[address]
 	if !asked {
-		routes, _ := netlink.RouteGet(address.AsSlice()) // with no route it is not local
-		local = len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
-		known[address] = local
+		way, _ := route.To(address) // with no route it is not local
+		local, known[address] = way.Local, way.Local
 	}
 	return local
 }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/vishvananda/netlink"
-
+	"github.com/portmap-shim/portmap-shim/internal/procfs"
+	"github.com/portmap-shim/portmap-shim/internal/route"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
@@ -19,15 +19,11 @@ func localhostLink(plan Plan) string {
 	if !plan.servesLocalhost() {
 		return ""
 	}
-	routes, err := netlink.RouteGet(plan.Address.Addr().AsSlice())
-	if err != nil || len(routes) == 0 {
+	way, err := route.To(plan.Address.Addr())
+	if err != nil || way.Local {
 		return ""
 	}
-	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
-	if err != nil || link.Attrs().Name == "lo" {
-		return ""
-	}
-	return link.Attrs().Name
+	return way.Link
 }
 
 // openLocalhost lets the node reach the pod at 127.0.0.1. That takes
@@ -46,7 +42,7 @@ func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plan Plan)
 	}
 
 	path := "/proc/sys/net/ipv4/conf/" + link + "/route_localnet"
-	if value, _ := os.ReadFile(path); string(value) == "1\n" {
+	if value, _ := procfs.Read(path); value == "1" {
 		return nil
 	}
 	set := func() error { return os.WriteFile(path, []byte("1"), 0) }

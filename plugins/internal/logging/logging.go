@@ -72,6 +72,7 @@ type sink struct {
 func (s sink) Levels() []logrus.Level { return logrus.AllLevels[:s.level+1] }
 
 func (s sink) Fire(entry *logrus.Entry) error {
+	entry.Time = entry.Time.UTC()
 	if line, err := s.formatter.Format(entry); err == nil {
 		_, _ = s.out.Write(line)
 	}

@@ -37,8 +37,8 @@ type Call struct {
 func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
 	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
 	call.ID.Network, _ = request.Network()
-	fields := logrus.Fields{"verb": verb, "network": logging.Clip(call.ID.Network)}
-	if verb != GC && verb != Status {
+	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
+	if verb.isForPod() {
 		call.ID.Container, call.ID.Interface = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
 		call.Netns, call.Pod = os.Getenv("CNI_NETNS"), PodIn(os.Getenv("CNI_ARGS"))
 		maps.Copy(fields, call.ID.Fields())
@@ -77,10 +77,10 @@ func (c *Call) conclude(err error) {
 	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(c.began).Round(10*time.Microsecond).String())
 	switch {
 	case err == nil:
-		log.Info(c.Verb + " done")
+		log.Info(string(c.Verb) + " done")
 	case c.Verb == Del:
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
 	default:
-		logging.Failure(log, err).Error(c.Verb + " failed")
+		logging.Failure(log, err).Error(string(c.Verb) + " failed")
 	}
 }

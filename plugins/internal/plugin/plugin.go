@@ -3,15 +3,13 @@
 package plugin
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"time"
 
-	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
@@ -32,6 +30,8 @@ const (
 	Status Verb = "STATUS"
 )
 
+func (v Verb) isForPod() bool { return v != GC && v != Status }
+
 // Handlers are a plugin's five verbs. An error from Del is logged, and goes no further.
 type Handlers map[Verb]func(context.Context, *Call) error
 
@@ -47,8 +47,10 @@ func Main(handlers Handlers) int {
 		tearDown(began, handler)
 	case handler != nil:
 		failure = serve(began, verb, handler)
+	case verb == "VERSION":
+		failure = answer(verb, version.All.Encode(os.Stdout))
 	default:
-		failure = consult(nil) // VERSION, or no verb at all
+		failure = answer(verb, refuse(types.ErrInvalidEnvironmentVariables, fmt.Sprintf("CNI_COMMAND %.40q is no CNI verb", verb)))
 	}
 	if failure == nil {
 		return 0
@@ -64,59 +66,12 @@ func serve(began time.Time, verb Verb, handler func(context.Context, *Call) erro
 	ctx, cancel := context.WithDeadline(context.Background(), began.Add(call.Node.Settings.Timeout))
 	defer cancel()
 
-	err := unreadable
-	if err == nil {
-		err = admit(call)
-	}
-	if err == nil {
-		err = refused
-	}
+	err := cmp.Or(unreadable, admit(call), refused)
 	if err == nil {
 		err = handler(ctx, call)
 	}
 	call.conclude(err)
 	return answer(verb, err)
-}
-
-// admit has skel check the variables, the name and the version. It is given only
-// those two keys, since it would read the whole request twice more.
-func admit(call *Call) error {
-	network, err := call.Request.Network()
-	cniVersion, versionErr := call.Request.Version()
-	if err := errors.Join(err, versionErr); err != nil {
-		return err
-	}
-	header, _ := json.Marshal(map[string]string{"name": network, "cniVersion": cniVersion})
-	// skel makes its last check, of the pod's namespace, after the handler. It is
-	// given none, so that a refusal comes before anything is written.
-	if failure := consult(header); failure != nil {
-		return refusal{failure}
-	}
-	return nil
-}
-
-func consult(stdin []byte) *types.Error {
-	reader, writer, err := os.Pipe()
-	if err != nil {
-		return types.NewError(types.ErrIOFailure, err.Error(), "")
-	}
-	defer reader.Close()
-	go func() {
-		_, _ = writer.Write(stdin) // skel reports a short read
-		writer.Close()
-	}()
-	os.Stdin = reader
-	return skel.PluginMainFuncsWithError(skel.CNIFuncs{}, version.All, "")
-}
-
-// refusal is skel's, with its code.
-type refusal struct{ reply *types.Error }
-
-func (r refusal) Error() string { return r.reply.Error() }
-
-func (r refusal) Unwrap() error {
-	return cause.New(cause.InvalidConfig, strings.TrimSuffix(fmt.Sprintf("%s: %.200q", r.reply.Msg, r.reply.Details), `: ""`)).
-		WithRemedy("correct the network's configuration, or the runtime's call")
 }
 
 // answer gives a failure its CNI code. Runtimes show only the message.
@@ -128,9 +83,9 @@ func answer(verb Verb, err error) *types.Error {
 		return passed
 	}
 	var code uint = types.ErrInternal
-	switch refused, bySkel := errors.AsType[refusal](err); {
-	case bySkel:
-		code = refused.reply.Code
+	switch refused, isRefusal := errors.AsType[refusal](err); {
+	case isRefusal:
+		code = refused.code
 	case errors.Is(err, config.ErrMalformed):
 		code = types.ErrDecodingFailure
 	case verb == Status:

@@ -17,7 +17,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// tearDown is DEL. It goes past skel, whose refusals would keep a pod
+// tearDown is DEL. It refuses nothing, since that would keep a pod
 // terminating, and it ends in time whatever the request or the node does.
 func tearDown(began time.Time, handler func(context.Context, *Call) error) {
 	signal.Ignore(syscall.SIGPIPE) // a closed stderr must not end it

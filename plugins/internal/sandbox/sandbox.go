@@ -9,10 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/portmap-shim/portmap-shim/internal/procfs"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 )
 
@@ -72,8 +72,8 @@ func namespaceAt(path string) (inode uint64, err error) {
 }
 
 func boot() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, boots are not compared
-	return strings.TrimSpace(string(id))
+	id, _ := procfs.Read("/proc/sys/kernel/random/boot_id") // without it, boots are not compared
+	return id
 }
 
 // LinkExists reports whether the node has an interface of that name.

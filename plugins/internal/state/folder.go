@@ -1,6 +1,7 @@
 package state
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +10,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
@@ -61,25 +64,32 @@ func (f Folder[T]) layers() (spill, data layer) {
 func (f Folder[T]) Get(key Key) *File[T] { return f.read(key.fileName()) }
 
 func (f Folder[T]) read(name string) *File[T] {
+	text, where, err := f.load(name)
+	if where == "" {
+		return nil
+	}
+	file := &File[T]{Path: where}
+	if err == nil {
+		err = json.Unmarshal(text, file)
+	}
+	return file.checked(name, err)
+}
+
+// load returns no path if there is no such file.
+func (f Folder[T]) load(name string) (text []byte, where string, err error) {
 	spill, data := f.layers()
 	for _, l := range []layer{spill, data} {
 		if l.err != nil {
 			continue
 		}
-		text, err := l.ReadFile(path.Join(l.dir, name))
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
+		switch text, err := l.ReadFile(path.Join(l.dir, name)); {
+		case string(text) == removed:
+			return nil, "", nil
+		case !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR):
+			return text, path.Join(l.Name(), l.dir, name), err
 		}
-		if string(text) == removed {
-			return nil
-		}
-		file := &File[T]{Path: path.Join(l.Name(), l.dir, name)}
-		if err == nil {
-			err = json.Unmarshal(text, file)
-		}
-		return file.checked(name, err)
 	}
-	return nil
+	return nil, "", nil
 }
 
 func (f *File[T]) checked(name string, err error) *File[T] {
@@ -172,7 +182,10 @@ func (f Folder[T]) delete(name string) {
 
 // isNewer reports, and logs, that a file is a newer release's to keep.
 func (f Folder[T]) isNewer(name string) bool {
-	file := Folder[struct{}](f).read(name)
+	if text, _, _ := f.load(name); bytes.HasPrefix(text, fmt.Appendf(nil, `{"format":%d,`, Format)) || text == nil {
+		return false
+	}
+	file := f.read(name)
 	if file == nil || file.Format <= Format {
 		return false
 	}
