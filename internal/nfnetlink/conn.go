@@ -25,9 +25,14 @@ const (
 	IPv6 Family = unix.NFPROTO_IPV6
 )
 
-// ErrInterrupted means that the kernel's data changed during a dump, which may
-// therefore lack or repeat items.
+// ErrInterrupted means that the kernel's data changed after a dump's last item,
+// so that there may have been more.
 var ErrInterrupted = errors.New("the rules changed while they were read")
+
+// Visitor takes an item of a dump, and returns false to end it. The item is valid
+// only during the call, which must not use the Conn. At a seam the kernel's data
+// changed just before the item, so that others may be skipped or repeated there.
+type Visitor func(item Attributes, seam bool) bool
 
 // Message is one request.
 type Message struct {
@@ -69,16 +74,15 @@ type Conn struct {
 
 // Get asks for one object.
 func (c *Conn) Get(request Message) (answer Attributes, err error) {
-	err = c.exchange(request.appendTo(nil, unix.NLM_F_ACK, 0), func(item Attributes) bool {
+	err = c.exchange(request.appendTo(nil, unix.NLM_F_ACK, 0), func(item Attributes, _ bool) bool {
 		answer = append(answer, item...)
 		return true
 	})
 	return answer, err
 }
 
-// Dump passes each object to visit until that returns false. An object is valid
-// only during the visit, which must not use c.
-func (c *Conn) Dump(request Message, visit func(Attributes) bool) error {
+// Dump asks for all objects of a kind.
+func (c *Conn) Dump(request Message, visit Visitor) error {
 	return c.exchange(request.appendTo(nil, unix.NLM_F_DUMP, 0), visit)
 }
 
@@ -95,14 +99,13 @@ func (c *Conn) Commit(batch []Message) error {
 		packet = request.appendTo(packet, flags, uint32(i+1))
 	}
 	packet = Message{Type: unix.NFNL_MSG_BATCH_END}.appendTo(packet, 0, 0)
-	return c.exchange(packet, func(Attributes) bool { return true })
+	return c.exchange(packet, func(Attributes, bool) bool { return true })
 }
 
-func (c *Conn) exchange(packet []byte, visit func(Attributes) bool) error {
+func (c *Conn) exchange(packet []byte, visit Visitor) error {
 	if err := c.send(packet); err != nil {
 		return Explain(err)
 	}
-	var interrupted error
 	for {
 		size, _, err := unix.Recvfrom(c.fd, c.buffer, unix.MSG_DONTWAIT)
 		var replies []syscall.NetlinkMessage
@@ -114,20 +117,20 @@ func (c *Conn) exchange(packet []byte, visit func(Attributes) bool) error {
 			return fmt.Errorf("reading from netlink: %w", err)
 		}
 		for _, reply := range replies {
-			if reply.Header.Flags&unix.NLM_F_DUMP_INTR != 0 {
-				interrupted = ErrInterrupted
-			}
+			seam := reply.Header.Flags&unix.NLM_F_DUMP_INTR != 0
 			if reply.Header.Type == unix.NLMSG_ERROR || reply.Header.Type == unix.NLMSG_DONE {
 				code := -int32(binary.NativeEndian.Uint32(reply.Data))
-				if code == 0 {
-					return interrupted
+				if code == 0 && seam {
+					return ErrInterrupted
+				} else if code == 0 {
+					return nil
 				}
 				if len(packet) > int(binary.NativeEndian.Uint32(packet)) {
 					c.Close() // a batch may have more to say
 				}
 				return Explain(unix.Errno(code))
 			}
-			if !visit(reply.Data[genericHeaderLength:]) {
+			if !visit(reply.Data[genericHeaderLength:], seam) {
 				c.Close() // nothing else stops a dump
 				return nil
 			}

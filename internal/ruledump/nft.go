@@ -36,25 +36,35 @@ func (t NFT) describe(chain string) (nfnetlink.Attributes, error) {
 	return answer, err
 }
 
-// dump reads until it gets a consistent answer. It calls restart before each try.
-func (t NFT) dump(ctx context.Context, request nfnetlink.Message, restart func(), visit func(nfnetlink.Attributes)) (err error) {
+// dump reads until it gets a whole answer. Each try starts with restart, and is
+// whole unless visit or the dump's end says otherwise.
+func (t NFT) dump(ctx context.Context, request nfnetlink.Message, restart func(), visit func(item nfnetlink.Attributes, seam bool) (whole bool)) error {
 	for range retry.Attempts(ctx) {
 		restart()
-		err = t.Conn.Dump(request, func(item nfnetlink.Attributes) bool {
-			// Before Linux 4.5, and for chains always, the kernel sends every table's.
+		whole := true
+		err := t.Conn.Dump(request, func(item nfnetlink.Attributes, seam bool) bool {
+			// For chains, the kernel sends every table's.
 			if item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name {
-				visit(item)
+				whole = visit(item, seam) && whole
+			} else if seam {
+				whole = false
 			}
 			return true
 		})
 		switch {
-		case nfnetlink.Absent(err):
+		case nfnetlink.Absent(err), err == nil && whole:
 			return nil
-		case !errors.Is(err, nfnetlink.ErrInterrupted):
+		case err != nil && !errors.Is(err, nfnetlink.ErrInterrupted):
 			return err
 		}
 	}
-	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, err))
+	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, nfnetlink.ErrInterrupted))
+}
+
+func (t NFT) dumpRules(ctx context.Context, request nfnetlink.Message) ([]*link, error) {
+	s := stitcher{family: t.Family}
+	err := t.dump(ctx, request, s.restart, s.add)
+	return s.list, err
 }
 
 // Has implements Table.
@@ -73,36 +83,38 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 	use := int(described.Get(unix.NFTA_CHAIN_USE).Number())
 	request := t.request(unix.NFT_MSG_GETRULE)
 	request.Attributes = request.Attributes.AddText(unix.NFTA_RULE_CHAIN, name)
-	rules := make([]Rule, 0, use)
-	err = t.dump(ctx, request, func() { rules = rules[:0] }, func(item nfnetlink.Attributes) {
-		if item.Get(unix.NFTA_RULE_CHAIN).Text() == name {
-			rules = append(rules, decodeNFT(t.Family, item))
+	links, err := t.dumpRules(ctx, request)
+	rules := make([]Rule, 0, len(links))
+	for _, l := range links {
+		if l.chain == name { // before Linux 4.5 the kernel sends every chain's
+			rules = append(rules, l.Rule)
 		}
-	})
+	}
 	return &Chain{Rules: rules, References: use - len(rules)}, err
 }
 
-// Rules returns the rules of every chain that has any, as of one moment.
-func (t NFT) Rules(ctx context.Context) (map[string][]Rule, error) {
-	rules := map[string][]Rule{}
-	err := t.dump(ctx, t.request(unix.NFT_MSG_GETRULE), func() { clear(rules) }, func(item nfnetlink.Attributes) {
-		chain := item.Get(unix.NFTA_RULE_CHAIN).Text()
-		rules[chain] = append(rules[chain], decodeNFT(t.Family, item))
-	})
+// Rules returns the rules of every chain that has any.
+func (t NFT) Rules(ctx context.Context) (map[string][]*Rule, error) {
+	links, err := t.dumpRules(ctx, t.request(unix.NFT_MSG_GETRULE))
+	rules := map[string][]*Rule{}
+	for _, l := range links {
+		rules[l.chain] = append(rules[l.chain], &l.Rule)
+	}
 	return rules, err
 }
 
 // Names implements Table.
 func (t NFT) Names(ctx context.Context) (names []string, err error) {
-	err = t.dump(ctx, t.request(unix.NFT_MSG_GETCHAIN), func() { names = nil }, func(item nfnetlink.Attributes) {
+	err = t.dump(ctx, t.request(unix.NFT_MSG_GETCHAIN), func() { names = nil }, func(item nfnetlink.Attributes, seam bool) bool {
 		names = append(names, item.Get(unix.NFTA_CHAIN_NAME).Text())
+		return !seam
 	})
 	return names, err
 }
 
 // HasRules implements Table.
 func (t NFT) HasRules() (found bool, err error) {
-	err = t.Conn.Dump(t.request(unix.NFT_MSG_GETRULE), func(item nfnetlink.Attributes) bool {
+	err = t.Conn.Dump(t.request(unix.NFT_MSG_GETRULE), func(item nfnetlink.Attributes, _ bool) bool {
 		found = item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name
 		return !found
 	})
@@ -126,13 +138,14 @@ type PortPair struct{ Key, Value uint16 }
 func (t NFT) Ports(ctx context.Context, set string) (pairs []PortPair, err error) {
 	request := t.request(unix.NFT_MSG_GETSETELEM)
 	request.Attributes = request.Attributes.AddText(unix.NFTA_SET_ELEM_LIST_SET, set)
-	err = t.dump(ctx, request, func() { pairs = pairs[:0] }, func(item nfnetlink.Attributes) {
+	err = t.dump(ctx, request, func() { pairs = pairs[:0] }, func(item nfnetlink.Attributes, _ bool) bool {
 		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			pairs = append(pairs, PortPair{
 				Key:   uint16(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE).Number()),
 				Value: uint16(element.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE).Number()),
 			})
 		}
+		return true // the sets that are read are constant
 	})
 	return pairs, err
 }

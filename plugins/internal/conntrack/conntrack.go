@@ -40,7 +40,7 @@ func Purge(conn *nfnetlink.Conn, family xtables.Family, stale func(Flow) bool) (
 	}
 	request := nfnetlink.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: messageGet, Family: nfnetlink.Family(family)}
 	var doomed []nfnetlink.Attributes
-	err = conn.Dump(request, func(item nfnetlink.Attributes) bool {
+	err = conn.Dump(request, func(item nfnetlink.Attributes, _ bool) bool {
 		original := item.Get(flowOriginal)
 		protocol := uint8(original.Get(tupleProtocol).Get(protocolNumber).Number())
 		if (protocol == unix.IPPROTO_UDP || protocol == unix.IPPROTO_SCTP) &&

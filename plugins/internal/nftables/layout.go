@@ -60,7 +60,7 @@ func tag(name string) uint32 {
 	return uint32(number)
 }
 
-func ownerIn(rule ruledump.Rule) hostport.Owner {
+func ownerIn(rule *ruledump.Rule) hostport.Owner {
 	owner := hostport.Owner{Container: hostport.Label(rule.Comment)}
 	if rule.Native != nil && len(rule.Native.Tags) >= 2 {
 		tags := rule.Native.Tags[len(rule.Native.Tags)-2:]

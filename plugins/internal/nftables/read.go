@@ -15,7 +15,7 @@ type ruleset struct {
 	Backend
 	table ruledump.NFT
 	// rules are by chain. An empty chain is not among them.
-	rules map[string][]ruledump.Rule
+	rules map[string][]*ruledump.Rule
 
 	entries []hostport.Entry
 	// owned are by the entries' Ref.
@@ -35,7 +35,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 		return nil, err
 	}
 	for _, rules := range r.byOwner() {
-		owner := ownerIn(*rules[0].Rule)
+		owner := ownerIn(rules[0].Rule)
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule placedRule) bool {
 			return rule.Target == ruledump.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
 		}) {
@@ -60,7 +60,7 @@ func (r *ruleset) byOwner() (groups [][]placedRule) {
 	}
 	position := map[key]int{}
 	for _, chain := range []string{hostIPChain, portsChain, masqChain} {
-		for i, rule := range r.rules[chain] {
+		for _, rule := range r.rules[chain] {
 			k := key{Owner: ownerIn(rule)}
 			switch {
 			case k.Container == "":
@@ -74,7 +74,7 @@ func (r *ruleset) byOwner() (groups [][]placedRule) {
 			if _, seen := position[k]; !seen {
 				position[k], groups = len(groups), append(groups, nil)
 			}
-			groups[position[k]] = append(groups[position[k]], placedRule{chain, &r.rules[chain][i]})
+			groups[position[k]] = append(groups[position[k]], placedRule{chain, rule})
 		}
 	}
 	return groups
@@ -176,5 +176,5 @@ func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
 }
 
 func (r *ruleset) jumps(from, to string) bool {
-	return slices.ContainsFunc(r.rules[from], func(rule ruledump.Rule) bool { return rule.Target == to })
+	return slices.ContainsFunc(r.rules[from], func(rule *ruledump.Rule) bool { return rule.Target == to })
 }
