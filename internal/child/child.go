@@ -26,8 +26,6 @@ type Command struct {
 	Args  []string
 	Env   []string
 	Stdin []byte
-	// Files become its descriptors 3, 4 and so on.
-	Files []*os.File
 }
 
 // Result is what a program printed, and how it ended.
@@ -61,9 +59,6 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	defer unix.Close(stderr[0])
 
 	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1])}
-	for _, file := range command.Files {
-		files = append(files, file.Fd())
-	}
 	pid, err := syscall.ForkExec(command.Path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
 		Env: command.Env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
 	})

@@ -48,6 +48,11 @@ func (r *Rule) matchExtension(name string, revision uint8, data info) {
 		flags := data.u32(4)
 		understood = flags&^(invertSource|invertDest) == 0 &&
 			r.SourceType.match(data.u16(0), flags&invertSource != 0) && r.DestType.match(data.u16(2), flags&invertDest != 0)
+	case name == "conntrack" && revision >= 2 && r.States == 0:
+		const matched, inverted, states, onlyStates, alias = 146, 148, 150, 1, 1 << 13
+		if data.u16(matched)&^alias == onlyStates && data.u16(inverted) == 0 {
+			r.States, understood = States(data.u16(states)), true
+		}
 	case name == "mark" && r.MarkBits == 0 && data.u32(0) == data.u32(4) && data.u8(8) == 0:
 		r.MarkBits, understood = data.u32(0), true
 	}

@@ -26,6 +26,8 @@ var (
 	layoutV6 = entryLayout{family: nfnetlink.IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: 168, protocolFlag: 1}
 )
 
+const invertedIn, invertedOut, invertedSource, invertedDest = 0x01, 0x02, 0x08, 0x10
+
 // An extension starts with its size, name and revision.
 const (
 	extensionHeader = 32
@@ -65,10 +67,19 @@ func (e entry) rule(chainAt map[int]string) Rule {
 	size := e.address
 	source, sourceOK := prefix(e.at(0, size), e.at(2*size, size))
 	dest, destOK := prefix(e.at(size, size), e.at(3*size, size))
-	r.More = !sourceOK || !destOK || e.u8(4*size+interfaceLength) != 0 || // an output interface
-		e.u8(e.flags)&^e.protocolFlag != 0 || e.u8(e.flags+1) != 0 // goto, fragments or any inversion
-	if e.u8(e.flags+1) == 0 {
-		r.Source, r.Dest, r.In = source, dest, e.text(4*size, interfaceLength)
+	inverted := e.u8(e.flags + 1)
+	r.More = !sourceOK || !destOK || inverted != 0 || e.u8(e.flags)&^e.protocolFlag != 0 // goto or fragments
+	if inverted&invertedSource == 0 {
+		r.Source = source
+	}
+	if inverted&invertedDest == 0 {
+		r.Dest = dest
+	}
+	if inverted&invertedIn == 0 {
+		r.In = e.text(4*size, interfaceLength)
+	}
+	if inverted&invertedOut == 0 {
+		r.Out = e.text(4*size+interfaceLength, interfaceLength)
 	}
 	r.Protocol = uint8(e.u16(e.protocol))
 

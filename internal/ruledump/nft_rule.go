@@ -31,6 +31,7 @@ const (
 	fieldMark
 	fieldLength
 	fieldIn
+	fieldOut
 	fieldSourceType
 	fieldDestType
 )
@@ -177,6 +178,8 @@ func (m *machine) meta(data nfnetlink.Attributes) {
 		m.load(fieldLength)
 	case key == unix.NFT_META_IIFNAME:
 		m.load(fieldIn)
+	case key == unix.NFT_META_OIFNAME:
+		m.load(fieldOut)
 	default:
 		m.load(fieldUnknown)
 	}
@@ -211,13 +214,20 @@ func (m *machine) compare(op uint64, value nfnetlink.Attributes) bool {
 	case m.loaded == fieldMark && bytes.Equal(m.mask, value):
 		m.MarkBits = word
 	case m.loaded == fieldIn:
-		if m.In = value.Text(); len(m.In) == len(value) {
-			m.In += "+" // with no NUL it is a prefix, which iptables writes so
-		}
+		m.In = linkName(value)
+	case m.loaded == fieldOut:
+		m.Out = linkName(value)
 	default:
 		return false
 	}
 	return true
+}
+
+func linkName(value nfnetlink.Attributes) string {
+	if name := value.Text(); len(name) < len(value) {
+		return name
+	}
+	return string(value) + "+" // with no NUL it is a prefix, which iptables writes so
 }
 
 // address reads a comparison with an address's first bytes, perhaps masked.

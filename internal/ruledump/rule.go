@@ -31,6 +31,15 @@ const (
 	NotLocal
 )
 
+// States is a set of conntrack states, as xt_conntrack numbers them.
+type States uint16
+
+// The states of the first packet to a host port.
+const (
+	StateNew  States = 1 << 3
+	StateDNAT States = 1 << 7
+)
+
 // MaxMultiport is the most ports that one multiport match holds.
 const MaxMultiport = 15
 
@@ -38,7 +47,7 @@ const MaxMultiport = 15
 type Match struct {
 	Source, Dest         netip.Prefix
 	SourceType, DestType Locality
-	In                   string
+	In, Out              string
 	Protocol             uint8
 	// FirstPort to LastPort is a range of destination ports.
 	FirstPort, LastPort uint16
@@ -46,6 +55,8 @@ type Match struct {
 	Multiport [MaxMultiport]uint16
 	// MarkBits must all be set in the packet's mark.
 	MarkBits uint32
+	// States is what a conntrack match admits.
+	States States
 	// More is true if the rule has a match that no field describes.
 	More bool
 }

@@ -75,6 +75,9 @@ const (
 	Restore Tool = "-restore"
 )
 
+// Tools lists all three.
+func Tools() []Tool { return []Tool{Plain, Save, Restore} }
+
 // Version is a release of iptables.
 type Version struct{ Major, Minor, Patch int }
 

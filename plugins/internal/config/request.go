@@ -40,6 +40,7 @@ type document struct {
 	ValidAttachments value `json:"cni.dev/valid-attachments"`
 	// Attachments is the name that some releases of libcni give to the same list.
 	Attachments value `json:"cni.dev/attachments"`
+	Args        value `json:"args"`
 	Delegate    value `json:"delegate"`
 
 	SNAT         value `json:"snat"`

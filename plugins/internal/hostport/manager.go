@@ -56,6 +56,16 @@ type Record struct {
 
 func (m *Manager) records() state.Folder[Record] { return state.In[Record](m.State, "records") }
 
+// Records returns those that can be read.
+func (m *Manager) Records() (records []Record) {
+	for _, file := range m.records().List(nil) {
+		if file.Value.Request.ID = file.Key; file.Err == nil {
+			records = append(records, file.Value)
+		}
+	}
+	return records
+}
+
 // record returns nil if there is none that can be read.
 func (m *Manager) record(id ID) *Record {
 	file := m.records().Get(id)

@@ -48,6 +48,16 @@ func (m *Manager) Del(ctx context.Context, a Attachment) error {
 	return nil
 }
 
+// RemoveRules is Del for a caller that keeps the teardown pending by itself.
+func (m *Manager) RemoveRules(ctx context.Context, id ID) error {
+	unlock, err := m.State.Lock(ctx, id.Lock())
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return m.tearDown(ctx, id, &Teardown{})
+}
+
 // CatchUp finishes pending teardowns, on a small time budget.
 func (m *Manager) CatchUp(ctx context.Context) {
 	m.teardowns().CatchUp(ctx, func(ID, Teardown) state.Urgency { return state.Routine })

@@ -19,10 +19,24 @@ type Damage struct {
 	rewrite []Plan
 }
 
-// Examine compares a live pod's record with the kernel as it is now. The survey
-// gives the other pods' ages.
-func (s *Survey) Examine(ctx context.Context, h *Holding) (damage Damage, err error) {
-	m := h.manager
+// Examine compares a live pod's record with the kernel as the survey saw it.
+func (s *Survey) Examine(ctx context.Context, h *Holding) (Damage, error) {
+	damage, err := s.examine(ctx, s.still, h)
+	if damage.IsZero() {
+		return damage, err
+	}
+	// Its ADD or its DEL may have come in the middle of the survey.
+	if damage, err = s.examine(ctx, h.manager, h); !h.isCurrent() {
+		return Damage{}, nil
+	}
+	return damage, err
+}
+
+// IsZero reports whether nothing is wrong.
+func (d Damage) IsZero() bool { return d.Fault == "" && !d.Outranked }
+
+// examine reads the kernel through m. The survey gives the other pods' ages.
+func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Damage, err error) {
 	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added || m.backend(h.Record.Store) == nil || m.State.Busy(h.ID.Lock()) {
 		return Damage{}, nil
 	}
@@ -86,7 +100,7 @@ func (s *Survey) olderRivals(h *Holding, plan Plan, entries []Entry) (older, ahe
 // Restore mends what Examine finds, and returns that. It returns state.ErrBusy
 // if the attachment has changed since the survey, or is changing.
 func (s *Survey) Restore(ctx context.Context, h *Holding) (Damage, error) {
-	if damage, err := s.Examine(ctx, h); damage.Fault == "" && !damage.Outranked {
+	if damage, err := s.Examine(ctx, h); damage.IsZero() {
 		return damage, err
 	}
 	m := h.manager
@@ -99,7 +113,7 @@ func (s *Survey) Restore(ctx context.Context, h *Holding) (Damage, error) {
 	if len(m.teardowns().Overlapping(h.ID)) > 0 {
 		return Damage{}, state.ErrBusy
 	}
-	damage, err := s.Examine(ctx, h)
+	damage, err := s.examine(ctx, m, h)
 	if err != nil {
 		return damage, err
 	}

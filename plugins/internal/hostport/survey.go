@@ -1,6 +1,7 @@
 package hostport
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -41,9 +42,12 @@ func (h *Holding) request() (a Attachment) {
 // Forwards are those in the kernel.
 func (h *Holding) Forwards() []Forward { return forwardsOf(h.Entries) }
 
+// Name is the container's ID, or what the rules have in its place.
+func (h *Holding) Name() string { return cmp.Or(h.ID.Container, h.Owner.Hash) }
+
 // NamesContainer reports whether the holding is that container's.
 func (h *Holding) NamesContainer(container string) bool {
-	return Label(h.ID.Container).Names(container)
+	return Label(h.Name()).Names(container) || h.Owner.MayBe(ID{Network: h.ID.Network, Container: container})
 }
 
 // Survey is the node's host ports at one moment.
@@ -57,6 +61,8 @@ type Survey struct {
 
 	// ranked are all entries, each store's in the order in which they match.
 	ranked []rankedEntry
+	// still sees the kernel as the survey did.
+	still *Manager
 }
 
 type rankedEntry struct {
@@ -76,8 +82,9 @@ type Unreadable struct {
 func Inspect(ctx context.Context, managers ...*Manager) *Survey {
 	// Rules come first: a record is written before them and removed after them, so
 	// whatever runs meanwhile, rules that are still there are seen with their record.
-	entries, err := managers[0].readAll(ctx, managers[0].Backends, Query{All: true})
-	s := &Survey{Err: err}
+	still := managers[0].freeze()
+	entries, err := still.readAll(ctx, still.Backends, Query{All: true})
+	s := &Survey{Err: err, still: still}
 	for _, m := range managers {
 		s.readState(m)
 	}

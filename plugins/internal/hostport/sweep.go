@@ -47,10 +47,7 @@ func (h *Holding) claim() (unlock func(), err error) {
 
 func (h *Holding) isCurrent() bool {
 	if h.Record == nil {
-		return !slices.ContainsFunc(h.manager.records().List(nil), func(file *state.File[Record]) bool {
-			file.Value.Request.ID = file.Key
-			return file.Err == nil && h.Entries[0].belongsTo(file.Value.Request)
-		})
+		return !slices.ContainsFunc(h.manager.Records(), func(r Record) bool { return h.Entries[0].belongsTo(r.Request) })
 	}
 	now := h.manager.record(h.ID)
 	return now != nil && now.Time.Equal(h.Record.Time)

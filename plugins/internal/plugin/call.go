@@ -4,7 +4,6 @@ import (
 	"errors"
 	"maps"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -40,7 +39,7 @@ func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
 	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
 	if verb.isForPod() {
 		call.ID.Container, call.ID.Interface = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
-		call.Netns, call.Pod = os.Getenv("CNI_NETNS"), PodIn(os.Getenv("CNI_ARGS"))
+		call.Netns, call.Pod = os.Getenv("CNI_NETNS"), config.PodIn(os.Getenv("CNI_ARGS"))
 		maps.Copy(fields, call.ID.Fields())
 	}
 	if call.Pod != "" {
@@ -55,22 +54,12 @@ func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
 	return call, errors.Join(bad, unsafe)
 }
 
-// PodIn returns the "namespace/name" that a value of CNI_ARGS has.
-func PodIn(args string) string {
-	var namespace, name string
-	for pair := range strings.SplitSeq(args, ";") {
-		switch key, value, _ := strings.Cut(pair, "="); key {
-		case "K8S_POD_NAMESPACE":
-			namespace = value + "/"
-		case "K8S_POD_NAME":
-			name = value
-		}
-	}
-	if name == "" {
-		return ""
-	}
-	return strings.TrimPrefix(namespace+name, "/")
-}
+// NothingPending marks the error of a DEL that no later call can finish.
+func NothingPending(err error) error { return nothingPending{err} }
+
+type nothingPending struct{ error }
+
+func (n nothingPending) Unwrap() error { return n.error }
 
 // conclude writes the operation's line.
 func (c *Call) conclude(err error) {
@@ -78,6 +67,8 @@ func (c *Call) conclude(err error) {
 	switch {
 	case err == nil:
 		log.Info(string(c.Verb) + " done")
+	case errors.As(err, &nothingPending{}):
+		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
 	case c.Verb == Del:
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
 	default:

@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,7 +38,7 @@ func tearDown(began time.Time, handler func(context.Context, *Call) error) {
 
 	if call.ID.Network == "" || call.ID.Container == "" {
 		nameless := cause.New(cause.InvalidConfig, "a DEL needs the network's name and CNI_CONTAINERID").WithRemedy("run `portmap-shim repair`")
-		logging.Failure(call.Log, errors.Join(unreadable, nameless)).Error("DEL cannot tell what to remove; it reports success")
+		call.conclude(NothingPending(cmp.Or(unreadable, error(nameless))))
 		return
 	}
 	if err := errors.Join(unreadable, refused); err != nil {

@@ -1,0 +1,128 @@
+package delegate
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Manager looks after the wrapped plugins of one node and one data folder.
+type Manager struct {
+	Node *node.Node
+	// Stderr gets what delegates print there.
+	Stderr io.Writer
+}
+
+// Record says that a container and its addresses were handed out, and when.
+type Record struct {
+	Addresses []netip.Addr     `json:"addresses"`
+	Sandbox   sandbox.Sighting `json:"sandbox"`
+	Time      time.Time        `json:"time"`
+}
+
+func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Node.State, "wrapped") }
+
+// Add runs the delegate's ADD, and returns its result.
+func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
+	defer m.CatchUp(ctx)
+	marks := m.teardowns().Overlapping(key)
+	record := Record{Addresses: call.Addresses, Sandbox: sandbox.Observe(netns, nil), Time: time.Now().UTC()}
+	m.records().Put(key, record)
+	if err := m.outwaitReplays(ctx, key, call.Addresses); err != nil {
+		return nil, err
+	}
+	unlock, err := m.Node.State.Lock(ctx, key.Lock())
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+
+	stdout, err := m.Pass(ctx, "ADD", key, netns, call)
+	if err != nil {
+		m.records().Delete(key)
+		return nil, err
+	}
+	result, _ := config.ParseResult(stdout) // the runtime is the judge of it
+	record.Addresses = AddressesIn(result)
+	m.records().Put(key, record)
+	m.teardowns().Cancel(marks)
+	return stdout, nil
+}
+
+// outwaitReplays lets those end that began before the record said that these
+// addresses are in use again. They would remove the new pod's rules.
+func (m Manager) outwaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
+	for _, mark := range m.teardowns().List(func(other state.Key) bool { return other.Delegate == key.Delegate || other == state.Key{} }) {
+		if overlap(mark.Value.Teardown.Addresses, addresses) {
+			unlock, err := m.Node.State.Lock(ctx, mark.Lock())
+			if err != nil {
+				return err
+			}
+			unlock()
+		}
+	}
+	return nil
+}
+
+// Pass runs the delegate, and returns what it printed. Its error passes through,
+// with the root cause added if that lay in iptables.
+func (m Manager) Pass(ctx context.Context, verb string, key state.Key, netns string, call Call) ([]byte, error) {
+	o := m.run(ctx, verb, key, netns, call)
+	said, isProper := errors.AsType[*types.Error](o.failure)
+	switch {
+	case o.unusable == nil:
+	case o.failure == nil:
+		logging.Failure(m.Node.Log, o.unusable).Warnf("%s went on without iptables", call.Type)
+	case !isProper:
+		return nil, errors.Join(o.unusable, o.failure)
+	default:
+		said.Msg += "; the cause is " + logging.Message(o.unusable)
+		if cause.Is(o.unusable, cause.LockTimeout) {
+			said.Code = types.ErrTryAgainLater
+		}
+		failure := *cause.Of(o.unusable)
+		failure.Err = said
+		return nil, &failure
+	}
+	return o.stdout, o.failure
+}
+
+// Forget drops the records of pods that are gone, whose DEL never came.
+func (m Manager) Forget() {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life == sandbox.Dead {
+			if unlock, ok := m.Node.State.TryLock(file.Lock()); ok {
+				if now := m.records().Get(file.Key); now == nil || now.Value.Time.Equal(file.Value.Time) {
+					m.records().Discard(file)
+				}
+				unlock()
+			}
+		}
+	}
+}
+
+// AddressesIn returns all of a pod's addresses in a result.
+func AddressesIn(result config.Result) []netip.Addr { return bare(result.Addresses("")) }
+
+func bare(prefixes []netip.Prefix) (addresses []netip.Addr) {
+	for _, prefix := range prefixes {
+		addresses = append(addresses, prefix.Addr())
+	}
+	return addresses
+}
+
+func overlap(a, b []netip.Addr) bool {
+	return slices.ContainsFunc(a, func(address netip.Addr) bool { return slices.Contains(b, address) })
+}

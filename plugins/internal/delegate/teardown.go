@@ -1,0 +1,155 @@
+package delegate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/internal/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Teardown is a delegate's DEL, as it is kept while it is pending.
+type Teardown struct {
+	Call
+	// Time is that of the DEL.
+	Time time.Time `json:"time"`
+}
+
+// Mark is the file of a pending teardown.
+type Mark = state.File[state.Pending[Teardown]]
+
+func (m Manager) teardowns() state.Queue[Teardown] {
+	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.Node.State, "wrapped-pending"), Do: m.replay}
+}
+
+// Del runs the delegate's DEL. If it fails, the teardown is pending.
+func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call) error {
+	if record := m.records().Get(key); record != nil && call.Addresses == nil {
+		call.Addresses = record.Value.Addresses
+	}
+	this := Teardown{call, time.Now().UTC()}
+	queue := m.teardowns()
+	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
+		m.records().Delete(key)
+		err := m.tearDown(ctx, key, netns, call)
+		// A runtime's second DEL has no prevResult, and may succeed by doing nothing.
+		if err == nil && !first.Time.Equal(this.Time) {
+			err = m.replay(ctx, key, first)
+		}
+		return err
+	}
+	if err := queue.Run(ctx, key, this); err != nil {
+		return err
+	}
+	m.CatchUp(ctx)
+	return nil
+}
+
+// CatchUp finishes pending teardowns, on a small time budget.
+func (m Manager) CatchUp(ctx context.Context) {
+	m.teardowns().CatchUp(ctx, func(state.Key, Teardown) state.Urgency { return state.Routine })
+}
+
+// Pending returns the teardowns that no process is working on, oldest first.
+func (m Manager) Pending() []*Mark { return m.teardowns().Waiting() }
+
+// Finish tries a pending teardown again. It returns state.ErrBusy if another process has it.
+func (m Manager) Finish(ctx context.Context, mark *Mark) error {
+	return m.teardowns().Finish(ctx, mark)
+}
+
+// replay gives the delegate no namespace: that path may be another pod's by now.
+func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
+	log := m.Node.Log.WithFields(key.Fields())
+	switch container, address := m.handedOut(key, t); {
+	case container:
+		log.Info("a pending teardown is dropped: its container was added again")
+		return nil
+	case t.Type == "":
+		log.Warn("a pending teardown's file is damaged, so its plugin cannot be run again")
+	case address:
+		log.Info("a pending teardown's address is in use again, so its plugin is not run again")
+	default:
+		return m.tearDown(ctx, key, "", t.Call)
+	}
+	return m.removeByName(ctx, key)
+}
+
+// handedOut reports whether the container, or one of its addresses, was added after the DEL.
+func (m Manager) handedOut(key state.Key, t *Teardown) (container, address bool) {
+	note := func(network, id string, addresses []netip.Addr, added time.Time) {
+		if added.After(t.Time) {
+			container = container || network == key.Network && id == key.Container
+			address = address || overlap(addresses, t.Addresses)
+		}
+	}
+	for _, file := range m.records().List(nil) {
+		if file.Container != key.Container || file.Interface == key.Interface {
+			note(file.Network, file.Container, file.Value.Addresses, file.Value.Time)
+		}
+	}
+	for _, record := range m.Node.Manager().Records() {
+		note(record.Request.ID.Network, record.Request.ID.Container, bare(record.Request.Addresses), record.Time)
+	}
+	for _, cached := range runtimecache.Read(m.Node.Host) {
+		note(cached.Network, cached.Container, bare(cached.Addresses), cached.Added)
+	}
+	return container, address
+}
+
+func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
+	o := m.run(ctx, "DEL", key, netns, call)
+	if said, ok := errors.AsType[*types.Error](o.failure); ok {
+		o.failure = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, said))
+	}
+	if o.failure == nil && o.unusable != nil && hasNoIptablesRules(ctx) {
+		return nil // the delegate only looked, on a node that does without iptables
+	}
+	if err := errors.Join(o.unusable, o.failure); err != nil {
+		return err
+	}
+	return m.removeByName(ctx, key)
+}
+
+func hasNoIptablesRules(ctx context.Context) bool {
+	return !slices.ContainsFunc([]xtables.Mode{xtables.NFT, xtables.Legacy}, func(mode xtables.Mode) bool {
+		found, err := xtables.HasRules(ctx, mode)
+		return found || err != nil
+	})
+}
+
+// removeByName takes out the rules that carry the container's name, which a
+// delegate leaves when it has no namespace to read the addresses from.
+func (m Manager) removeByName(ctx context.Context, key state.Key) (err error) {
+	id := hostport.ID{Network: key.Network, Container: key.Container, Interface: key.Interface}
+	switch key.Delegate {
+	case "firewall":
+		return nil
+	case conflist.Stock, conflist.Shim:
+		return m.Node.Manager().RemoveRules(ctx, id)
+	}
+	for _, mode := range []xtables.Mode{xtables.NFT, xtables.Legacy} {
+		for _, family := range xtables.Families() {
+			for attempt := range retry.Attempts(ctx) {
+				// The second try is for a race with another DEL of the same chain.
+				failure := m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
+				if !cause.Is(failure, cause.Unknown) || attempt == 2 {
+					err = errors.Join(err, failure)
+					break
+				}
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,34 @@
+// Package release says which build this is.
+package release
+
+import (
+	"cmp"
+	"fmt"
+	"runtime/debug"
+)
+
+// The linker sets these in a build from a checkout.
+var version, commit string
+
+// Release names a build.
+type Release struct {
+	Version string `json:"version"`
+	Commit  string `json:"commit"`
+}
+
+func (r Release) String() string { return fmt.Sprintf("%s (commit %s)", r.Version, r.Commit) }
+
+// Current returns this binary's release. `go install` stamps it in Go's own way.
+func Current() Release {
+	r := Release{version, commit}
+	if info, ok := debug.ReadBuildInfo(); ok {
+		r.Version = cmp.Or(r.Version, info.Main.Version)
+		for _, setting := range info.Settings {
+			if setting.Key == "vcs.revision" {
+				r.Commit = cmp.Or(r.Commit, setting.Value)
+			}
+		}
+	}
+	r.Commit = cmp.Or(r.Commit, "unknown")
+	return r
+}

@@ -1,0 +1,70 @@
+// Package runtimecache reads what libcni keeps of each attachment for its DEL.
+// It tells of pods that were added without us. A runtime may keep it elsewhere,
+// so an attachment's absence from it proves nothing.
+package runtimecache
+
+import (
+	"encoding/json"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+)
+
+// Dir is libcni's default folder.
+const Dir = "/var/lib/cni/results"
+
+// Attachment is one cached ADD.
+type Attachment struct {
+	Container string `json:"containerId"`
+	Network   string `json:"networkName"`
+	Netns     string `json:"netns"`
+	// Config is the conflist that the DEL will use.
+	Config []byte `json:"config"`
+
+	// Pod is "namespace/name", as far as CNI_ARGS told.
+	Pod       string         `json:"-"`
+	Addresses []netip.Prefix `json:"-"`
+	Added     time.Time      `json:"-"`
+}
+
+// Read returns the host's attachments, but for those that cannot be read.
+func Read(host mountns.Namespace) (attachments []Attachment) {
+	_ = host.Do(func() error { // a host that cannot be entered has none to show
+		entries, _ := os.ReadDir(Dir)
+		for _, entry := range entries {
+			if attachment, err := read(filepath.Join(Dir, entry.Name())); err == nil && attachment.Container != "" {
+				attachments = append(attachments, attachment)
+			}
+		}
+		return nil
+	})
+	return attachments
+}
+
+func read(path string) (Attachment, error) {
+	var file struct {
+		Attachment
+		Args   [][2]string     `json:"cniArgs"`
+		Result json.RawMessage `json:"result"`
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return Attachment{}, err
+	}
+	text, _ := os.ReadFile(path)
+	if err := json.Unmarshal(text, &file); err != nil {
+		return Attachment{}, err
+	}
+	var args []string
+	for _, pair := range file.Args {
+		args = append(args, pair[0]+"="+pair[1])
+	}
+	result, _ := config.ParseResult(file.Result) // without it there are no addresses
+	file.Pod, file.Addresses, file.Added = config.PodIn(strings.Join(args, ";")), result.Addresses(""), info.ModTime()
+	return file.Attachment, nil
+}

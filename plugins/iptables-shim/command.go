@@ -1,0 +1,108 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Exit statuses of our own. None is 1, which callers read as "no such rule".
+const (
+	badUsage = 2
+	busy     = 4 // as iptables has it
+	unusable = 127
+)
+
+// command is one of the six that this program stands in for.
+type command struct {
+	family xtables.Family
+	tool   xtables.Tool
+}
+
+func commandNamed(name string) (command, bool) {
+	for _, family := range xtables.Families() {
+		for _, tool := range xtables.Tools() {
+			if name == family.Command()+string(tool) {
+				return command{family, tool}, true
+			}
+		}
+	}
+	return command{}, false
+}
+
+func (c command) run(words []string) int {
+	if os.Getenv(child.NestedVariable) != "" {
+		return complain(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
+	}
+	settings, deadline, bad := delegate.CommandSettings()
+	settings, unsafe := node.Vet(settings)
+	if err := errors.Join(bad, unsafe); err != nil {
+		return complain(badUsage, err)
+	}
+	args := parseArguments(c.tool, words)
+	stdin, stdout, err := args.open()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "iptables-shim:", err)
+		return 1 // as iptables-restore does
+	}
+
+	n := node.Open(settings, state.ReadOnly, logging.New(os.Stderr))
+	defer n.Close()
+	n.Finder.Cache = n.State.Scratch()
+	ctx, cancel := context.WithDeadline(context.Background(), deadline)
+	defer cancel()
+	if args.boundsItsWait {
+		ctx = xtables.WithoutWaiting(ctx)
+	}
+	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin})
+	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
+	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
+		return complain(1, unwritten)
+	}
+	return c.status(result, err)
+}
+
+// status is iptables' own, whenever that got as far as an answer.
+func (c command) status(result xtables.Result, err error) int {
+	if err == nil || result.Status != 0 && cause.Is(err, cause.Unknown, cause.KernelUnsupported, cause.TableIncompatible) {
+		return result.Status
+	}
+	delegate.Report(c.family, cause.Of(err))
+	switch {
+	case cause.Is(err, cause.LockTimeout, cause.CommandTimeout):
+		return complain(busy, err)
+	case result.Status != 0:
+		return complain(result.Status, err)
+	}
+	return complain(unusable, err)
+}
+
+func complain(status int, err error) int {
+	fmt.Fprintln(os.Stderr, "iptables-shim:", logging.Message(err))
+	return status
+}
+
+// open reads the script, for any number of tries, and opens the output. Both are
+// files of the caller's mount namespace, which iptables may not run in.
+func (a arguments) open() (stdin []byte, stdout *os.File, err error) {
+	switch {
+	case a.output != "":
+		stdout, err = os.Create(a.output)
+		return nil, stdout, err
+	case a.input != "":
+		stdin, err = os.ReadFile(a.input)
+	case a.readsStdin:
+		stdin, err = io.ReadAll(os.Stdin)
+	}
+	return stdin, os.Stdout, err
+}

@@ -1,0 +1,66 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"os"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// wrapping is a runtime's call, made ready for the delegate.
+type wrapping struct {
+	delegate.Manager
+	key  state.Key
+	call delegate.Call
+}
+
+func wrap(call *plugin.Call) (wrapping, error) {
+	delegation, refused := call.Request.Delegation()
+	self, err := os.Executable()
+	previous, _ := call.Request.Previous() // the first plugin of a chain has none
+	w := wrapping{Manager: delegate.Manager{Node: call.Node, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
+		Delegation: delegation, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
+		Shim: self, Mode: call.Node.Settings.Mode, Addresses: delegate.AddressesIn(previous),
+	}}
+	w.key.Delegate, call.Outcome["delegate"] = delegation.Type, delegation.Type
+	return w, cmp.Or(refused, err)
+}
+
+func add(ctx context.Context, call *plugin.Call) error {
+	w, err := wrap(call)
+	if err != nil {
+		return err
+	}
+	result, err := w.Add(ctx, w.key, call.Netns, w.call)
+	if err == nil {
+		_, err = os.Stdout.Write(result)
+	}
+	return err
+}
+
+func del(ctx context.Context, call *plugin.Call) error {
+	w, err := wrap(call)
+	if err != nil {
+		return plugin.NothingPending(err)
+	}
+	return w.Del(ctx, w.key, call.Netns, w.call)
+}
+
+// pass is CHECK and STATUS.
+func pass(ctx context.Context, call *plugin.Call) error {
+	w, err := wrap(call)
+	if err != nil {
+		return err
+	}
+	defer w.CatchUp(ctx)
+	_, err = w.Pass(ctx, string(call.Verb), w.key, call.Netns, w.call)
+	return err
+}
+
+func gc(ctx context.Context, call *plugin.Call) error {
+	delegate.Manager{Node: call.Node}.Forget()
+	return pass(ctx, call)
+}
