@@ -70,7 +70,7 @@ func (m Manager) run(ctx context.Context, verb string, key state.Key, netns stri
 		}
 		found := false
 		_ = place.Do(func() error { // a place that cannot be entered has no plugin for us
-			program, ok := Find(call.Type, filepath.SplitList(call.Path))
+			program, ok := conflist.Find(call.Type, filepath.SplitList(call.Path))
 			if found = ok; found {
 				o = m.execute(ctx, program, call, child.Override(env, hostRootVariable+"="+hostRoot))
 			}
@@ -82,17 +82,6 @@ func (m Manager) run(ctx context.Context, verb string, key state.Key, netns stri
 	}
 	missing := cause.New(cause.BinaryMissing, fmt.Sprintf("there is no plugin %q in %s", call.Type, call.Path))
 	return outcome{failure: missing.WithRemedy(`install it, or correct the delegate's "type"`)}
-}
-
-// Find returns the path of a plugin, as a runtime finds it.
-func Find(pluginType string, folders []string) (path string, ok bool) {
-	for _, folder := range folders {
-		path = filepath.Join(folder, pluginType)
-		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
-			return path, true
-		}
-	}
-	return "", false
 }
 
 func (m Manager) execute(ctx context.Context, program string, call Call, env []string) (o outcome) {
@@ -130,7 +119,7 @@ const reportName = "report"
 func makeLinks(call Call) (dir string, err error) {
 	shim := call.Shim
 	if _, err := os.Stat(shim); err != nil {
-		moved, ok := Find(conflist.Wrapper, filepath.SplitList(call.Path))
+		moved, ok := conflist.Find(conflist.Wrapper, filepath.SplitList(call.Path))
 		if !ok {
 			return "", cause.Wrap(cause.BinaryMissing, err).WithRemedy("put iptables-shim back")
 		}

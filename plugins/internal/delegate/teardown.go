@@ -69,6 +69,9 @@ func (m Manager) Finish(ctx context.Context, mark *Mark) error {
 	return m.teardowns().Finish(ctx, mark)
 }
 
+// Discard removes a mark that is too damaged to say whose it is.
+func (m Manager) Discard(mark *Mark) { m.teardowns().Discard(mark) }
+
 // replay gives the delegate no namespace: that path may be another pod's by now.
 func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	log := m.Node.Log.WithFields(key.Fields())

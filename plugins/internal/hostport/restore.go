@@ -1,6 +1,7 @@
 package hostport
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -35,6 +36,8 @@ func (s *Survey) Examine(ctx context.Context, h *Holding) (Damage, error) {
 // IsZero reports whether nothing is wrong.
 func (d Damage) IsZero() bool { return d.Fault == "" && !d.Outranked }
 
+func (d Damage) String() string { return cmp.Or(d.Fault, "an older pod's rules are ahead of its own") }
+
 // examine reads the kernel through m. The survey gives the other pods' ages.
 func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Damage, err error) {
 	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added || m.backend(h.Record.Store) == nil || m.State.Busy(h.ID.Lock()) {
@@ -66,7 +69,7 @@ func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Da
 			}
 		}
 		if fault != "" && damage.Fault == "" {
-			damage.Fault = fmt.Sprintf("%s rules: %s", plan.Family, fault)
+			damage.Fault = fmt.Sprintf("its %s rules are not as wanted: %s", plan.Family, fault)
 		}
 		damage.Outranked = damage.Outranked || outranked
 	}
@@ -97,30 +100,27 @@ func (s *Survey) olderRivals(h *Holding, plan Plan, entries []Entry) (older, ahe
 	return older, ahead && passed
 }
 
-// Restore mends what Examine finds, and returns that. It returns state.ErrBusy
-// if the attachment has changed since the survey, or is changing.
-func (s *Survey) Restore(ctx context.Context, h *Holding) (Damage, error) {
-	if damage, err := s.Examine(ctx, h); damage.IsZero() {
-		return damage, err
-	}
+// Restore mends what Examine found. It returns state.ErrBusy if the attachment
+// has changed since, or is changing.
+func (s *Survey) Restore(ctx context.Context, h *Holding) error {
 	m := h.manager
 	unlock, err := h.claim()
 	if err != nil {
-		return Damage{}, err
+		return err
 	}
 	defer unlock()
 	// A DEL marks itself before it waits for the lock, and drops the record before it lets go.
 	if len(m.teardowns().Overlapping(h.ID)) > 0 {
-		return Damage{}, state.ErrBusy
+		return state.ErrBusy
 	}
 	damage, err := s.examine(ctx, m, h)
-	if err != nil {
-		return damage, err
+	if err != nil || damage.IsZero() {
+		return cmp.Or(err, state.ErrBusy)
 	}
 	if err := m.mend(ctx, h, m.backend(h.Record.Store), damage.rewrite); err != nil {
-		return damage, m.move(ctx, h, err)
+		return m.move(ctx, h, err)
 	}
-	return damage, nil
+	return nil
 }
 
 func (m *Manager) mend(ctx context.Context, h *Holding, backend Backend, rewrite []Plan) error {

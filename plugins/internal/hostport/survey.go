@@ -190,6 +190,12 @@ type Shadow struct {
 	Certain bool
 }
 
+// Hides reports whether the shadow is worth telling of. Between stores each of
+// two pods may take the other's traffic, which matters to the one that runs.
+func (s Shadow) Hides() bool {
+	return s.Certain || s.Holding.Verdict.Life == sandbox.Alive || s.By.Verdict.Life != sandbox.Alive
+}
+
 // Shadows compares every two entries that have a port in common.
 func (s *Survey) Shadows() (shadows []Shadow) {
 	holders := map[Port][]int{}

@@ -43,15 +43,25 @@ func Failure(log *logrus.Entry, err error) *logrus.Entry {
 
 // Message puts an error on one line that starts with its cause and stands alone.
 func Message(err error) string {
-	text := cause.Of(err).Error()
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		var parts []string
-		for _, part := range joined.Unwrap() {
-			parts = append(parts, Message(part))
-		}
-		text = strings.Join(parts, "; also ")
+	var parts []string
+	for _, failure := range Causes(err) {
+		parts = append(parts, failure.Error())
 	}
-	return Clip(text)
+	return Clip(strings.Join(parts, "; also "))
+}
+
+// Causes returns the cause of each error that was joined into err; none for nil.
+func Causes(err error) (causes []*cause.Error) {
+	joined, ok := err.(interface{ Unwrap() []error })
+	switch {
+	case ok:
+		for _, part := range joined.Unwrap() {
+			causes = append(causes, Causes(part)...)
+		}
+	case err != nil:
+		causes = append(causes, cause.Of(err))
+	}
+	return causes
 }
 
 // Clip cuts a text that is too long for a log line.

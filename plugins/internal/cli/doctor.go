@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/doctor"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+func (a *app) doctor() *cobra.Command {
+	var binDirs []string
+	command := a.asRoot(&cobra.Command{
+		Use:   "doctor",
+		Short: "Say why host ports fail on this node",
+		Long: `Show the node's iptables mode, each iptables candidate and the back end that an
+ADD would use, then everything that is wrong, with its remedy. Nothing is changed.
+
+Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
+		Example: `  portmap-shim doctor
+  portmap-shim doctor --json | jq -r '.findings[].code'
+
+  # As a containerised runtime sees the node
+  nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
+	}, func(ctx context.Context) error {
+		s := site.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		defer s.Close()
+		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
+		defer cancel()
+		report := doctor.Examine(ctx, s, binDirs)
+		if !a.json {
+			a.printReport(report)
+		} else if err := printJSON(a.out, report); err != nil {
+			return err
+		}
+		if report.Count(doctor.Error) > 0 {
+			return errReported
+		}
+		return nil
+	})
+	command.Flags().StringSliceVar(&binDirs, "bin-dir", []string{conflist.DefaultBinDir}, "`folders` of the runtime's plugins")
+	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
+	return command
+}
+
+func (a *app) printReport(report doctor.Report) {
+	out := a.out
+	out.paragraph("Mode:      ", fmt.Sprintf("%s (%s)", report.Mode, report.Reason))
+	for _, backEnd := range report.BackEnds {
+		network := ""
+		if backEnd.Network != "" {
+			network = " for network " + backEnd.Network
+		}
+		out.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", backEnd.Store, network, backEnd.Reason))
+	}
+
+	out.line("")
+	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "VERDICT"}}}
+	for _, c := range report.Candidates {
+		r := row{cells: []string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Verdict)}}
+		if c.Rejection != nil {
+			r.last = red
+		} else if c.Verdict == doctor.Chosen {
+			r.last = green
+		}
+		rows = append(rows, r)
+	}
+	if len(report.Candidates) == 0 {
+		out.line("There is no iptables on this node.")
+	} else {
+		out.table(rows)
+	}
+
+	for _, finding := range report.Findings {
+		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
+		out.line("\n" + out.paint(tint, string(finding.Severity)) + " " + out.paint(bold, string(finding.Code)))
+		out.paragraph("  ", finding.Evidence)
+		out.paragraph("  Remedy: ", finding.Remedy)
+	}
+	out.line("\n" + count(report.Count(doctor.Error), "error") + ", " + count(report.Count(doctor.Warning), "warning"))
+}

@@ -1,0 +1,64 @@
+package cli
+
+import (
+	"context"
+	"net"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/listing"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+func (a *app) list() *cobra.Command {
+	return a.asRoot(&cobra.Command{
+		Use:   "list",
+		Short: "List every host port mapping, stock portmap's too",
+		Long: `List the mappings in all three rule stores. Nothing is changed.
+
+States:
+  live      traffic reaches a running pod
+  shadowed  another pod's rules take the traffic
+  dead      the pod is gone, and its rules are not
+  missing   the pod runs, and its rules are gone
+  unknown   nothing shows whether the pod runs`,
+		Example: `  portmap-shim list
+  portmap-shim list --json | jq '.[] | select(.state != "live")'`,
+	}, func(ctx context.Context) error {
+		s := site.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
+		defer s.Close()
+		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
+		defer cancel()
+		survey := s.Survey(ctx)
+		if survey.Err != nil {
+			return survey.Err
+		}
+		rows := listing.Rows(s, survey)
+		if a.json {
+			return printJSON(a.out, rows)
+		}
+		a.printMappings(rows)
+		return nil
+	})
+}
+
+func (a *app) printMappings(mappings []listing.Row) {
+	if len(mappings) == 0 {
+		a.out.line("No host port is mapped.")
+		return
+	}
+	tints := map[listing.State]colour{listing.Live: green, listing.Shadowed: yellow, listing.Dead: red, listing.Missing: red}
+	rows := []row{{cells: []string{"HOST", "TARGET", "POD", "CONTAINER", "NETWORK", "STORE", "STATE"}}}
+	for _, m := range mappings {
+		rows = append(rows, row{[]string{
+			net.JoinHostPort(m.HostIP.String(), hostport.Span(m.HostPort, m.Count)) + "/" + m.Protocol.String(),
+			net.JoinHostPort(m.PodIP.String(), hostport.Span(m.ContainerPort, m.Count)),
+			m.Pod, m.ShortContainer(), m.Network, string(m.Store), string(m.State),
+		}, tints[m.State]})
+	}
+	a.out.table(rows)
+}

@@ -1,0 +1,126 @@
+package cli
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+
+	"golang.org/x/sys/unix"
+)
+
+// colour is an ANSI attribute.
+type colour string
+
+const (
+	plain  colour = ""
+	bold   colour = "1"
+	red    colour = "31"
+	green  colour = "32"
+	yellow colour = "33"
+)
+
+// screen is where a command prints.
+type screen struct {
+	io.Writer
+	// width is zero unless it is a terminal.
+	width   int
+	colours bool
+}
+
+func screenOf(file *os.File) screen {
+	size, err := unix.IoctlGetWinsize(int(file.Fd()), unix.TIOCGWINSZ)
+	if err != nil {
+		return screen{Writer: file}
+	}
+	return screen{file, int(size.Col), os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
+}
+
+// paint makes any text safe to print, and gives it a colour on a terminal.
+func (s screen) paint(c colour, text string) string {
+	if text = printable(text); !s.colours || c == plain {
+		return text
+	}
+	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
+}
+
+func (s screen) line(text string) { fmt.Fprintln(s, text) }
+
+// paragraph prints a label and a text, which a terminal gets folded at its width.
+func (s screen) paragraph(label, text string) {
+	line, indent := label, strings.Repeat(" ", len(label))
+	for i, word := range strings.Split(printable(text), " ") {
+		switch {
+		case i == 0:
+			line += word
+		case s.width > 0 && len(line)+1+len(word) > s.width:
+			s.line(line)
+			line = indent + word
+		default:
+			line += " " + word
+		}
+	}
+	s.line(line)
+}
+
+// row is a line of a table. Only its last cell has a colour, whose codes would upset the widths.
+type row struct {
+	cells []string
+	last  colour
+}
+
+func (s screen) table(rows []row) {
+	aligned := tabwriter.NewWriter(s, 0, 0, 2, ' ', 0)
+	for _, r := range rows {
+		last := len(r.cells) - 1
+		for _, cell := range r.cells[:last] {
+			fmt.Fprint(aligned, printable(cmp.Or(cell, "-")), "\t")
+		}
+		fmt.Fprintln(aligned, s.paint(r.last, r.cells[last]))
+	}
+	aligned.Flush()
+}
+
+func printJSON[T any](to io.Writer, value T) error {
+	encoder := json.NewEncoder(to)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// printable escapes what a terminal would obey. Names come from pods and from rules that anybody wrote.
+func printable(text string) string {
+	var safe strings.Builder
+	for _, r := range text {
+		if strconv.IsPrint(r) {
+			safe.WriteRune(r)
+		} else {
+			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return safe.String()
+}
+
+// printableLines is printable for a text whose line breaks and tabs are meant.
+func printableLines(text string) string {
+	lines := strings.Split(strings.TrimRight(text, "\n"), "\n")
+	for i, line := range lines {
+		cells := strings.Split(line, "\t")
+		for j, cell := range cells {
+			cells[j] = printable(cell)
+		}
+		lines[i] = strings.Join(cells, "\t")
+	}
+	return strings.Join(lines, "\n")
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

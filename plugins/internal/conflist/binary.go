@@ -1,0 +1,48 @@
+package conflist
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/internal/child"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// Find returns the path of a plugin, as a runtime finds it.
+func Find(pluginType string, folders []string) (path string, ok bool) {
+	for _, folder := range folders {
+		path = filepath.Join(folder, pluginType)
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && filepath.Base(path) == pluginType {
+			return path, true
+		}
+	}
+	return "", false
+}
+
+// Versions asks a plugin which CNI versions it speaks.
+func Versions(ctx context.Context, path string) ([]string, error) {
+	result, err := ask(ctx, child.Command{Path: path, Env: []string{"CNI_COMMAND=VERSION"}, Stdin: []byte(`{"cniVersion":"1.1.0"}`)})
+	var answer struct{ SupportedVersions []string }
+	if err := errors.Join(err, json.Unmarshal(result.Stdout, &answer)); err != nil || result.Status != 0 {
+		return nil, cause.New(cause.BinaryBroken, filepath.Base(path)+" does not answer VERSION").
+			WithEvidence(cause.Evidence{Path: path, ExitStatus: result.Status, Stderr: string(result.Stderr)})
+	}
+	return answer.SupportedVersions, nil
+}
+
+// IsShim reports whether a plugin is some release of portmap-shim, whatever its name.
+func IsShim(ctx context.Context, path string) bool {
+	result, _ := ask(ctx, child.Command{Path: path, Args: []string{"version"}})
+	return bytes.HasPrefix(result.Stdout, []byte(Shim+" "))
+}
+
+func ask(ctx context.Context, command child.Command) (child.Result, error) {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	return child.Run(ctx, command)
+}

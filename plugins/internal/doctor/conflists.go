@@ -1,0 +1,136 @@
+package doctor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+func (e *exam) checkConflists(ctx context.Context) {
+	switch {
+	case e.site.ListsErr != nil:
+		e.find(UnreadableConflist, Error, e.site.ListsErr.Error(), "correct --conf-dir")
+	case len(e.site.Lists) == 0:
+		e.find(NoConflist, Warning, "there is no network configuration in "+e.site.ConfDir, "give the runtime's folder with --conf-dir")
+	}
+	for _, list := range e.site.Lists {
+		if list.Err != nil {
+			e.find(UnreadableConflist, Error, fmt.Sprintf("%s: %v", list.Path, list.Err), "correct the file")
+			continue
+		}
+		where, maps := filepath.Base(list.Path)+": ", false
+		for _, plugin := range list.Plugins {
+			inner := plugin
+			if plugin.Type == conflist.Wrapper {
+				e.checkWrapper(ctx, where, list, plugin)
+				if plugin.Wrapped == nil {
+					continue
+				}
+				inner = *plugin.Wrapped
+			}
+			ours := e.checkInstalled(ctx, where, list, inner)
+			if !ours && plugin.Type != conflist.Wrapper {
+				e.checkUnwrapped(where, plugin)
+			}
+			// A wrapper's capabilities count, and its delegate's do not.
+			if inner.MapsPorts() && !plugin.Capabilities["portMappings"] {
+				e.find(NoPortMappings, Error, fmt.Sprintf("%s%s lacks the portMappings capability, so the runtime gives it no ports", where, plugin.Type),
+					`add "capabilities": {"portMappings": true} beside its "type"`)
+			}
+			if maps = maps || inner.MapsPorts() || plugin.Capabilities["portMappings"]; inner.MapsPorts() {
+				e.checkMapper(ctx, where, list, inner, ours)
+			}
+		}
+		if !maps && list.Plugins[0].Type != "loopback" {
+			e.find(NoPortMappings, Warning, where+"no plugin has the portMappings capability, so host ports are ignored", "add portmap-shim to the end of the chain")
+		}
+	}
+}
+
+func (e *exam) checkWrapper(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin) {
+	e.checkInstalled(ctx, where, list, plugin)
+	e.checkKeys(where, plugin)
+	_, badSettings := e.site.SettingsOf(plugin.Request)
+	_, badDelegate := plugin.Request.Delegation()
+	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
+}
+
+func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin, ours bool) {
+	e.checkKeys(where, plugin)
+	settings, badSettings := e.site.SettingsOf(plugin.Request)
+	options, badOptions := plugin.Request.Options()
+	// Stock passes over our keys, and they would only bite after an install.
+	e.findCause(BadValue, errorIf(ours), where, badSettings)
+	e.findCause(BadValue, Error, where, badOptions)
+
+	n := e.node
+	if settings.Mode != n.Settings.Mode || settings.HostRoot != n.Settings.HostRoot {
+		n = node.Open(settings, state.ReadOnly, n.Log)
+		defer n.Close()
+	}
+	store := e.checkBackEnd(ctx, n, list.Name, options)
+	if mode := n.Mode(ctx).Mode; options.MarkChain != "" && options.SNAT && store == iptables.StoreOf(mode) {
+		e.checkMarkChain(ctx, where, n.Iptables(mode), options)
+	}
+}
+
+func (e *exam) checkMarkChain(ctx context.Context, where string, backend iptables.Backend, options hostport.Options) {
+	table, err := backend.Table(ctx, xtables.IPv4, "nat")
+	if err != nil {
+		return
+	}
+	if found, err := table.Has(options.MarkChain); err == nil && !found {
+		e.find(MarkChainMissing, Error, fmt.Sprintf("%sexternalSetMarkChain %q is not in the nat table of %s", where, options.MarkChain, backend.Store()),
+			"remove the key, or start what makes that chain; kubelet no longer makes KUBE-MARK-MASQ")
+	}
+}
+
+// checkUnwrapped looks at the iptables that a plugin would find by itself.
+func (e *exam) checkUnwrapped(where string, plugin conflist.Plugin) {
+	if !runsIptables(plugin) {
+		return
+	}
+	var problem string
+	switch i := slices.IndexFunc(e.verdicts, func(v xtables.Verdict) bool {
+		return v.Namespace == e.site.Files() && filepath.Base(v.Path) == "iptables"
+	}); {
+	case i < 0:
+		problem = "there is none here"
+	case e.verdicts[i].Rejection != nil:
+		problem = e.verdicts[i].Rejection.Detail()
+	case e.verdicts[i].Mode != e.Mode:
+		problem = fmt.Sprintf("%s is in %s mode and the node in %s mode", e.verdicts[i].Path, e.verdicts[i].Mode, e.Mode)
+	default:
+		return
+	}
+	remedy := "run `portmap-shim install --wrap " + plugin.Type + "`"
+	if plugin.Type == conflist.Stock {
+		remedy = "run `portmap-shim install`"
+	}
+	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", where, plugin.Type, problem), remedy)
+}
+
+func runsIptables(plugin conflist.Plugin) bool {
+	var keys struct {
+		Backend, IPMasqBackend string
+		IPMasq                 bool
+	}
+	_ = json.Unmarshal(plugin.Request.Text, &keys) // the plugin is the judge of its own keys
+	switch plugin.Type {
+	case conflist.Stock, "firewall":
+		return keys.Backend == "" || keys.Backend == "iptables"
+	case "bridge", "ptp":
+		return keys.IPMasq && keys.IPMasqBackend != "nftables"
+	}
+	return false
+}

@@ -1,0 +1,98 @@
+// Package doctor answers "why are host ports failing on this node?". It goes by
+// the same facts and the same choice as ADD, and changes nothing.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+)
+
+// Report is all that was seen.
+type Report struct {
+	xtables.Decision
+	Candidates []Candidate `json:"candidates"`
+	BackEnds   []BackEnd   `json:"backEnds"`
+	// Findings have the errors first.
+	Findings []Finding `json:"findings"`
+}
+
+// BackEnd is where a network's ADD would write.
+type BackEnd struct {
+	// Network is empty for the default settings, which stand in when no conflist maps ports.
+	Network string `json:"network,omitempty"`
+	node.Choice
+}
+
+// Count returns the number of findings of a severity.
+func (r Report) Count(severity Severity) (count int) {
+	for _, finding := range r.Findings {
+		if finding.Severity == severity {
+			count++
+		}
+	}
+	return count
+}
+
+// exam is a report in the making.
+type exam struct {
+	Report
+	site    *site.Site
+	node    *node.Node
+	binDirs []string
+	// verdicts are on the IPv4 candidates.
+	verdicts []xtables.Verdict
+}
+
+// Examine looks at the node. Plugins are looked for in binDirs.
+func Examine(ctx context.Context, s *site.Site, binDirs []string) Report {
+	e := &exam{site: s, node: s.Nodes[0], binDirs: binDirs}
+	e.Report = Report{Decision: e.node.Mode(ctx), Candidates: []Candidate{}, Findings: []Finding{}}
+	e.checkPrivileges()
+	e.checkIptables(ctx)
+	e.checkConflists(ctx)
+	if len(e.BackEnds) == 0 {
+		e.checkBackEnd(ctx, e.node, "", hostport.Options{})
+	}
+	survey := s.Survey(ctx)
+	e.checkHoldings(ctx, survey)
+	e.checkForwarding(ctx, survey)
+	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
+	return e.Report
+}
+
+func (e *exam) find(code Code, severity Severity, evidence, remedy string) {
+	if finding := (Finding{code, severity, logging.Clip(evidence), remedy}); !slices.Contains(e.Findings, finding) {
+		e.Findings = append(e.Findings, finding)
+	}
+}
+
+// findCause makes a finding of a failure, which has its own evidence and remedy.
+func (e *exam) findCause(code Code, severity Severity, where string, err error) {
+	for _, failure := range logging.Causes(err) {
+		e.find(code, severity, where+string(failure.Kind)+": "+failure.Detail(), failure.Remedy)
+	}
+}
+
+func (e *exam) has(code Code) bool {
+	return slices.ContainsFunc(e.Findings, func(f Finding) bool { return f.Code == code && f.Severity == Error })
+}
+
+func (e *exam) checkBackEnd(ctx context.Context, n *node.Node, network string, options hostport.Options) hostport.Store {
+	choice, err := n.Ready(ctx, options)
+	if err != nil {
+		choice = node.Choice{Store: "none", Reason: "ADD would fail with " + string(cause.Of(err).Kind)}
+		if !e.has(MissingCapability) {
+			e.findCause(NoBackEnd, Error, "ADD would fail: ", err)
+		}
+	}
+	e.BackEnds = append(e.BackEnds, BackEnd{network, choice})
+	return choice.Store
+}

@@ -1,0 +1,100 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+)
+
+const runRepair = "run `portmap-shim repair`"
+
+func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
+	if survey.Err != nil && !e.has(MissingCapability) {
+		e.findCause(UnreadableRules, Error, "", survey.Err)
+	}
+	var unjudged []string
+	for _, h := range survey.Holdings {
+		owner := e.site.OwnerOf(h)
+		switch damage, _ := survey.Examine(ctx, h); {
+		case h.Pending != nil:
+			e.findPending(owner, "the teardown", h.Pending.Value.Since, h.Pending.Value.Cause)
+		case damage.Fault != "":
+			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
+		case len(h.Entries) == 0:
+		case owner.Verdict.Life == sandbox.Dead:
+			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(h.Forwards()), owner.Verdict.Reason), runRepair)
+		case owner.Verdict.Life == sandbox.Unknown:
+			unjudged = append(unjudged, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(h.Forwards()), owner.Verdict.Reason))
+		}
+	}
+	if len(unjudged) > 0 {
+		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+some(unjudged),
+			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
+	}
+	e.checkShadows(survey)
+	for _, file := range survey.Unreadable {
+		e.findUnreadable(file.Err)
+	}
+	for _, wrapper := range e.site.Wrappers() {
+		for _, mark := range wrapper.Pending() {
+			if mark.Usable() {
+				e.findPending(site.OwnerOfMark(mark), "the teardown in "+mark.Delegate, mark.Value.Since, mark.Value.Cause)
+			} else {
+				e.findUnreadable(mark.Err)
+			}
+		}
+	}
+}
+
+// some keeps a long list to one screen.
+func some(items []string) string {
+	const most = 3
+	if len(items) > most {
+		items = append(items[:most:most], fmt.Sprintf("and %d more", len(items)-most))
+	}
+	return strings.Join(items, ", ")
+}
+
+func (e *exam) findPending(owner site.Owner, what string, since time.Time, failure *cause.Error) {
+	why, remedy := "its DEL was killed", runRepair
+	if failure != nil {
+		why, remedy = string(failure.Kind)+": "+failure.Detail(), failure.Remedy+"; then "+runRepair
+	}
+	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, site.PendingFor(since), why), remedy)
+}
+
+func (e *exam) findUnreadable(err error) {
+	if cause.Is(err, cause.VersionSkew) {
+		e.findCause(NewerRecord, Warning, "", err)
+	} else {
+		e.findCause(DamagedRecord, Warning, "", err)
+	}
+}
+
+func (e *exam) checkShadows(survey *hostport.Survey) {
+	for _, shadow := range survey.Shadows() {
+		loser, winner := e.site.OwnerOf(shadow.Holding), e.site.OwnerOf(shadow.By)
+		if loser.Verdict.Life == sandbox.Dead || !shadow.Hides() {
+			continue
+		}
+		verb, remedy := "takes", "give one of the two pods another host port"
+		if !shadow.Certain {
+			verb = "may take, from another store,"
+		}
+		switch {
+		case winner.Verdict.Life == sandbox.Dead:
+			remedy = runRepair
+		case winner.Verdict.Life == sandbox.Unknown:
+			remedy = "if it is gone, run `portmap-shim repair --remove " + winner.ShortContainer() + "`"
+		case loser.Verdict.Life == sandbox.Unknown:
+			remedy = "if the second is gone, run `portmap-shim repair --remove " + loser.ShortContainer() + "`"
+		}
+		e.find(ShadowedPort, errorIf(loser.Verdict.Life == sandbox.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), loser), remedy)
+	}
+}

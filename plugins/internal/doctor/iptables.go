@@ -1,0 +1,151 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+)
+
+// Verdict is what becomes of a candidate: one of these, or the name of a cause.
+type Verdict string
+
+// The verdicts on a candidate that works.
+const (
+	Chosen    Verdict = "chosen"
+	Usable    Verdict = "usable"
+	OtherMode Verdict = "other-mode"
+)
+
+// Candidate is a file with the name of an iptables.
+type Candidate struct {
+	Namespace string       `json:"namespace"`
+	Path      string       `json:"path"`
+	Version   string       `json:"version,omitempty"`
+	Mode      xtables.Mode `json:"mode,omitempty"`
+	Verdict   Verdict      `json:"verdict"`
+	Rejection *cause.Error `json:"rejection,omitempty"`
+}
+
+func (e *exam) checkPrivileges() {
+	const remedy = "run as root with that capability, and give it to the runtime too"
+	if cause.Is(ruledump.Nftables(e.node.Iptables(xtables.NFT).Conn), cause.PermissionDenied) {
+		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
+	}
+	if !node.Capable(unix.CAP_NET_RAW) {
+		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
+	}
+	if err := e.node.Host.Do(func() error { return nil }); err != nil {
+		e.findCause(MissingCapability, Error, "", err)
+	}
+}
+
+func errorIf(grave bool) Severity {
+	if grave {
+		return Error
+	}
+	return Warning
+}
+
+func (e *exam) checkIptables(ctx context.Context) {
+	for _, family := range xtables.Families() {
+		verdicts := e.node.Finder.Survey(ctx, family)
+		chosen, err := e.node.Finder.Find(ctx, e.Mode, family)
+		for _, v := range verdicts {
+			e.Candidates = append(e.Candidates, Candidate{v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.verdictOn(v, chosen), v.Rejection})
+		}
+		if family == xtables.IPv4 {
+			e.verdicts = verdicts
+		} else if _, absent := os.Stat("/proc/net/if_inet6"); absent != nil || e.has(NoUsableIptables) {
+			continue
+		}
+		// Without ip6tables, pods that have only IPv4 are as well off as ever.
+		severity := errorIf(family == xtables.IPv4)
+		if err != nil {
+			e.findCause(NoUsableIptables, severity, "", err)
+		}
+		if lack := e.node.Iptables(e.Mode).KernelSupport(family); cause.Is(lack, cause.KernelUnsupported) {
+			e.findCause(MissingKernelFeature, severity, "", lack)
+		}
+	}
+	if lack := e.node.Probe(ctx, hostport.Options{Engine: hostport.EngineNftables}).Nftables; e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
+		e.findCause(MissingKernelFeature, Warning, "nothing can stand in for iptables: ", lack)
+	}
+	e.checkVersions()
+	e.checkModes(ctx)
+	e.checkLock()
+}
+
+func (e *exam) verdictOn(v xtables.Verdict, chosen xtables.Binary) Verdict {
+	switch {
+	case v.Rejection != nil:
+		return Verdict(v.Rejection.Kind)
+	case v.Binary == chosen:
+		return Chosen
+	case v.Mode == e.Mode:
+		return Usable
+	}
+	return OtherMode
+}
+
+func (e *exam) checkVersions() {
+	var first []xtables.Binary // of each namespace
+	for _, v := range e.verdicts {
+		if v.Rejection != nil {
+			continue
+		}
+		if !slices.ContainsFunc(first, func(b xtables.Binary) bool { return b.Namespace == v.Namespace }) {
+			first = append(first, v.Binary)
+		}
+		if defect := v.Defect(); defect != "" && v.Mode == e.Mode {
+			e.find(KnownBadVersion, Warning, fmt.Sprintf("iptables %s (%s): %s", v.Version, v.Namespace, defect), "upgrade it to 1.8.8 or later")
+		}
+	}
+	if len(first) == 2 && first[0].Version != first[1].Version {
+		e.find(VersionsDiffer, Warning, fmt.Sprintf("%s and %s differ, and one may misread the other's rules", first[0], first[1]),
+			"put the host's version in the container, or wrap its plugins in iptables-shim")
+	}
+}
+
+func (e *exam) checkModes(ctx context.Context) {
+	other := xtables.Legacy
+	if e.Mode == xtables.Legacy {
+		other = xtables.NFT
+	}
+	own, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
+	if stray, _ := xtables.HasRules(ctx, other); own && stray {
+		e.find(SplitModes, Warning, fmt.Sprintf("both legacy and nft hold rules, and packets pass through both; the node's mode is %s", e.Mode),
+			fmt.Sprintf("read `iptables-%s-save`, and move what wrote those rules to %s", other, e.Mode))
+	}
+}
+
+func (e *exam) checkLock() {
+	host, here := xtables.InspectLock(e.node.Host), xtables.InspectLock(mountns.Here())
+	if host.Held {
+		e.find(LockHeld, Warning, fmt.Sprintf("%s is held by %s", host.Path, host.Holder), "if it stays held, find out what that process is waiting for")
+	}
+	if e.node.Host == mountns.Here() || os.SameFile(host.File, here.File) {
+		return
+	}
+	if here.Held {
+		e.find(LockHeld, Warning, fmt.Sprintf("this container's %s is held by %s", here.Path, here.Holder), "if it stays held, find out what that process is waiting for")
+	}
+	// Where neither has the file yet, it will be made in /run.
+	hostRun, _ := os.Stat(filepath.Join(e.node.Host.Dir(), "run"))
+	ownRun, _ := os.Stat("/run")
+	hasIptables := slices.ContainsFunc(e.verdicts, func(v xtables.Verdict) bool { return v.Namespace == mountns.Here() })
+	if hasIptables && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
+		e.find(LockNotShared, Warning, fmt.Sprintf("%s here is not the host's, so iptables-legacy here and there can overwrite each other's changes", here.Path),
+			"mount the host's /run/xtables.lock into this container")
+	}
+}
