@@ -1,0 +1,77 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+)
+
+const podmanConfig = `[containers]
+# Raising a limit takes CAP_SYS_RESOURCE, and loading a profile would change the machine.
+default_ulimits = []
+apparmor_profile = "unconfined"
+[network]
+network_backend = "cni"
+cni_plugin_dirs = ["` + binDir + `"]
+default_network = "` + testbed.Network + `"
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+runtime = "runc"
+conmon_env_vars = [%q, %q]
+`
+
+// podman is podman with its CNI back end.
+type podman struct {
+	host
+	env []string
+}
+
+func (h host) setUpPodman() podman {
+	h.Helper()
+	_, env := h.unpacked("podman")
+	h.WriteFile("/etc/containers/containers.conf", fmt.Sprintf(podmanConfig, env[0], env[1]), 0o644)
+	h.WriteFile("/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`, 0o644)
+	p := podman{h, env}
+	h.T.Log(p.do("--version"))
+	p.do("load", "--input", h.packResponder())
+	return p
+}
+
+func (p podman) do(words ...string) string {
+	p.Helper()
+	return strings.TrimSpace(p.Exec(append([]string{"podman", "--storage-driver", "vfs"}, words...), within(p.env)).OK().Stdout)
+}
+
+// run returns the container's ID, once its port 80 answers at the host port.
+func (p podman) run(name string, hostPort int, flags ...string) string {
+	p.Helper()
+	words := append([]string{"run", "--detach", "--pull", "never", "--publish", fmt.Sprintf("%d:80", hostPort)}, flags...)
+	id := p.do(append(append(words, responderImage), responderArgs(name)...)...)
+	p.awaitAnswer(testbed.TCP(hostPort), name+":80")
+	return id
+}
+
+func TestPodmanContainerHasItsPortsUntilItIsRemoved(t *testing.T) {
+	inBothModes(t, shim, func(h host) {
+		p := h.setUpPodman()
+		publishRange := fmt.Sprintf("--publish=%d-%d:80-%d/udp", udpRange, udpRange+servedPorts-1, 80+servedPorts-1)
+
+		web := p.run("web", 8080, publishRange)
+		h.Self.Expect(testbed.TCP(8080).At("127.0.0.1"), "web:80")
+		h.expectUDPRange("web")
+		h.Contains(h.Rules(h.Store), web)
+
+		p.do("rm", "--force", web)
+		h.Client.Expect(testbed.TCP(8080), testbed.Nobody)
+		h.expectNoPodLeft()
+
+		// The client's UDP flows are the same ones as before.
+		p.run("next", 8080, publishRange)
+		h.expectUDPRange("next")
+	})
+}
