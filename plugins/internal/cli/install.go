@@ -1,0 +1,146 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// installReport is the JSON of an install or an uninstall.
+type installReport struct {
+	DryRun  bool             `json:"dryRun"`
+	Actions []install.Action `json:"actions"`
+	// Failure is why the command stopped early.
+	Failure string `json:"error,omitempty"`
+}
+
+func (a *app) install() *cobra.Command {
+	var options install.Options
+	command := a.installer(&cobra.Command{
+		Use:   "install",
+		Short: "Put portmap-shim in stock portmap's place, or upgrade it",
+		Long: `Check that an ADD could succeed here, copy both binaries to the runtime's plugins,
+and change the type portmap to portmap-shim in each conflist. No other byte of a
+conflist changes, running pods keep their ports, and nothing needs a restart.
+
+It is safe to run again, and to interrupt.`,
+		Example: `  portmap-shim install --dry-run
+  portmap-shim install --wrap bridge,firewall
+
+  # Where flannel, Calico or k3s would write its conflist anew
+  portmap-shim install --as-portmap`,
+	}, func(ctx context.Context, target install.Target) error { return install.Install(ctx, target, options) })
+	flags := command.Flags()
+	flags.StringSliceVar(&options.Wrap, "wrap", nil, "wrap the plugins of these `types` in iptables-shim")
+	flags.BoolVar(&options.AsPortmap, "as-portmap", false, "take the name portmap, and keep the original aside, instead of changing the type")
+	flags.BoolVar(&options.BinariesOnly, "binaries-only", false, "change no conflist")
+	command.MarkFlagsMutuallyExclusive("wrap", "binaries-only")
+	// It fails only for a flag that does not exist.
+	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions([]string{"bridge", "firewall", "flannel", "ptp"}, cobra.ShellCompDirectiveNoFileComp))
+	command.PreRunE = func(*cobra.Command, []string) error {
+		for i, name := range options.Wrap {
+			if options.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", conflist.Shim, conflist.Wrapper}, options.Wrap[i]) {
+				return fmt.Errorf("--wrap takes the types of other plugins, such as bridge,firewall, and not %q", name)
+			}
+		}
+		return nil
+	}
+	return command
+}
+
+func (a *app) uninstall() *cobra.Command {
+	var options install.Rollback
+	command := a.installer(&cobra.Command{
+		Use:   "uninstall",
+		Short: "Go back to stock portmap",
+		Long: `Undo what install did, and keep any edits made since. Running pods keep their
+ports; a mapping that stock portmap could not remove is named.
+
+The binaries stay, because a runtime may call them for the DEL of an older pod,
+until --purge finds nothing that needs them.`,
+		Example: `  portmap-shim uninstall --dry-run
+  portmap-shim uninstall
+  portmap-shim uninstall --purge`,
+	}, func(ctx context.Context, target install.Target) error { return install.Uninstall(ctx, target, options) })
+	flags := command.Flags()
+	flags.BoolVar(&options.Purge, "purge", false, "remove the binaries too, if no pod or conflist needs them")
+	flags.BoolVar(&options.All, "all", false, "also take our plugins out where install did not put them")
+	flags.BoolVar(&options.Force, "force", false, "switch to stock portmap even if it is not in --bin-dir")
+	return command
+}
+
+// installer completes either command.
+func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
+	var target install.Target
+	a.asRoot(command, func(ctx context.Context) (err error) {
+		if target.BinDir, err = filepath.Abs(cmp.Or(target.BinDir, conflist.DefaultBinDir)); err != nil {
+			return err
+		}
+		target.Site = site.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		defer target.Site.Close()
+		report := installReport{DryRun: target.DryRun, Actions: []install.Action{}}
+		target.Report = func(action install.Action) {
+			if report.Actions = append(report.Actions, action); !a.json {
+				a.printInstallAction(action, target.DryRun)
+			}
+		}
+		switch err = work(ctx, target); {
+		case errors.Is(err, install.ErrIncomplete):
+			err = errReported
+		case err != nil:
+			report.Failure = logging.Message(err)
+		case len(report.Actions) == 0 && !a.json:
+			a.out.line("Nothing needs to change.")
+		}
+		if a.json {
+			return cmp.Or(printJSON(a.out, report), err)
+		}
+		return err
+	})
+	command.Flags().StringVar(&target.BinDir, "bin-dir", conflist.DefaultBinDir, "`folder` of the runtime's plugins")
+	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, with a diff, and change nothing")
+	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
+	return command
+}
+
+func (a *app) printInstallAction(action install.Action, dryRun bool) {
+	verb, tint, object, detail := "would "+string(action.Kind), plain, action.Path, action.Detail
+	switch {
+	case action.Failure != "":
+		verb, tint, detail = "could not "+string(action.Kind), red, action.Failure
+	case action.Kind == install.Keep:
+		verb, tint = "kept", yellow
+	case action.Kind == install.Note:
+		verb, tint = "note:", yellow
+	case action.Kind == install.Strand:
+		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.Owner.String()
+	case action.Kind == install.Copy && !dryRun:
+		verb, tint = "copied", green
+	case !dryRun:
+		verb, tint = strings.TrimSuffix(string(action.Kind), "e")+"ed", green
+	}
+	parts := slices.DeleteFunc([]string{object, detail}, func(part string) bool { return part == "" })
+	a.out.line(a.out.paint(tint, verb) + " " + printable(strings.Join(parts, ": ")))
+
+	switch {
+	case !dryRun || action.Diff == "":
+	case a.out.width == 0:
+		// Exact, so that patch can apply it.
+		fmt.Fprint(a.out, action.Diff)
+	default:
+		a.out.line(printableLines(action.Diff))
+	}
+}

@@ -1,0 +1,99 @@
+package install
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pmezard/go-difflib/difflib"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+)
+
+// confFile is a file from which a runtime takes plugins.
+type confFile struct {
+	path string
+	rewrite.Document
+	// err is why it cannot be edited. Of the Document there is then only the Text.
+	err error
+}
+
+// readConfFiles returns each file once, however many names it has.
+func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
+	add := func(path string) (subfolder string) {
+		if slices.ContainsFunc(files, func(seen confFile) bool { return isSameFile(seen.path, path) }) {
+			return ""
+		}
+		if !r.DryRun {
+			tidyUp(path)
+		}
+		file := readConfFile(path)
+		if files = append(files, file); file.err != nil || !file.HasSubfolder() {
+			return ""
+		}
+		return filepath.Join(filepath.Dir(path), file.Network())
+	}
+	for _, dir := range dirs {
+		paths, err := conflist.Files(dir)
+		if err != nil {
+			return nil, err
+		}
+		for _, path := range paths {
+			// A runtime passes over a subfolder that it cannot read, too.
+			more, _ := conflist.Files(add(path))
+			for _, path := range more {
+				if filepath.Ext(path) == ".conf" {
+					add(path)
+				}
+			}
+		}
+	}
+	return files, nil
+}
+
+func readConfFile(path string) confFile {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return confFile{path: path, err: errors.New("it is not a regular file")}
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return confFile{path: path, err: err}
+	}
+	document, err := rewrite.Parse(text, filepath.Ext(path) == ".conflist")
+	document.Text = text
+	return confFile{path, document, err}
+}
+
+// names reports whether the file has a plugin of the type, or may have once it is mended.
+func (f confFile) names(pluginType string) bool {
+	if f.err != nil {
+		return strings.Contains(string(f.Text), `"`+pluginType+`"`)
+	}
+	return slices.Contains(f.Types(), pluginType)
+}
+
+// edit gives the file a new text.
+func (r *run) edit(file *confFile, next rewrite.Document, details []string) bool {
+	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}
+	done := r.do(action, func() error { return rewriteFile(file.path, file.Text, next.Text) })
+	if done {
+		file.Document = next
+	}
+	return done
+}
+
+func diff(path string, before, after []byte) string {
+	lines := func(text []byte) []string {
+		all := slices.Collect(strings.Lines(string(text)))
+		if last := &all[len(all)-1]; !strings.HasSuffix(*last, "\n") {
+			*last += "\n\\ No newline at end of file\n"
+		}
+		return all
+	}
+	// Writing to memory cannot fail.
+	text, _ := difflib.GetUnifiedDiffString(difflib.UnifiedDiff{A: lines(before), B: lines(after), FromFile: path, ToFile: path, Context: 3})
+	return text
+}

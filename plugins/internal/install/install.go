@@ -1,0 +1,99 @@
+package install
+
+import (
+	"context"
+	"os"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+)
+
+// Options say how the plugins are put in the runtime's way.
+type Options struct {
+	// Wrap has the types of the plugins to wrap in iptables-shim.
+	Wrap []string
+	// AsPortmap takes stock's name, and leaves the type in the conflists alone.
+	AsPortmap bool
+	// BinariesOnly changes no conflist.
+	BinariesOnly bool
+}
+
+// Install installs or upgrades. It changes nothing unless an ADD could succeed.
+func Install(ctx context.Context, target Target, options Options) error {
+	r := &run{Target: target}
+	defer r.end()
+	own, err := readBinaries()
+	if err != nil {
+		return err
+	}
+	if err := checkAdd(ctx, r.Site); err != nil {
+		return err
+	}
+	return r.outcome(r.Site.Files().Do(func() error {
+		if err := r.checkWrap(options.Wrap); err != nil {
+			return err
+		}
+		if !r.DryRun {
+			if err := os.MkdirAll(r.BinDir, 0o755); err != nil {
+				return err
+			}
+		}
+		if err := r.begin(ctx); err != nil {
+			return err
+		}
+		return r.install(ctx, own, options)
+	}))
+}
+
+func (r *run) install(ctx context.Context, own binaries, options Options) (err error) {
+	var files []confFile
+	if !options.BinariesOnly {
+		if files, err = r.readConfFiles(r.Site.ConfDir); err != nil {
+			return err
+		}
+	}
+	wanted := make([][]rewrite.Change, len(files))
+	for i, file := range files {
+		if file.err == nil {
+			wanted[i] = file.Wanted(!options.AsPortmap, options.Wrap)
+			r.journal.add(file, wanted[i])
+		}
+	}
+	if err := r.writeJournal(); err != nil {
+		return err
+	}
+
+	if !r.place(ctx, conflist.Wrapper, own.wrapper) || !r.place(ctx, conflist.Shim, own.shim) {
+		return nil
+	}
+	// A name that was taken earlier gets the upgrade too.
+	if options.AsPortmap || isOurs(r.bin(conflist.Stock)) {
+		r.takeStockName(ctx, own.shim)
+	}
+
+	for i, file := range files {
+		if file.err != nil {
+			r.fail(Action{Kind: Edit, Path: file.path}, file.err)
+		} else if len(wanted[i]) > 0 {
+			r.edit(&file, file.Apply(wanted[i]), describe(wanted[i], "portmap becomes portmap-shim", " is wrapped"))
+		}
+	}
+	mapsPorts := func(file confFile) bool { return file.names(conflist.Stock) || file.names(conflist.Shim) }
+	if !options.BinariesOnly && !slices.ContainsFunc(files, mapsPorts) {
+		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: "no network there has portmap or portmap-shim; is it the runtime's --conf-dir?"})
+	}
+	return nil
+}
+
+// describe puts changes into words: one phrase for a retyping, and one that follows a wrapped plugin's type.
+func describe(changes []rewrite.Change, retyped, wrapped string) (details []string) {
+	for _, change := range changes {
+		if change.Kind == rewrite.Retype {
+			details = append(details, retyped)
+		} else {
+			details = append(details, change.Type+wrapped)
+		}
+	}
+	return details
+}

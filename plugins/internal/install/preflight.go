@@ -1,0 +1,90 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// checkAdd asks whether an ADD could succeed in each network that maps ports; if
+// there is none, in one that has no keys.
+func checkAdd(ctx context.Context, s *site.Site) error {
+	if s.ListsErr != nil {
+		return s.ListsErr
+	}
+	check := func(where string, request *config.Request) error {
+		if err := ready(ctx, s, request); err != nil {
+			return fmt.Errorf("nothing was changed, because an ADD would fail %s: %s", where, logging.Message(err))
+		}
+		return nil
+	}
+	checked := false
+	for _, list := range s.Lists {
+		for _, plugin := range unwrapped(list) {
+			if plugin.MapsPorts() {
+				if err := check("with "+list.Path, plugin.Request); err != nil {
+					return err
+				}
+				checked = true
+			}
+		}
+	}
+	if checked {
+		return nil
+	}
+	return check("on this node", &config.Request{})
+}
+
+func ready(ctx context.Context, s *site.Site, request *config.Request) error {
+	settings, badSettings := s.SettingsOf(request)
+	options, badOptions := request.Options()
+	if err := errors.Join(badSettings, badOptions); err != nil {
+		return err
+	}
+	n := node.Open(settings, state.ReadOnly, s.Nodes[0].Log)
+	defer n.Close()
+	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
+	defer cancel()
+	_, err := n.Ready(ctx, options)
+	return err
+}
+
+// unwrapped returns a list's plugins, with each delegate in its wrapper's place.
+func unwrapped(list conflist.List) []conflist.Plugin {
+	plugins := slices.Clone(list.Plugins)
+	for i, plugin := range plugins {
+		if plugin.Wrapped != nil {
+			plugins[i] = *plugin.Wrapped
+		}
+	}
+	return plugins
+}
+
+// checkWrap refuses a type that looks mistyped. One that is installed and unused
+// passes, so that one command can serve nodes whose conflists differ.
+func (r *run) checkWrap(types []string) error {
+	var used []string
+	for _, list := range r.Site.Lists {
+		for _, plugin := range unwrapped(list) {
+			used = including(used, plugin.Type)
+		}
+	}
+	for _, name := range types {
+		if slices.Contains(used, name) {
+			continue
+		}
+		if _, installed := conflist.Find(name, []string{r.BinDir}); !installed {
+			return fmt.Errorf("nothing was changed, because --wrap %q is no plugin in %s or in the networks of %s, which have %q", name, r.BinDir, r.Site.ConfDir, used)
+		}
+		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: fmt.Sprintf("no network there has a plugin %q to wrap", name)})
+	}
+	return nil
+}

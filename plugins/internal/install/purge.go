@@ -1,0 +1,109 @@
+package install
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// namedNeeds is how many of the reasons to keep the binaries are spelled out.
+const namedNeeds = 5
+
+// settleBinaries removes the binaries, or says why they stay.
+func (r *run) settleBinaries(survey *hostport.Survey, files []confFile, purge bool) error {
+	var needs []string
+	if purge {
+		needs = slices.Concat(r.podsWithRecords(survey), r.wrappedPods(), r.cachedPods())
+	}
+	return r.Site.Files().Do(func() error {
+		for _, file := range files {
+			if file.namesOurs() {
+				needs = append(needs, file.path+" names one of them")
+			}
+		}
+		binaries := slices.DeleteFunc([]string{r.bin(conflist.Wrapper), r.bin(conflist.Shim)}, isAbsent)
+		switch {
+		case purge && len(needs) == 0 && !r.failed:
+			r.purge(binaries)
+		case len(binaries) == 0:
+		case !purge:
+			r.Report(Action{Kind: Keep, Path: r.BinDir, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
+		case len(needs) > 0:
+			if more := len(needs) - namedNeeds; more > 0 {
+				needs = append(needs[:namedNeeds], fmt.Sprintf("and %d more", more))
+			}
+			r.fail(Action{Kind: Remove, Path: r.bin(conflist.Shim)}, errors.New("the binaries are still needed: "+strings.Join(needs, "; ")))
+		}
+		return nil
+	})
+}
+
+// purge removes portmap-shim last of the binaries, so that it is there to finish a killed run.
+func (r *run) purge(binaries []string) {
+	for _, path := range binaries {
+		if !r.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
+			return
+		}
+	}
+	if folder := r.own(""); !isAbsent(folder) {
+		r.do(Action{Kind: Remove, Path: folder}, func() error { return os.RemoveAll(folder) })
+	}
+}
+
+func (r *run) podsWithRecords(survey *hostport.Survey) (needs []string) {
+	if survey.Err != nil {
+		needs = append(needs, "the rules cannot be read: "+logging.Message(survey.Err))
+	}
+	for _, file := range survey.Unreadable {
+		needs = append(needs, file.Path+" cannot be read (see `portmap-shim doctor`)")
+	}
+	for _, h := range survey.Holdings {
+		owner := r.Site.OwnerOf(h).String()
+		hasOurRules := slices.ContainsFunc(h.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
+		switch dead := h.Verdict.Life == sandbox.Dead; {
+		case h.Pending != nil, dead && hasOurRules:
+			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
+		case hasOurRules, h.Record != nil && !dead:
+			needs = append(needs, owner+" was added by portmap-shim")
+		}
+	}
+	return needs
+}
+
+func (r *run) wrappedPods() (needs []string) {
+	for _, wrapper := range r.Site.Wrappers() {
+		for _, mark := range wrapper.Pending() {
+			needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", site.OwnerOfMark(mark), mark.Delegate))
+		}
+		for _, file := range state.In[delegate.Record](wrapper.Node.State, "wrapped").List(nil) {
+			if file.Err != nil || file.Value.Sandbox.Judge(wrapper.Node.Host).Life != sandbox.Dead {
+				needs = including(needs, site.Owner{Container: file.Container}.String()+" was added by iptables-shim")
+			}
+		}
+	}
+	return needs
+}
+
+// cachedPods finds pods without host ports too, of which we have no record.
+func (r *run) cachedPods() (needs []string) {
+	for _, cached := range runtimecache.Read(r.Site.Nodes[0].Host) {
+		document, err := rewrite.Parse(cached.Config, true)
+		if err == nil && (confFile{Document: document}).namesOurs() {
+			owner := site.Owner{Container: cached.Container, Pod: cached.Pod}
+			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, runtimecache.Dir))
+		}
+	}
+	return needs
+}

@@ -1,0 +1,107 @@
+package install
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+// namedRuns is how many runs of a pod's ports are spelled out.
+const namedRuns = 8
+
+// nameStranded reports the mappings of ours that stock's DEL would leave behind.
+func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
+	if survey.Err != nil {
+		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(survey.Err)})
+	}
+	plain := sync.OnceValue(func() hostport.Store { return r.storeOfPlainIptables(ctx) })
+	for _, h := range survey.Holdings {
+		for _, entry := range h.Entries {
+			if entry.IsStock() {
+				continue
+			}
+			if why := r.whyStranded(ctx, h, entry, plain()); why != "" {
+				owner := r.Site.OwnerOf(h)
+				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", portsIn(entry), entry.Family, why)})
+			}
+		}
+	}
+}
+
+// storeOfPlainIptables is that of the one iptables that stock runs; empty if it does not work.
+func (r *run) storeOfPlainIptables(ctx context.Context) hostport.Store {
+	for _, v := range r.Site.Nodes[0].Finder.Survey(ctx, xtables.IPv4) {
+		if v.Namespace == r.Site.Files() && filepath.Base(v.Path) == "iptables" {
+			if v.Rejection != nil {
+				break
+			}
+			return iptables.StoreOf(v.Mode)
+		}
+	}
+	return ""
+}
+
+// whyStranded is empty for rules that stock would remove.
+func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostport.Entry, plain hostport.Store) string {
+	stocks := plain
+	if engine := r.engineOf(h, entry); engine == hostport.EngineNftables || engine == "" && plain == "" {
+		stocks = hostport.Nftables
+	}
+	switch {
+	case stocks == "":
+		return "it has no iptables that works"
+	case stocks != entry.Store:
+		return fmt.Sprintf("the rules are in %s, and it would look in %s", entry.Store, stocks)
+	case stocks == hostport.Nftables && entry.Owner.Container.IsDigest():
+		return "the rules have only a hash of the container's long ID"
+	case stocks == hostport.Nftables:
+		return ""
+	}
+	mode := map[hostport.Store]xtables.Mode{hostport.Legacy: xtables.Legacy, hostport.IptablesNFT: xtables.NFT}[stocks]
+	if table, err := r.Site.Nodes[0].Iptables(mode).Table(ctx, entry.Family, "nat"); err == nil {
+		second := iptables.ChainName("CNI-DN-", hostport.ID{Network: h.ID.Network, Container: h.ID.Container + "/" + h.ID.Interface})
+		if found, _ := table.Has(second); found {
+			return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", h.ID.Interface)
+		}
+	}
+	return ""
+}
+
+// engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
+func (r *run) engineOf(h *hostport.Holding, entry hostport.Entry) hostport.Engine {
+	for _, list := range r.Site.Lists {
+		for _, plugin := range unwrapped(list) {
+			if plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
+				options, _ := plugin.Request.Options() // bad keys demand nothing
+				return options.Engine
+			}
+		}
+	}
+	if h.Record != nil {
+		return h.Record.Request.Options.Engine
+	}
+	return ""
+}
+
+func portsIn(entry hostport.Entry) string {
+	var words []string
+	for i, run := range hostport.Runs(entry.Forwards) {
+		if i == namedRuns {
+			words = append(words, "...")
+			break
+		}
+		ports := fmt.Sprint(run.Number)
+		if run.Count > 1 {
+			ports += fmt.Sprint("-", int(run.Number)+run.Count-1)
+		}
+		words = append(words, fmt.Sprintf("%s/%s", ports, run.Protocol))
+	}
+	return strings.Join(words, ", ")
+}

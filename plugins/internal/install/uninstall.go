@@ -1,0 +1,128 @@
+package install
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Rollback says how far an uninstall goes.
+type Rollback struct {
+	// All takes our plugins out of every conflist, whoever put them there.
+	All bool
+	// Force switches to stock portmap even if it is not in the folder of plugins.
+	Force bool
+	// Purge removes the binaries, if nothing needs them.
+	Purge bool
+}
+
+// Uninstall undoes what Install did with the target's folder of plugins.
+func Uninstall(ctx context.Context, target Target, options Rollback) error {
+	r := &run{Target: target}
+	defer r.end()
+	var files []confFile
+	err := r.Site.Files().Do(func() (err error) {
+		if err := r.begin(ctx); err != nil {
+			return err
+		}
+		if files, err = r.readConfFiles(r.journal.ConfDirs...); err != nil {
+			return err
+		}
+		return r.rollBack(files, options)
+	})
+	if err != nil {
+		return err
+	}
+
+	r.openEarlierDataDirs()
+	ctx, cancel := context.WithTimeout(ctx, r.Site.Nodes[0].Settings.Timeout)
+	defer cancel()
+	survey := r.Site.Survey(ctx)
+	r.nameStranded(ctx, survey)
+	return r.outcome(r.settleBinaries(survey, files, options.Purge))
+}
+
+func (r *run) rollBack(files []confFile, options Rollback) error {
+	hasJournal := r.journal.Format != 0
+	if !hasJournal && !options.All && slices.ContainsFunc(files, confFile.namesOurs) {
+		options.All = true
+		r.Report(Action{Kind: Note, Path: r.own(journalName), Detail: "there is no journal of install's changes, so every network goes back"})
+	}
+	if !r.DryRun {
+		for _, path := range []string{r.bin(conflist.Shim), r.bin(conflist.Wrapper), r.bin(conflist.Stock), r.own(conflist.Stock), r.own(journalName)} {
+			discardDraft(path)
+		}
+	}
+	hasStock := r.restoreStock()
+
+	// A file that is deleted, or that its owner has rewritten, drops out of the journal.
+	var unfinished []editedFile
+	for i := range files {
+		entry := r.journal.entryOf(files[i])
+		if !r.revert(&files[i], options, hasStock) && entry != nil {
+			unfinished = append(unfinished, *entry)
+		}
+	}
+	if !hasJournal {
+		return nil
+	}
+	// It stays even when it is empty, or the next run would take it for lost.
+	r.journal.Files = unfinished
+	return r.writeJournal()
+}
+
+func (f confFile) namesOurs() bool { return f.names(conflist.Shim) || f.names(conflist.Wrapper) }
+
+// revert reports whether nothing is left to do in the file.
+func (r *run) revert(file *confFile, options Rollback, hasStock bool) bool {
+	if file.err != nil {
+		if file.namesOurs() || r.journal.entryOf(*file) != nil {
+			r.fail(Action{Kind: Edit, Path: file.path}, file.err)
+		}
+		return false
+	}
+	var undo, foreign []rewrite.Change
+	for _, change := range file.Present() {
+		if change, known := r.journal.find(*file, change); known || options.All {
+			undo = append(undo, change)
+		} else {
+			foreign = append(foreign, change)
+		}
+	}
+	if len(foreign) > 0 {
+		r.Report(Action{Kind: Keep, Path: file.path, Detail: strings.Join(describe(foreign, "it names portmap-shim", " is wrapped"), ", ") +
+			", which install did not do; --all undoes that too"})
+	}
+
+	done, retypes := true, func(change rewrite.Change) bool { return change.Kind == rewrite.Retype }
+	if absent := "there is no stock portmap in " + r.BinDir; !hasStock && slices.ContainsFunc(undo, retypes) {
+		if options.Force {
+			r.Report(Action{Kind: Note, Path: file.path, Detail: absent + ", so pods start only if the runtime finds it elsewhere"})
+		} else {
+			r.fail(Action{Kind: Edit, Path: file.path}, fmt.Errorf("%s; put it there, or give --force if the runtime finds it elsewhere", absent))
+			done, undo = false, slices.DeleteFunc(undo, retypes)
+		}
+	}
+	if len(undo) == 0 {
+		return done
+	}
+	return r.edit(file, file.Undo(undo), describe(undo, "portmap-shim becomes portmap", " is unwrapped")) && done
+}
+
+// openEarlierDataDirs adds those that no conflist names any longer. Pods may still have records there.
+func (r *run) openEarlierDataDirs() {
+	s := r.Site
+	for _, dir := range r.journal.DataDirs {
+		if s.DataDir == "" && !slices.ContainsFunc(s.Nodes, func(n *node.Node) bool { return n.Settings.DataDir == dir }) {
+			settings := s.Nodes[0].Settings
+			settings.DataDir = dir
+			s.Nodes = append(s.Nodes, node.Open(settings, state.ReadOnly, s.Nodes[0].Log))
+		}
+	}
+}
