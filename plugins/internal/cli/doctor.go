@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -77,11 +79,26 @@ func (a *app) printReport(report doctor.Report) {
 		out.table(rows)
 	}
 
-	for _, finding := range report.Findings {
-		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
-		out.line("\n" + out.paint(tint, string(finding.Severity)) + " " + out.paint(bold, string(finding.Code)))
-		out.paragraph("  ", finding.Evidence)
-		out.paragraph("  Remedy: ", finding.Remedy)
-	}
+	a.printFindings(report.Findings)
 	out.line("\n" + count(report.Count(doctor.Error), "error") + ", " + count(report.Count(doctor.Warning), "warning"))
+}
+
+// printFindings keeps to one screen when a hundred pods have the same trouble.
+func (a *app) printFindings(findings []doctor.Finding) {
+	const mostAlike = 3
+	alike := map[doctor.Code]int{}
+	for _, finding := range findings {
+		if alike[finding.Code]++; alike[finding.Code] > mostAlike {
+			continue
+		}
+		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
+		a.out.line("\n" + a.out.paint(tint, string(finding.Severity)) + " " + a.out.paint(bold, string(finding.Code)))
+		a.out.paragraph("  ", finding.Evidence)
+		a.out.paragraph("  Remedy: ", finding.Remedy)
+	}
+	for _, code := range slices.Sorted(maps.Keys(alike)) {
+		if alike[code] > mostAlike {
+			a.out.line(fmt.Sprintf("\nand %d more of %s, which --json lists", alike[code]-mostAlike, code))
+		}
+	}
 }
