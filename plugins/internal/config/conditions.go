@@ -55,10 +55,11 @@ func notAMatch(word string) string {
 	return fmt.Sprintf("conditions may only match, and %.40q does something else", word)
 }
 
-// iptablesActions are iptables' own long options, but for those that match.
+// iptablesActions are iptables' own long options, but for those that match. With
+// "ipv4" or "ipv6", iptables-restore drops a rule of the other family in silence.
 var iptablesActions = []string{
-	"append", "check", "compat", "delete", "delete-chain", "exact", "flush", "goto", "help", "insert", "jump",
-	"line-numbers", "list", "list-rules", "modprobe", "new-chain", "numeric", "policy", "rename-chain", "replace",
+	"append", "check", "compat", "delete", "delete-chain", "exact", "flush", "goto", "help", "insert", "ipv4", "ipv6",
+	"jump", "line-numbers", "list", "list-rules", "modprobe", "new-chain", "numeric", "policy", "rename-chain", "replace",
 	"set-counters", "table", "verbose", "version", "wait", "wait-interval", "zero",
 }
 
@@ -72,7 +73,7 @@ func objectToIptables(words []string) string {
 			if slices.ContainsFunc(iptablesActions, func(action string) bool { return strings.HasPrefix(action, name) }) {
 				return notAMatch(word)
 			}
-		case len(word) < 2 || word[0] != '-' || slices.Contains([]string{"-f", "-4", "-6"}, word):
+		case len(word) < 2 || word[0] != '-' || word == "-f":
 		case !strings.Contains("sdiopm", word[1:2]):
 			return notAMatch(word)
 		}
@@ -131,8 +132,8 @@ func isNftAction(token string) bool {
 	if _, err := netip.ParseAddr(address); err == nil && !strings.Contains(address, "%") {
 		token = token[len(address):]
 	}
-	if name, isSet := strings.CutPrefix(token, "@"); isSet && name != "" && unicode.IsLetter(rune(name[0])) && !hostport.LabelOf(name, len(name)).IsDigest() {
-		return false
+	if isNftName(strings.TrimPrefix(token, "@")) {
+		return slices.Contains(nftActions, token)
 	}
 	afterNumber := strings.ContainsAny(token, "0123456789:")
 	for _, word := range strings.FieldsFunc(token, func(r rune) bool { return !unicode.IsLetter(r) && r != '_' }) {
@@ -141,4 +142,10 @@ func isNftAction(token string) bool {
 		}
 	}
 	return false
+}
+
+// isNftName reports whether nft reads the whole token as one word.
+func isNftName(token string) bool {
+	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	return strings.IndexAny(token, letters) == 0 && strings.Trim(token, letters+"0123456789_.-") == ""
 }

@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -76,6 +77,10 @@ func (r *Request) markChain() (string, error) {
 	}
 	if chain == "" || chain[0] == '-' || string(hostport.LabelOf(chain, longestChain)) != chain || strings.HasPrefix(chain, "#") {
 		return "", r.MarkChain.refuse(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", longestChain))
+	}
+	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.
+	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {
+		return "", r.MarkChain.refuse(key, "must be a chain that only sets a mark, such as KUBE-MARK-MASQ")
 	}
 	return chain, nil
 }

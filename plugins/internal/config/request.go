@@ -105,8 +105,13 @@ func salvage(text []byte) *Request {
 			members[key] = member
 		}
 	}
-	whole, _ := json.Marshal(members) // each member was decoded
-	r, _ := Parse(whole)
+	// One at a time, since a member may be nested too deeply to go in an object.
+	r := &Request{}
+	for key, member := range members {
+		object, _ := json.Marshal(map[string]json.RawMessage{key: member})
+		_ = json.Unmarshal(object, &r.document)
+	}
+	r.Text, _ = json.Marshal(members)
 	return r
 }
 

@@ -55,7 +55,7 @@ func ownerOf(id hostport.ID) hostport.Owner {
 
 func jumpComment(id hostport.ID) string {
 	comment := fmt.Sprintf(jumpFormat, id.Network, id.Container)
-	if len(comment) >= longestComment {
+	if len(comment) > longestComment {
 		return comment[:longestComment-2] + ".."
 	}
 	return comment

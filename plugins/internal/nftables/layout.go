@@ -105,6 +105,9 @@ func isContiguous(ports []ruledump.PortPair) bool {
 
 // podRules returns the attachment's rules for hostports, and for masquerading.
 func podRules(plan hostport.Plan) (ports, masquerading []rule) {
+	if len(plan.Forwards) == 0 {
+		return nil, nil
+	}
 	comment := string(hostport.LabelOf(plan.ID.Container, longestComment))
 	tags := []term{tagged(tag(plan.ID.Network)), tagged(tag(plan.ID.Interface))}
 	conditions, _ := plan.Conditions()
@@ -138,9 +141,10 @@ func podRules(plan hostport.Plan) (ports, masquerading []rule) {
 		ports = append(ports, match(g, g.ports, dnat(g.protocol, plan.Address.Addr(), g.ports)))
 	}
 	// By the mark, and not by "ct status dnat", which is true of traffic to Services too.
-	if plan.Options.SNAT && ports != nil {
-		terms := slices.Concat(tags, []term{destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
-		masquerading = []rule{{terms, comment}}
+	// Stock's CHECK counts one rule for each source.
+	for _, source := range plan.MasqueradedSources() {
+		terms := slices.Concat(tags, []term{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
+		masquerading = append(masquerading, rule{terms, comment})
 	}
 	return ports, masquerading
 }

@@ -81,20 +81,17 @@ func (r *ruleset) byOwner() (groups [][]placedRule) {
 }
 
 func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry hostport.Entry, err error) {
-	// Stock masquerades by source, for all of a pod's ports. Ours goes by a mark.
-	var bySource hostport.Sources
-	var byMark uint32
+	// The sources that are masqueraded, by the mark that they need. Stock's rules need none.
+	masqueraded := map[uint32]hostport.Sources{}
 	for _, rule := range rules {
-		if rule.Target == ruledump.Masquerade && rule.MarkBits == 0 {
-			bySource |= hostport.SourcesIn(rule.Source)
-		} else if rule.Target == ruledump.Masquerade {
-			byMark |= rule.MarkBits
+		if rule.Target == ruledump.Masquerade {
+			masqueraded[rule.MarkBits] |= hostport.SourcesIn(rule.Source)
 		}
 	}
 	var marks []placedRule
 	for _, rule := range rules {
 		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
-		if rule.Target == ruledump.Mark && rule.SetBits&byMark != 0 {
+		if rule.Target == ruledump.Mark {
 			marks = append(marks, rule)
 		}
 		if rule.Target != ruledump.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
@@ -110,7 +107,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry host
 			entry.Forwards = append(entry.Forwards, hostport.Forward{
 				Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: pair.Key},
 				HostIP: rule.Dest.Addr(), Target: netip.AddrPortFrom(rule.To.Addr(), pair.Value),
-				Masquerades: bySource | markedSources(marks, pair.Key),
+				Masquerades: masqueraded[0] | markedSources(marks, masqueraded, pair.Key),
 			})
 		}
 		marks = nil // they stand right before the DNAT that they are for
@@ -120,10 +117,10 @@ func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry host
 
 // markedSources goes by the marks' ranges. Their sets are constant, and were
 // written with the map.
-func markedSources(marks []placedRule, port uint16) (sources hostport.Sources) {
+func markedSources(marks []placedRule, masqueraded map[uint32]hostport.Sources, port uint16) (sources hostport.Sources) {
 	for _, mark := range marks {
 		if mark.FirstPort <= port && port <= mark.LastPort {
-			sources |= hostport.SourcesIn(mark.Source)
+			sources |= hostport.SourcesIn(mark.Source) & masqueraded[mark.SetBits]
 		}
 	}
 	return sources
