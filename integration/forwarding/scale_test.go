@@ -1,0 +1,98 @@
+package forwarding
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+)
+
+const mebibyte = 1 << 20
+
+// inUserNamespace is true for an ordinary user, whose netlink messages are
+// bounded by net.core.wmem_max.
+func inUserNamespace() bool {
+	uids, _ := os.ReadFile("/proc/self/uid_map")
+	return !strings.Contains(string(uids), "4294967295")
+}
+
+// addLarge reports whether the ADD went through. Only the limit of a user
+// namespace may stop it, and then it must say so and leave nothing.
+func addLarge(n *Node, pod *Pod, request ...Option) (reply Reply, added bool) {
+	n.Helper()
+	if reply = n.Call(Add, pod, request...); reply.Exit != 0 && n.Store == Nftables && inUserNamespace() {
+		reply.Refused(999, "permission-denied", "wmem_max")
+		expectGone(n, pod)
+		return reply, false
+	}
+	return reply.OK(), true
+}
+
+func expectPeakUnder(n *Node, limit int64, replies ...Reply) {
+	n.Helper()
+	for _, reply := range replies {
+		if reply.PeakBytes >= limit {
+			n.Errorf("%d MiB at the peak, want under %d: %s", reply.PeakBytes/mebibyte, limit/mebibyte, reply)
+		}
+	}
+}
+
+func TestOnePortTakesUnder20MiB(t *testing.T) {
+	Each(t, func(n *Node) {
+		web, port := n.Pod("web"), Map(8080, 80)
+		expectPeakUnder(n, 20*mebibyte, n.Add(web, port), n.Call(Check, web, port).OK(), n.Del(web, port))
+	})
+}
+
+func TestTenThousandPortsWorkInUnder100MiB(t *testing.T) {
+	Each(t, func(n *Node) {
+		web, ports := n.Pod("web", 20000, 29999), Map(10000, 20000).UDP().Run(10000)
+		add, added := addLarge(n, web, ports)
+		if !added {
+			return
+		}
+		n.Client.Expect(UDP(10000), "web:20000")
+		web.Expect(UDP(19999), "web:29999")
+		n.Client.Expect(UDP(20000), Nobody)
+
+		expectPeakUnder(n, 100*mebibyte, add, n.Call(Check, web, ports).OK(), n.Del(web, ports))
+		expectGone(n, web)
+	})
+}
+
+func TestEveryPortThereIsCanBeMapped(t *testing.T) {
+	Each(t, func(n *Node) {
+		// The limits are lifted because this is no test of speed.
+		web, request := n.Pod("web", 1, 32768, 65535), with(Map(1, 1).Run(65535), Config(`"timeout": "4m", "teardownTimeout": "4m"`))
+		if _, added := addLarge(n, web, request...); !added {
+			return
+		}
+		n.Client.Expect(TCP(1), "web:1")
+		n.Client.Expect(TCP(32768), "web:32768")
+		n.Self.Expect(TCP(65535).At(localhost), "web:65535")
+		n.Call(Check, web, request...).OK()
+
+		n.Del(web, request...)
+		expectGone(n, web)
+	})
+}
+
+// Scattered ports fill several sets, and with conditions several of nft's arguments.
+func TestThousandsOfScatteredPortsWork(t *testing.T) {
+	On(t, Nftables, func(n *Node) {
+		web := n.Pod("web")
+		for _, request := range [][]Option{scattered(10000, 5000), and(scattered(10000, 5000), conditions("conditionsV4", "ip daddr "+NodeV4))} {
+			if _, added := addLarge(n, web, request...); !added {
+				continue
+			}
+			for _, port := range []int{10000, 11022, 11024, 19998} {
+				Equal(n, "hairpin", web.SeenAs(TCP(port)), GatewayV4)
+				n.Client.Expect(TCP(port+1), Nobody)
+			}
+			n.Call(Check, web, request...).OK()
+			n.Del(web)
+			expectGone(n, web)
+		}
+	})
+}
