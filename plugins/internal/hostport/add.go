@@ -1,6 +1,7 @@
 package hostport
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -23,6 +24,8 @@ type written struct {
 	replaced, rivals []Entry
 	// changed is true once a transaction was committed.
 	changed bool
+	// stranded is why the rules of a failed write could not be taken back.
+	stranded error
 }
 
 // Add makes the kernel forward the attachment's ports, in place of any that it
@@ -75,10 +78,15 @@ func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod
 	}
 
 	// The record comes first, so that a killed ADD's rules have an owner to judge.
-	earlier, record := m.record(a.ID), Record{Request: a, Sandbox: pod, Time: time.Now().UTC(), Outcome: Adding}
+	earlier, record := m.record(a.ID), Record{Request: a, Sandbox: pod, Time: time.Now().UTC(), Uptime: uptime(), Outcome: Adding}
 	m.records().Put(a.ID, record)
 	w, err := m.writeSomewhere(ctx, store, a, plans)
 	if err != nil {
+		// Only now: the teardown would also take the rules that another store accepted.
+		if w.stranded != nil {
+			m.teardowns().Mark(a.ID, Teardown{Request: a})
+			logging.Failure(m.Log, w.stranded).Warn("the rules of a failed ADD could not be removed; a later call will")
+		}
 		if earlier != nil && !w.changed {
 			m.records().Put(a.ID, *earlier)
 		} else {
@@ -103,7 +111,7 @@ func (m *Manager) writeSomewhere(ctx context.Context, store Store, a Attachment,
 		return w, err
 	}
 	second, err := m.writeWhole(ctx, m.backend(store), a, plans)
-	second.changed = second.changed || w.changed
+	second.changed, second.stranded = second.changed || w.changed, cmp.Or(w.stranded, second.stranded)
 	return second, err
 }
 
@@ -123,7 +131,7 @@ func (m *Manager) writeWhole(ctx context.Context, backend Backend, a Attachment,
 	}
 	// A command that was killed at the deadline may have committed all the same.
 	if err != nil && (w.changed || len(w.replaced) == 0) {
-		m.undo(ctx, backend, a)
+		w.stranded = m.undo(ctx, backend, a)
 	}
 	return w, err
 }
@@ -159,13 +167,11 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 	return err
 }
 
-func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment) {
+func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 	defer cancel()
-	if _, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, func(e Entry) bool { return e.belongsTo(a) }); err != nil {
-		m.teardowns().Mark(a.ID, Teardown{Request: a})
-		logging.Failure(m.Log, err).Warn("the rules of a failed ADD could not be removed; a later call will")
-	}
+	_, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, func(e Entry) bool { return e.belongsTo(a) })
+	return err
 }
 
 // lookElsewhere goes through the stores and families that were not written to.

@@ -54,6 +54,18 @@ func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plan Plan)
 	return nil
 }
 
+// guardFault is empty if the plan needs no guard, or has one.
+func guardFault(ctx context.Context, backend Backend, plan Plan) (string, error) {
+	link := localhostLink(plan)
+	if link == "" {
+		return "", nil
+	}
+	if guards, err := backend.Guards(ctx); err != nil || guards.Has(link) {
+		return "", err
+	}
+	return "no loopback guard on " + link, nil
+}
+
 func (m *Manager) guard(ctx context.Context, backend Backend, link string) error {
 	if guards, err := backend.Guards(ctx); err != nil || guards.Has(link) {
 		return err

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
 	"github.com/portmap-shim/portmap-shim/internal/retry"
@@ -50,8 +51,16 @@ type Record struct {
 	Request Attachment       `json:"request"`
 	Sandbox sandbox.Sighting `json:"sandbox"`
 	Time    time.Time        `json:"time"`
-	Outcome Outcome          `json:"outcome"`
-	Store   Store            `json:"store,omitempty"`
+	// Uptime puts the ADDs of one boot in order, which a clock that is set cannot.
+	Uptime  time.Duration `json:"uptime"`
+	Outcome Outcome       `json:"outcome"`
+	Store   Store         `json:"store,omitempty"`
+}
+
+func uptime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel that Go runs on has this clock
+	return time.Duration(now.Nano())
 }
 
 func (m *Manager) records() state.Folder[Record] { return state.In[Record](m.State, "records") }

@@ -48,71 +48,47 @@ func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Da
 		if err != nil {
 			return Damage{}, err
 		}
-		rules, err := m.backend(h.Record.Store).Read(ctx, plan.Family, Query{ID: h.ID, Ports: plan.Mappings.ports()})
+		rules, err := m.backend(h.Record.Store).Read(ctx, plan.Family, Query{All: true})
 		if err != nil {
 			return Damage{}, err
 		}
-		older, outranked := s.olderRivals(h, plan, rules.Entries())
-		// Rules that were gone go back behind everything, where they can take no
-		// port from a newer pod, even one that is being added right now.
-		plan.Last = !older
-		if fault != "" || outranked {
+		if fault != "" {
+			// Rules that were gone go back behind everything, where they can take no
+			// port from a newer pod, even one that is being added right now.
+			plan.Last = !h.leads(rules.Entries())
 			damage.rewrite = append(damage.rewrite, plan)
-		}
-		if link := localhostLink(plan); fault == "" && link != "" {
-			guards, err := m.backend(h.Record.Store).Guards(ctx)
-			if err != nil {
-				return Damage{}, err
-			}
-			if !guards.Has(link) {
-				fault = "no loopback guard on " + link
-			}
+		} else if fault, err = guardFault(ctx, m.backend(h.Record.Store), plan); err != nil {
+			return Damage{}, err
 		}
 		if fault != "" && damage.Fault == "" {
 			damage.Fault = fmt.Sprintf("its %s rules are not as wanted: %s", plan.Family, fault)
 		}
-		damage.Outranked = damage.Outranked || outranked
+		damage.Outranked = damage.Outranked || len(s.inTheWayOf(h, rules.Entries())) > 0
 	}
 	return damage, nil
-}
-
-// olderRivals reports whether a pod with an older record has one of the plan's
-// ports, and whether such a pod is ahead. A rival with no record may be newer,
-// and then nothing may be moved past it.
-func (s *Survey) olderRivals(h *Holding, plan Plan, entries []Entry) (older, ahead bool) {
-	ours, passed := indexOf(plan.Forwards), false
-	for _, entry := range entries {
-		if h.selects(entry) {
-			passed = true
-			continue
-		}
-		if !slices.ContainsFunc(entry.Forwards, ours.contests) {
-			continue
-		}
-		i := slices.IndexFunc(s.Holdings, func(other *Holding) bool { return other.Record != nil && other.selects(entry) })
-		if i < 0 {
-			return false, false
-		}
-		if s.Holdings[i].Record.Time.Before(h.Record.Time) {
-			older, ahead = true, ahead || !passed
-		}
-	}
-	return older, ahead && passed
 }
 
 // Restore mends what Examine found. It returns state.ErrBusy if the attachment
 // has changed since, or is changing.
 func (s *Survey) Restore(ctx context.Context, h *Holding) error {
+	if err := s.rewrite(ctx, h); err != nil {
+		return err
+	}
+	for _, plan := range h.Record.Request.Plans() {
+		if err := s.rank(ctx, h, plan); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Survey) rewrite(ctx context.Context, h *Holding) error {
 	m := h.manager
-	unlock, err := h.claim()
+	unlock, err := h.claimToWrite()
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	// A DEL marks itself before it waits for the lock, and drops the record before it lets go.
-	if len(m.teardowns().Overlapping(h.ID)) > 0 {
-		return state.ErrBusy
-	}
 	damage, err := s.examine(ctx, m, h)
 	if err != nil || damage.IsZero() {
 		return cmp.Or(err, state.ErrBusy)
@@ -123,18 +99,24 @@ func (s *Survey) Restore(ctx context.Context, h *Holding) error {
 	return nil
 }
 
+// claimToWrite is claim for work that would bring a deleted pod's rules back.
+func (h *Holding) claimToWrite() (unlock func(), err error) {
+	if unlock, err = h.claim(); err != nil {
+		return nil, err
+	}
+	// A DEL marks itself before it waits for the lock, and drops the record before it lets go.
+	if len(h.manager.teardowns().Overlapping(h.ID)) > 0 {
+		unlock()
+		return nil, state.ErrBusy
+	}
+	return unlock, nil
+}
+
 func (m *Manager) mend(ctx context.Context, h *Holding, backend Backend, rewrite []Plan) error {
-	var w written
 	for _, plan := range rewrite {
-		if err := m.write(ctx, backend, plan, &w); err != nil {
+		if err := m.write(ctx, backend, plan, &written{}); err != nil {
 			return err
 		}
-		// Flows that began without the rules would pass them by. A rival's are right as they are.
-		plan.Forwards = slices.Clone(plan.Forwards)
-		if plan.Last {
-			plan.Forwards = slices.DeleteFunc(plan.Forwards, indexOf(forwardsOf(w.rivals)).contests)
-		}
-		m.purgeFlows([]Plan{plan}, nil)
 	}
 	for _, plan := range h.Record.Request.Plans() {
 		if err := m.openLocalhost(ctx, backend, plan); err != nil {
@@ -165,14 +147,19 @@ func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
 	return nil
 }
 
-// Strays are a live pod's entries that its last ADD could not remove: those in
-// another store than its record names, while that one has rules too.
+// Strays are a live pod's entries that its last ADD could not remove: those of a
+// family in which it has no address, and those in another store than its record
+// names, once that one has the family's rules.
 func (h *Holding) Strays() []Entry {
-	inPlace := func(e Entry) bool { return e.Store == h.Record.Store }
-	if h.Verdict.Life != sandbox.Alive || !slices.ContainsFunc(h.Entries, inPlace) {
+	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(h.Entries), inPlace)
+	return slices.DeleteFunc(slices.Clone(h.Entries), func(e Entry) bool { return !h.isStray(e) })
+}
+
+func (h *Holding) isStray(entry Entry) bool {
+	inPlace := func(e Entry) bool { return e.Store == h.Record.Store && e.Family == entry.Family }
+	return !slices.Contains(h.Record.Request.Families(), entry.Family) || !inPlace(entry) && slices.ContainsFunc(h.Entries, inPlace)
 }
 
 // RemoveStrays removes what Strays returns.
@@ -183,7 +170,7 @@ func (h *Holding) RemoveStrays(ctx context.Context) error {
 		return err
 	}
 	defer unlock()
-	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: h.ID}, func(e Entry) bool { return e.Store != h.Record.Store && h.selects(e) })
+	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: h.ID}, func(e Entry) bool { return h.selects(e) && h.isStray(e) })
 	m.purgeFlows(h.Record.Request.Plans(), removed)
 	return err
 }

@@ -92,7 +92,7 @@ func Inspect(ctx context.Context, managers ...*Manager) *Survey {
 		if a.Record == nil || b.Record == nil {
 			return boolToInt(a.Record == nil) - boolToInt(b.Record == nil)
 		}
-		return a.Record.Time.Compare(b.Record.Time)
+		return cmp.Compare(a.Record.Uptime, b.Record.Uptime)
 	})
 	for _, entry := range entries {
 		h := s.holdingOf(entry, managers[0])

@@ -78,7 +78,7 @@ func (m *Manager) evict(ctx context.Context, entry Entry) error {
 // GC removes the network's attachments that are not valid. With a nil list it
 // removes those that are dead. It spares rules that do not name their network.
 func (m *Manager) GC(ctx context.Context, network string, valid []ID) error {
-	began := time.Now()
+	began := uptime()
 	survey := Inspect(ctx, m)
 	failures := []error{survey.Err}
 	for _, h := range survey.Holdings {
@@ -93,7 +93,7 @@ func (m *Manager) GC(ctx context.Context, network string, valid []ID) error {
 			continue
 		case valid == nil && h.Verdict.Life == sandbox.Alive, listed:
 			continue
-		case h.Record != nil && h.Record.Time.After(began) && h.Record.Time.Before(time.Now()):
+		case h.Record != nil && h.Record.Uptime > began && h.Verdict.Life != sandbox.Dead:
 			continue // the list is older than this ADD
 		}
 		switch err := h.Remove(ctx); {
