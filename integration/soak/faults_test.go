@@ -1,0 +1,235 @@
+package soak
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+)
+
+// weather is what happens to the node while a step's calls run.
+type weather string
+
+const (
+	calm weather = "calm"
+	// kills end some of the calls with SIGKILL.
+	kills weather = "kills"
+	// briefLock holds the xtables lock for less time than the calls have.
+	briefLock weather = "brief lock"
+	// stuckLock holds it until the calls have run out of time.
+	stuckLock weather = "stuck lock"
+	// deadlines are so short that they fall inside the calls.
+	deadlines weather = "deadlines"
+	// upgrade breaks or mends the binaries under the calls.
+	upgrade weather = "upgrade"
+)
+
+// delWatchdog is the least time after which a DEL gives up wherever it is.
+const delWatchdog = 200 * time.Millisecond
+
+func (s *soak) anyWeather() weather {
+	return pick(s, []choice[weather]{{60, calm}, {20, kills}, {5, briefLock}, {4, stuckLock}, {6, deadlines}, {4, upgrade}})
+}
+
+// conditions are what a call had to cope with.
+type conditions struct {
+	store                  testbed.Store
+	alone, hurried, broken bool
+}
+
+// canRemove is true in nftables and iptables-nft even with no binary.
+func (c conditions) canRemove() bool { return !c.hurried && (!c.broken || c.store != testbed.Legacy) }
+
+// ideal leaves a call no reason to pass over any work.
+func (c conditions) ideal() bool { return c.alone && !c.hurried && !c.broken }
+
+// run starts the calls together, and applies their ends to the model.
+func (s *soak) run(w weather, calls ...*call) {
+	under := conditions{store: s.Store, alone: len(calls) == 1, hurried: w == stuckLock || w == deadlines, broken: s.broken != "" || w == upgrade}
+	s.tally[string(w)]++
+	var span time.Duration
+	for _, c := range calls {
+		span += max(s.usual[c.kind], time.Millisecond)
+	}
+	moment := time.Duration(s.dice.Float64() * float64(span))
+	var options []testbed.Option
+	if under.hurried {
+		options = append(options, testbed.Config(fmt.Sprintf(`"timeout": "%dms", "teardownTimeout": "%[1]dms"`, 1+moment.Milliseconds())))
+	}
+	release := func() {}
+	if w == briefLock || w == stuckLock {
+		release = s.HoldLock()
+	}
+
+	running, doomed := make([]*testbed.Process, len(calls)), make([]bool, len(calls))
+	for i, c := range calls {
+		// Repair takes no deadline from its caller, so it would outwait a stuck lock.
+		doomed[i] = w == kills && (under.alone || s.oneIn(2)) || w == stuckLock && c.kind == repairKind
+		running[i] = c.start(options...)
+	}
+	if w != calm {
+		time.Sleep(moment)
+	}
+	switch w {
+	case briefLock:
+		release()
+	case upgrade:
+		s.flipBinaries()
+	}
+	replies := make([]testbed.Reply, len(calls))
+	for i := range calls {
+		if doomed[i] {
+			_ = unix.Kill(running[i].PID(), unix.SIGKILL) // it may have ended
+		}
+	}
+	for i, c := range calls {
+		replies[i] = running[i].Wait()
+		s.count(c.kind, "%s (%s, one of %d): exit %d %s", c.detail, w, len(calls), replies[i].Exit, oneLine(replies[i], c))
+	}
+	release()
+	s.turn++
+
+	for i, c := range calls {
+		// A call that ended before its kill counts as killed, so that timing does not steer the run.
+		if !doomed[i] {
+			c.ended(replies[i], under)
+		} else if replies[i].Exit < 0 {
+			s.tally["killed in flight"]++
+		}
+		if w == calm && under.alone {
+			s.usual[c.kind] = (3*s.usual[c.kind] + replies[i].Took) / 4
+		}
+	}
+	for i, c := range calls {
+		if c.kind == repairKind && (doomed[i] || !under.ideal()) {
+			s.allowForHalfARepair(doomed[i] || under.broken)
+		}
+	}
+	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
+	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.oneIn(2) {
+		s.run(calm, s.del(calls[i].subject))
+	}
+	reapOrphans()
+}
+
+// allowForHalfARepair follows a repair that was killed, or had to leave some pods
+// to other calls. It may have stopped between two stores, or between two of the
+// pods that it was sending behind one that is out of order.
+func (s *soak) allowForHalfARepair(cutShort bool) {
+	s.halfRepaired = true
+	outOfOrder := s.those(func(a *attachment) bool {
+		// The records of ADDs that ran together need not be in the order of their rules.
+		return a.unranked || slices.ContainsFunc(s.attachments, func(b *attachment) bool { return b != a && b.turn == a.turn && a.contests(b) })
+	})
+	for _, a := range s.attachments {
+		a.strays = a.strays || a.flushed && cutShort
+		a.unranked = slices.ContainsFunc(outOfOrder, func(newer *attachment) bool { return newer.turn >= a.turn })
+	}
+}
+
+func oneLine(reply testbed.Reply, c *call) string {
+	if reply.Exit == 0 && c.kind != repairKind {
+		return ""
+	}
+	return strings.Join(strings.Fields(reply.Stdout), " ")
+}
+
+// reapOrphans waits for the children of killed calls, which fall to PID 1.
+func reapOrphans() {
+	for {
+		if _, err := unix.Wait4(-1, nil, 0, nil); err == unix.ECHILD {
+			return
+		}
+	}
+}
+
+// count notes an event, and counts it for the summary.
+func (s *soak) count(kind, format string, values ...any) {
+	s.tally[kind]++
+	s.note("%s %s", kind, fmt.Sprintf(format, values...))
+}
+
+func (s *soak) unusableSbins() []testbed.Sbin {
+	if s.Store == testbed.Legacy {
+		return []testbed.Sbin{testbed.Broken, testbed.Empty, testbed.NFTOnly}
+	}
+	return []testbed.Sbin{testbed.Broken, testbed.Empty, testbed.LegacyOnly}
+}
+
+func sbinFolder(sbin testbed.Sbin) string { return "/run/soak/" + string(sbin) }
+
+// prepareFaults fills a folder for each unusable sbin, so that one mount swaps it in.
+func (s *soak) prepareFaults() {
+	for _, sbin := range s.unusableSbins() {
+		s.Must(os.MkdirAll(sbinFolder(sbin), 0o755))
+		s.Must(unix.Mount(sbinFolder(sbin), "/usr/sbin", "", unix.MS_BIND, ""))
+		s.Install(sbin)
+		s.Must(unix.Unmount("/usr/sbin", 0))
+	}
+	s.startKubelet()
+}
+
+// startKubelet pins the node's mode, whichever binaries there are.
+func (s *soak) startKubelet() {
+	if s.Store != testbed.Nftables {
+		s.KubeletUses(s.Store)
+	}
+}
+
+func (s *soak) flipBinaries() {
+	if s.broken != "" {
+		s.count("mend", "the binaries")
+		s.broken = ""
+		s.Must(unix.Unmount("/usr/sbin", unix.MNT_DETACH))
+		return
+	}
+	s.broken = oneOf(s, s.unusableSbins())
+	s.count("break", "the binaries: %s", s.broken)
+	s.Must(unix.Mount(sbinFolder(s.broken), "/usr/sbin", "", unix.MS_BIND, ""))
+}
+
+func (s *soak) crashPod() {
+	if a := oneOf(s, s.those(func(a *attachment) bool { return !a.hasEnded() })); a != nil {
+		s.count("crash", "%s", a)
+		// A killed DEL may have dropped the record.
+		a.stage, a.lingers, a.recorded = crashed, true, a.recorded && a.isLive()
+		a.leave()
+	}
+}
+
+// damageFile deletes or truncates a record, and truncates a pending teardown's mark.
+func (s *soak) damageFile() {
+	a, length := oneOf(s, s.attachments), int64(s.dice.IntN(60))
+	if a == nil {
+		return
+	}
+	a.recorded = false
+	// Either file may be absent.
+	if _ = os.Truncate(a.file("pending"), length); s.oneIn(2) {
+		s.count("delete record", "%s", a)
+		_ = os.Remove(a.file("records"))
+	} else {
+		s.count("truncate record", "%s", a)
+		_ = os.Truncate(a.file("records"), length)
+	}
+}
+
+// reloadFirewall is followed by repair at once, beside other calls, or some steps later.
+func (s *soak) reloadFirewall() {
+	s.count("reload", "the firewall")
+	s.ReloadFirewall()
+	s.startKubelet()
+	s.halfRepaired = false
+	for _, a := range s.attachments {
+		a.flushed, a.unranked, a.strays = true, true, false
+	}
+	s.verify()
+	if beside := s.dice.IntN(4); !s.oneIn(3) {
+		s.run(s.anyWeather(), append(s.anyCalls(beside), s.repair())...)
+	}
+}
