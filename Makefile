@@ -49,7 +49,7 @@ fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)
 
 e2e: build tools packages ## Test under containerd, podman and kubelet (root only)
-	@scripts/e2e.sh $(RUN)
+	@scripts/e2e.sh '$(RUN)'
 
 dist: ## Build the release archives and packages into dist/
 	@scripts/dist.sh

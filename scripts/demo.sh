@@ -66,7 +66,7 @@ show 0 'client 192.0.2.1:8080'
 tell "2. iptables breaks in the runtime's mount namespace. Stock's DEL fails, and hides why."
 show 0 "runtime mount --bind /dev/null $library"
 show 1 'runtime cnitool del demo /run/netns/web 2>&1 | tail -1'
-show 0 'iptables-save -t nat | grep -o -- "--dport 8080 -j DNAT.*"'
+show 0 'iptables -t nat -S CNI-HOSTPORT-DNAT'
 
 tell '3. portmap-shim shows the cause.'
 show 1 'runtime portmap-shim doctor --conf-dir /run/net.d | grep -A2 ^error'
@@ -74,5 +74,5 @@ show 1 'runtime portmap-shim doctor --conf-dir /run/net.d | grep -A2 ^error'
 tell "4. In stock's place, its DEL succeeds, and the rule is gone."
 show 0 'portmap-shim install --conf-dir /run/net.d'
 show 0 'runtime cnitool del demo /run/netns/web'
-show 0 'iptables-save -t nat | grep -- "--dport 8080" | wc -l'
+show 0 'iptables -t nat -S CNI-HOSTPORT-DNAT'
 show 0 'portmap-shim list'
