@@ -15,7 +15,8 @@ import (
 
 // confFile is a file from which a runtime takes plugins.
 type confFile struct {
-	path string
+	// dir is the runtime's folder, through which it finds the file at path.
+	dir, path string
 	rewrite.Document
 	// err is why it cannot be edited. Of the Document there is then only the Text.
 	err error
@@ -23,30 +24,34 @@ type confFile struct {
 
 // readConfFiles returns each file once, however many names it has.
 func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
-	add := func(path string) (subfolder string) {
+	add := func(dir, path string) (subfolder string) {
 		if slices.ContainsFunc(files, func(seen confFile) bool { return isSameFile(seen.path, path) }) {
 			return ""
 		}
 		if !r.DryRun {
 			tidyUp(path)
 		}
-		file := readConfFile(path)
+		file := confFile{dir: dir, path: path}
+		file.Document, file.err = readDocument(path)
 		if files = append(files, file); file.err != nil || !file.HasSubfolder() {
 			return ""
 		}
-		return filepath.Join(filepath.Dir(path), file.Network())
+		return filepath.Join(dir, file.Network())
 	}
 	for _, dir := range dirs {
 		paths, err := conflist.Files(dir)
 		if err != nil {
 			return nil, err
 		}
+		if !r.DryRun {
+			_ = os.Remove(bellIn(dir)) // there only after a kill
+		}
 		for _, path := range paths {
 			// A runtime passes over a subfolder that it cannot read, too.
-			more, _ := conflist.Files(add(path))
+			more, _ := conflist.Files(add(dir, path))
 			for _, path := range more {
 				if filepath.Ext(path) == ".conf" {
-					add(path)
+					add(dir, path)
 				}
 			}
 		}
@@ -54,17 +59,17 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 	return files, nil
 }
 
-func readConfFile(path string) confFile {
+func readDocument(path string) (rewrite.Document, error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return confFile{path: path, err: errors.New("it is not a regular file")}
+		return rewrite.Document{}, errors.New("it is not a regular file")
 	}
 	text, err := os.ReadFile(path)
 	if err != nil {
-		return confFile{path: path, err: err}
+		return rewrite.Document{}, err
 	}
 	document, err := rewrite.Parse(text, filepath.Ext(path) == ".conflist")
 	document.Text = text
-	return confFile{path, document, err}
+	return document, err
 }
 
 // names reports whether the file has a plugin of the type, or may have once it is mended.
@@ -78,12 +83,20 @@ func (f confFile) names(pluginType string) bool {
 // edit gives the file a new text.
 func (r *run) edit(file *confFile, next rewrite.Document, details []string) bool {
 	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}
-	done := r.do(action, func() error { return rewriteFile(file.path, file.Text, next.Text) })
+	done := r.do(action, func() error {
+		// containerd reloads when a file in its folder goes, but it sees no edit behind
+		// a link or in a subfolder. After a kill it is the next run that removes this one.
+		_ = create(bellIn(file.dir), nil, 0o600)
+		defer os.Remove(bellIn(file.dir))
+		return rewriteFile(file.path, file.Text, next.Text)
+	})
 	if done {
 		file.Document = next
 	}
 	return done
 }
+
+func bellIn(dir string) string { return filepath.Join(dir, ".portmap-shim.reload") }
 
 func diff(path string, before, after []byte) string {
 	lines := func(text []byte) []string {

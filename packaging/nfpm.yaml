@@ -1,0 +1,34 @@
+# scripts/dist.sh runs nfpm with this file, in a folder that has the sources named here.
+name: portmap-shim
+arch: ${ARCH}
+version: ${VERSION}
+section: net
+maintainer: The portmap-shim project
+license: Apache-2.0
+description: |-
+  CNI plugin for host ports whose teardown never fails
+  Stands in for the portmap plugin, through whichever iptables or nftables works
+  on the node. Run "portmap-shim install" to put it to use.
+
+# The runtime gets copies of the binaries, from `portmap-shim install`. If it ran the
+# package's own, removing the package would fail the DEL of every running pod.
+contents:
+  - {src: portmap-shim, dst: /usr/bin/portmap-shim}
+  - {src: iptables-shim, dst: /usr/bin/iptables-shim}
+  - {src: systemd/portmap-shim-repair.service, dst: /usr/lib/systemd/system/portmap-shim-repair.service}
+  - {src: systemd/portmap-shim-repair.timer, dst: /usr/lib/systemd/system/portmap-shim-repair.timer}
+  - {src: completions/portmap-shim.bash, dst: /usr/share/bash-completion/completions/portmap-shim}
+  - {src: completions/portmap-shim.fish, dst: /usr/share/fish/vendor_completions.d/portmap-shim.fish}
+  - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/vendor-completions/_portmap-shim, packager: deb}
+  - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/site-functions/_portmap-shim, packager: rpm}
+  - {src: LICENSE, dst: /usr/share/doc/portmap-shim/copyright, packager: deb}
+  - {dst: /usr/share/licenses/portmap-shim, type: dir, packager: rpm}
+  - {src: LICENSE, dst: /usr/share/licenses/portmap-shim/LICENSE, type: license, packager: rpm}
+
+scripts:
+  postinstall: postinstall.sh
+  preremove: preremove.sh
+
+rpm:
+  # The default is the name of the machine that builds.
+  buildhost: localhost

@@ -1,0 +1,13 @@
+#!/bin/sh
+# Upgrades the runtime's copies of the binaries, if it has any. No conflist is touched.
+
+# The files below are not those of a root that is being filled from outside.
+[ -z "${DPKG_ROOT:-}" ] || exit 0
+
+if [ -d /opt/cni/bin/portmap-shim.d ]; then
+	/usr/bin/portmap-shim install --binaries-only ||
+		echo "portmap-shim: the runtime keeps its older copies until 'portmap-shim install' succeeds" >&2
+fi
+if [ -d /run/systemd/system ]; then
+	systemctl daemon-reload || true
+fi
