@@ -18,8 +18,9 @@ type confFile struct {
 	// dir is the runtime's folder, through which it finds the file at path.
 	dir, path string
 	rewrite.Document
-	// err is why it cannot be edited. Of the Document there is then only the Text.
-	err error
+	// err is why it cannot be edited. The Document is then empty, and unparsed has its text.
+	err      error
+	unparsed []byte
 }
 
 // readConfFiles returns each file once, however many names it has.
@@ -32,8 +33,8 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 			tidyUp(path)
 		}
 		file := confFile{dir: dir, path: path}
-		file.Document, file.err = readDocument(path)
-		if files = append(files, file); file.err != nil || !file.HasSubfolder() {
+		file.err = file.read()
+		if files = append(files, file); !file.HasSubfolder() {
 			return ""
 		}
 		return filepath.Join(dir, file.Network())
@@ -59,23 +60,24 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 	return files, nil
 }
 
-func readDocument(path string) (rewrite.Document, error) {
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return rewrite.Document{}, errors.New("it is not a regular file")
+func (f *confFile) read() error {
+	if info, err := os.Stat(f.path); err == nil && !info.Mode().IsRegular() {
+		return errors.New("it is not a regular file")
 	}
-	text, err := os.ReadFile(path)
+	text, err := os.ReadFile(f.path)
 	if err != nil {
-		return rewrite.Document{}, err
+		return err
 	}
-	document, err := rewrite.Parse(text, filepath.Ext(path) == ".conflist")
-	document.Text = text
-	return document, err
+	if f.Document, err = rewrite.Parse(text, filepath.Ext(f.path) == ".conflist"); err != nil {
+		f.unparsed = text
+	}
+	return err
 }
 
 // names reports whether the file has a plugin of the type, or may have once it is mended.
 func (f confFile) names(pluginType string) bool {
 	if f.err != nil {
-		return strings.Contains(string(f.Text), `"`+pluginType+`"`)
+		return strings.Contains(string(f.unparsed), `"`+pluginType+`"`)
 	}
 	return slices.Contains(f.Types(), pluginType)
 }

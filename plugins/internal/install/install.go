@@ -55,10 +55,8 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 	}
 	wanted := make([][]rewrite.Change, len(files))
 	for i, file := range files {
-		if file.err == nil {
-			wanted[i] = file.Wanted(!options.AsPortmap, options.Wrap)
-			r.journal.add(file, wanted[i])
-		}
+		wanted[i] = file.Wanted(!options.AsPortmap, options.Wrap)
+		r.journal.add(file, wanted[i])
 	}
 	if err := r.writeJournal(); err != nil {
 		return err

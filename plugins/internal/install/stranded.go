@@ -11,6 +11,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
 )
 
 // namedRuns is how many runs of a pod's ports are spelled out.
@@ -21,13 +22,13 @@ func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
 	if survey.Err != nil {
 		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(survey.Err)})
 	}
-	plain := sync.OnceValue(func() hostport.Store { return r.storeOfPlainIptables(ctx) })
+	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
 	for _, h := range survey.Holdings {
 		for _, entry := range h.Entries {
 			if entry.IsStock() {
 				continue
 			}
-			if why := r.whyStranded(ctx, h, entry, plain()); why != "" {
+			if why := r.whyStranded(ctx, h, entry, tools()); why != "" {
 				owner := r.Site.OwnerOf(h)
 				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", portsIn(entry), entry.Family, why)})
 			}
@@ -35,28 +36,37 @@ func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
 	}
 }
 
-// storeOfPlainIptables is that of the one iptables that stock runs; empty if it does not work.
-func (r *run) storeOfPlainIptables(ctx context.Context) hostport.Store {
+// stockTools are the two programs that stock can run.
+type stockTools struct {
+	// iptables is the store of the first one by that name; empty if it does not work.
+	iptables hostport.Store
+	nft      bool
+}
+
+func (r *run) probeStockTools(ctx context.Context) stockTools {
+	tools := stockTools{nft: nftables.Program{Host: r.Site.Files()}.Works(ctx) == nil}
 	for _, v := range r.Site.Nodes[0].Finder.Survey(ctx, xtables.IPv4) {
 		if v.Namespace == r.Site.Files() && filepath.Base(v.Path) == "iptables" {
-			if v.Rejection != nil {
-				break
+			if v.Rejection == nil {
+				tools.iptables = iptables.StoreOf(v.Mode)
 			}
-			return iptables.StoreOf(v.Mode)
+			break
 		}
 	}
-	return ""
+	return tools
 }
 
 // whyStranded is empty for rules that stock would remove.
-func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostport.Entry, plain hostport.Store) string {
-	stocks := plain
-	if engine := r.engineOf(h, entry); engine == hostport.EngineNftables || engine == "" && plain == "" {
+func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostport.Entry, tools stockTools) string {
+	stocks := tools.iptables
+	if engine := r.engineOf(h, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
 		stocks = hostport.Nftables
 	}
 	switch {
 	case stocks == "":
 		return "it has no iptables that works"
+	case stocks == hostport.Nftables && !tools.nft:
+		return "it has no nft that works"
 	case stocks != entry.Store:
 		return fmt.Sprintf("the rules are in %s, and it would look in %s", entry.Store, stocks)
 	case stocks == hostport.Nftables && entry.Owner.Container.IsDigest():

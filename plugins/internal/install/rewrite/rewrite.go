@@ -39,7 +39,8 @@ func (c Change) Is(other Change) bool {
 	return c.Kind == other.Kind && c.Type == other.Type && c.Nth == other.Nth
 }
 
-// Document is the text of a list of plugins, or of a single plugin.
+// Document is the text of a list of plugins, or of a single plugin. The zero
+// Document has no plugin to change.
 type Document struct {
 	Text   []byte
 	isList bool

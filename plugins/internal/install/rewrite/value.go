@@ -18,7 +18,7 @@ type value struct {
 
 func rootOf(text []byte) value {
 	raw := bytes.TrimSpace(text)
-	start := bytes.IndexByte(text, raw[0])
+	start := bytes.Index(text, raw)
 	return value{start: start, end: start + len(raw), raw: raw}
 }
 

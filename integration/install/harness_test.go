@@ -1,0 +1,107 @@
+// Package install_test runs install and uninstall on nodes with real plugins and pods.
+package install_test
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+)
+
+const (
+	binDir   = testbed.DeployedBinDir
+	confDir  = testbed.DeployedConfDir
+	conflist = testbed.DeployedConflist
+	stock    = testbed.StockConflist
+
+	portmap    = binDir + "/portmap"
+	shim       = binDir + "/portmap-shim"
+	wrapper    = binDir + "/iptables-shim"
+	savedStock = binDir + "/portmap-shim.d/portmap"
+	journal    = binDir + "/portmap-shim.d/journal.json"
+)
+
+// switched is the stock conflist after a plain install.
+var switched = retyped(stock)
+
+func retyped(text string) string {
+	return strings.ReplaceAll(text, `"type": "portmap"`, `"type": "portmap-shim"`)
+}
+
+// named is the text for another network.
+func named(name, text string) string { return strings.Replace(text, `"pods"`, `"`+name+`"`, 1) }
+
+type node struct{ testbed.Deployment }
+
+func run(t *testing.T, story func(node)) {
+	t.Helper()
+	testbed.Run(t, func(n *testbed.Node) { story(node{n.DeployStock()}) })
+}
+
+// words completes a command line, given without the program.
+func words(program, line string) []string {
+	return append(append([]string{program}, strings.Fields(line)...), "--conf-dir", confDir)
+}
+
+func (n node) try(line string, options ...testbed.Option) testbed.Reply {
+	n.Helper()
+	return n.Exec(words(testbed.Shim, line), options...)
+}
+
+// must runs a command that has to succeed, and returns what it printed.
+func (n node) must(line string) string {
+	n.Helper()
+	return n.try(line).OK().Stdout
+}
+
+// fails runs a command that has to end with the status and print all the parts.
+func (n node) fails(status int, line string, parts ...string) {
+	n.Helper()
+	reply := n.try(line)
+	if reply.Exit != status {
+		n.Fatalf("want exit %d from %s", status, reply)
+	}
+	n.Contains(reply.Stdout+reply.Stderr, parts...)
+}
+
+func (n node) holds(path, want string) {
+	n.Helper()
+	if got := n.Text(path); got != want {
+		n.Errorf("%s holds:\n%.2000s\nwant:\n%.2000s", path, got, want)
+	}
+}
+
+func (n node) isCopyOf(path, original string) {
+	n.Helper()
+	if n.Text(path) != n.Text(original) {
+		n.Errorf("%s is not a copy of %s", path, original)
+	}
+}
+
+func (n node) edit(path, old, with string) {
+	n.Helper()
+	n.Contains(n.Text(path), old)
+	n.Must(os.WriteFile(path, []byte(strings.Replace(n.Text(path), old, with, 1)), 0))
+}
+
+// nextRelease returns a portmap-shim, with its iptables-shim, that differs from the built one.
+func (n node) nextRelease() string {
+	n.Sh(`cp -r ` + testbed.ProductDir + `/. /run/next; for file in /run/next/*-shim; do echo next >>$file; done`)
+	return "/run/next/portmap-shim"
+}
+
+// report is what --json prints.
+type report struct {
+	DryRun  bool
+	Error   string
+	Actions []struct{ Action, Path, Container, Network, Detail, Diff, Error string }
+}
+
+func (r report) summary() string {
+	var lines []string
+	for _, action := range r.Actions {
+		lines = append(lines, action.Action+" "+action.Path)
+	}
+	return strings.Join(lines, "; ")
+}
