@@ -89,7 +89,7 @@ type Run struct {
 func Runs(forwards []Forward) (runs []Run) {
 	forwards = slices.Clone(forwards)
 	slices.SortStableFunc(forwards, func(a, b Forward) int {
-		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Number, b.Number))
+		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP), a.Target.Addr().Compare(b.Target.Addr()), cmp.Compare(a.Number, b.Number))
 	})
 	var next Forward
 	for _, f := range slices.Compact(forwards) {

@@ -105,10 +105,10 @@ func (ms *Mappings) UnmarshalJSON(text []byte) error {
 	}
 	*ms = nil
 	for _, run := range runs {
-		if min(run.HostPort, run.ContainerPort) == 0 || run.Count > 1<<16-int(max(run.HostPort, run.ContainerPort)) {
-			return fmt.Errorf("ports out of range in %+v", run)
+		if !run.Protocol.Valid() || run.Count < 1 || min(run.HostPort, run.ContainerPort) == 0 || run.Count > 1<<16-int(max(run.HostPort, run.ContainerPort)) {
+			return fmt.Errorf("%+v is no range of ports", run)
 		}
-		for i := range uint16(max(run.Count, 0)) {
+		for i := range uint16(run.Count) {
 			*ms = append(*ms, Mapping{run.Protocol, run.HostIP, run.HostPort + i, run.ContainerPort + i})
 		}
 	}

@@ -1,0 +1,170 @@
+package hostport
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
+)
+
+func tcp(port uint16, target string) Forward {
+	return Forward{Port: Port{TCP, port}, Target: netip.MustParseAddrPort(target)}
+}
+
+func udp(port uint16, target string) Forward {
+	f := tcp(port, target)
+	f.Protocol = UDP
+	return f
+}
+
+func on(hostIP string, f Forward) Forward {
+	f.HostIP = netip.MustParseAddr(hostIP)
+	return f
+}
+
+const web = "10.88.0.2:80"
+
+func TestForwardsContestOnlyIfOnePacketSuitsBoth(t *testing.T) {
+	for _, c := range []struct {
+		a, b Forward
+		want bool
+	}{
+		{tcp(80, web), tcp(80, "10.88.0.3:81"), true},
+		{tcp(80, web), tcp(81, web), false},
+		{tcp(80, web), udp(80, web), false},
+		{tcp(80, web), on("192.0.2.1", tcp(80, web)), true},
+		{on("192.0.2.1", tcp(80, web)), on("192.0.2.1", tcp(80, web)), true},
+		{on("192.0.2.9", tcp(80, web)), on("192.0.2.1", tcp(80, web)), false},
+	} {
+		if indexOf([]Forward{c.a}).contests(c.b) != c.want || indexOf([]Forward{c.b}).contests(c.a) != c.want {
+			t.Errorf("%s and %s: want %v", c.a, c.b, c.want)
+		}
+	}
+}
+
+func TestBriefFoldsRangesAndStaysShort(t *testing.T) {
+	var scattered []Forward
+	for i := range uint16(7) {
+		scattered = append(scattered, tcp(1+2*i, web))
+	}
+	for want, forwards := range map[string][]Forward{
+		"":                 nil,
+		"80-81/tcp":        {tcp(81, "10.88.0.2:81"), tcp(80, web), tcp(80, web)},
+		"80/tcp, 81/tcp":   {tcp(80, web), tcp(81, web)},
+		"80/tcp, 80/udp":   {udp(80, web), tcp(80, web), tcp(80, "[fd00::2]:80")},
+		"1/tcp, 65535/tcp": {tcp(65535, web), tcp(1, "10.88.0.2:82")},
+		"1/tcp, 3/tcp, 5/tcp, 7/tcp, 9/tcp, 11/tcp":   scattered[:6],
+		"1/tcp, 3/tcp, 5/tcp, 7/tcp, 9/tcp, and more": scattered,
+	} {
+		if got := Brief(forwards); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func TestBriefNamesADualStackRangeOnce(t *testing.T) {
+	forwards := []Forward{tcp(80, web), tcp(81, "10.88.0.2:81"), tcp(80, "[fd00::2]:80"), tcp(81, "[fd00::2]:81")}
+	if got := Brief(forwards); got != "80-81/tcp" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestPlansPutEachFamilysSpecificMappingsFirst(t *testing.T) {
+	a := Attachment{Addresses: []netip.Prefix{netip.MustParsePrefix("10.88.0.2/16"), netip.MustParsePrefix("fd00::2/64")}}
+	for i, hostIP := range []string{"", "0.0.0.0", "::", "192.0.2.1", "2001:db8::1"} {
+		address, _ := netip.ParseAddr(hostIP)
+		a.Mappings = append(a.Mappings, Mapping{TCP, address, uint16(1 + i), 80})
+	}
+	for i, want := range []string{"[192.0.2.1:4/tcp 1/tcp 2/tcp]", "[[2001:db8::1]:5/tcp 1/tcp 3/tcp]"} {
+		if plan := a.Plans()[i]; fmt.Sprint(plan.Forwards) != want || plan.Forwards[0].Target.Addr() != a.Addresses[i].Addr() {
+			t.Errorf("%s: got %v, want %s", plan.Family, plan.Forwards, want)
+		}
+	}
+}
+
+func TestOnlyClientsThatWouldMissTheReplyAreMasqueraded(t *testing.T) {
+	const everyone = FromSubnet | FromLocalhost | FromElsewhere
+	for _, c := range []struct {
+		address, hostIP string
+		options         Options
+		want            Sources
+		localhost       bool
+	}{
+		{"10.88.0.2/16", "0.0.0.0", Options{SNAT: true}, FromSubnet | FromLocalhost, true},
+		{"10.88.0.2/16", "127.0.0.2", Options{SNAT: true}, FromSubnet | FromLocalhost, true},
+		{"10.88.0.2/16", "192.0.2.1", Options{SNAT: true, MasqAll: true}, everyone, false},
+		{"10.88.0.2/16", "0.0.0.0", Options{MasqAll: true}, 0, false},
+		{"10.88.0.2/0", "0.0.0.0", Options{SNAT: true}, everyone, true},
+		{"fd00::2/64", "::", Options{SNAT: true}, FromSubnet, false},
+	} {
+		plan := Attachment{
+			Addresses: []netip.Prefix{netip.MustParsePrefix(c.address)},
+			Mappings:  Mappings{{TCP, netip.MustParseAddr(c.hostIP), 8080, 80}}, Options: c.options,
+		}.Plans()[0]
+		if plan.Forwards[0].Masquerades != c.want || plan.servesLocalhost() != c.localhost {
+			t.Errorf("%+v: masquerades %03b, serves localhost %v", c, plan.Forwards[0].Masquerades, plan.servesLocalhost())
+		}
+	}
+}
+
+func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
+	local := []string{"192.0.2.1", "192.0.2.9", "::1"}
+	change := flowChange{
+		added:   []Forward{udp(53, web), on("192.0.2.9", udp(54, web))},
+		removed: []Forward{udp(53, web), udp(55, "10.88.0.3:80")},
+		isLocal: func(address netip.Addr) bool { return slices.Contains(local, address.String()) },
+	}
+	for _, c := range []struct {
+		name, asked, server string
+		want                bool
+	}{
+		{"began before the rule", "192.0.2.1:53", "192.0.2.1:53", true},
+		{"goes to the last owner", "192.0.2.1:53", "10.88.0.3:80", true},
+		{"goes to the pod, whose rule was replaced", "192.0.2.1:53", web, false},
+		{"goes to a resolver elsewhere", "198.51.100.1:53", "198.51.100.1:53", false},
+		{"goes to ::1", "[::1]:53", "[::1]:53", false},
+		{"is for the hostIP", "192.0.2.9:54", "192.0.2.9:54", true},
+		{"is for another hostIP", "192.0.2.1:54", "192.0.2.1:54", false},
+		{"went by a removed rule", "192.0.2.1:55", "10.88.0.3:80", true},
+		{"goes to a rival of the removed rule", "192.0.2.1:55", "10.88.0.4:80", false},
+	} {
+		flow := conntrack.Flow{Protocol: uint8(UDP), Asked: netip.MustParseAddrPort(c.asked), Server: netip.MustParseAddrPort(c.server)}
+		if got := change.outdates(flow); got != c.want {
+			t.Errorf("a flow that %s: got %v", c.name, got)
+		}
+	}
+}
+
+func TestCheckNamesTheFirstDifference(t *testing.T) {
+	marked := tcp(80, web)
+	marked.Masquerades = FromSubnet
+	both := []Forward{on("192.0.2.1", tcp(80, "10.88.0.2:81")), tcp(80, web)}
+	reversed := []Forward{both[1], both[0]}
+	for _, c := range []struct {
+		want, have []Forward
+		conditions []string
+		stock      bool
+		fault      string
+	}{
+		{want: both, have: both},
+		{want: both, have: reversed, stock: true},
+		{want: both, have: reversed, fault: "192.0.2.1:80/tcp goes to 10.88.0.2:80 and not to 10.88.0.2:81"},
+		{want: both, have: both[:1], fault: "80/tcp is missing"},
+		{want: []Forward{on("192.0.2.1", tcp(80, web))}, have: both[1:], fault: "192.0.2.1:80/tcp is open on every address"},
+		{want: []Forward{marked}, have: both[1:], fault: "80/tcp is not masqueraded"},
+		{want: both[1:], have: []Forward{both[1], udp(80, web)}, fault: "80/udp is not in the request"},
+		{want: both, have: both, conditions: []string{"-s", "192.0.2.0/24"}, fault: "conditionsV4 is not applied"},
+		{want: both, have: both, conditions: []string{"-s", "0.0.0.0/0"}},
+	} {
+		entry := Entry{Store: Legacy, Forwards: c.have}
+		if !c.stock {
+			entry.Owner.Interface = "eth0"
+		}
+		plan := Plan{Attachment: Attachment{Options: Options{ConditionsV4: c.conditions}}, Forwards: c.want}
+		if got := difference(plan, []Entry{entry}); got != c.fault {
+			t.Errorf("want %v, have %v: got %q, want %q", c.want, c.have, got, c.fault)
+		}
+	}
+}
