@@ -49,16 +49,21 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	defer stdin.Close()
 	stdout, outErr := memoryFile(nil)
 	defer stdout.Close()
-	var stderr [2]int
+	var stderr, lifeline [2]int
 	if err := errors.Join(ctx.Err(), inErr, outErr); err != nil {
 		return Result{}, err
 	}
+	if err := unix.Pipe2(lifeline[:], unix.O_CLOEXEC); err != nil {
+		return Result{}, err
+	}
+	defer unix.Close(lifeline[0])
+	defer unix.Close(lifeline[1])
 	if err := unix.Pipe2(stderr[:], unix.O_CLOEXEC); err != nil {
 		return Result{}, err
 	}
 	defer unix.Close(stderr[0])
 
-	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1])}
+	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1]), uintptr(lifeline[0])}
 	pid, err := syscall.ForkExec(command.Path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
 		Env: command.Env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
 	})
@@ -67,6 +72,7 @@ func Run(ctx context.Context, command Command) (Result, error) {
 		return Result{}, &fs.PathError{Op: "exec", Path: command.Path, Err: err}
 	}
 
+	process(pid).tieTo(lifeline[0])
 	said, status := process(pid).finish(ctx, stderr[0])
 	result := Result{Stderr: said, Status: status.ExitStatus()}
 	if size, _ := stdout.Seek(0, io.SeekEnd); size > 0 {
@@ -91,6 +97,17 @@ func memoryFile(content []byte) (*os.File, error) {
 
 // process is a child that leads its own group.
 type process int
+
+// tieTo has the kernel kill the whole group when this process ends, however it
+// does. Pdeathsig reaches only the child, and the iptables that a script has
+// started would go on waiting for the lock, to write rules that nobody wants any
+// more. The group inherits a pipe's read end, whose "ready" signal is SIGKILL;
+// it becomes ready when the write end, which only this process has, is closed.
+func (p process) tieTo(pipe int) {
+	for _, setting := range [][2]int{{unix.F_SETOWN, -int(p)}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+		_, _ = unix.FcntlInt(uintptr(pipe), setting[0], setting[1]) // Pdeathsig still holds
+	}
+}
 
 // finish reaps the child last, so that its number cannot be another group's when that is killed.
 func (p process) finish(ctx context.Context, stderr int) (said []byte, status unix.WaitStatus) {
