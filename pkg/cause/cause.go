@@ -80,7 +80,10 @@ type Evidence struct {
 	Stderr string `json:"stderr,omitempty"`
 }
 
-// String puts the evidence on one line.
+// longestQuote keeps a program that floods stderr from burying the remedy.
+const longestQuote = 1000
+
+// String puts the evidence on one line, with the start of a long stderr.
 func (e Evidence) String() string {
 	var parts []string
 	if e.Path != "" {
@@ -92,7 +95,9 @@ func (e Evidence) String() string {
 	if e.ExitStatus != 0 {
 		parts = append(parts, fmt.Sprintf("exit status %d", e.ExitStatus))
 	}
-	if said := strings.TrimSpace(e.Stderr); said != "" {
+	if said := strings.TrimSpace(e.Stderr); len(said) > longestQuote {
+		parts = append(parts, fmt.Sprintf("stderr %q and %d bytes more", said[:longestQuote], len(said)-longestQuote))
+	} else if said != "" {
 		parts = append(parts, fmt.Sprintf("stderr %q", said))
 	}
 	return strings.Join(parts, ", ")

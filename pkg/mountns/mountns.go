@@ -75,32 +75,37 @@ func (n Namespace) file() string { return fmt.Sprintf("/proc/%d/ns/mnt", n.pid) 
 
 // Do calls f in the place, and returns its error. Only f's own goroutine is
 // there: goroutines that it starts are not, and f must not call Do. Files that
-// it opens stay usable anywhere.
+// it opens stay usable anywhere. A panic in f is raised in the caller.
 func (n Namespace) Do(f func() error) error {
 	if n == Here() {
 		return f()
 	}
-	done := make(chan error, 1)
-	go n.onDisposableThread(f, done)
-	return <-done
+	var err error
+	ended := make(chan any)
+	go func() {
+		defer func() { ended <- recover() }()
+		err = n.onDisposableThread(f)
+	}()
+	if bug := <-ended; bug != nil {
+		panic(bug)
+	}
+	return err
 }
 
 // onDisposableThread never unlocks the thread that it moves, so the runtime
 // ends that thread with the goroutine.
-func (n Namespace) onDisposableThread(f func() error, done chan<- error) {
+func (n Namespace) onDisposableThread(f func() error) error {
 	runtime.LockOSThread()
 	if unix.Gettid() == unix.Getpid() {
 		// The main thread cannot end, and /proc/self shows its view. Keep it
 		// busy while another thread does the work.
 		defer runtime.UnlockOSThread()
-		done <- n.Do(f)
-		return
+		return n.Do(f)
 	}
 	if err := n.enter(); err != nil {
-		done <- err
-		return
+		return err
 	}
-	done <- f()
+	return f()
 }
 
 func (n Namespace) enter() error {

@@ -1,6 +1,7 @@
 package xtables
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -19,23 +20,28 @@ var ErrTooLarge = errors.New("the transaction is too large for netlink")
 // symptom is what iptables prints for a cause. Its exit status tells little:
 // 4 is the lock, a missing capability and any refusal by nf_tables.
 type symptom struct {
-	kind    cause.Kind
-	says    string
+	kind cause.Kind
+	says string
+	// remedy is empty where the kind's usual one fits.
+	remedy  string
 	phrases []string
 }
 
 // The first symptom that matches wins.
 var symptoms = []symptom{
-	{cause.BinaryBroken, "cannot run", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
-	{cause.LockTimeout, "met a busy lock", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
-	{cause.PermissionDenied, "needs to write its lock file", []string{"can't open lock file"}},
-	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", []string{"Permission denied", "Operation not permitted"}},
-	{cause.KernelUnsupported, "needs something that the kernel lacks", []string{
-		"missing kernel module", "Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
-		"do you need to insmod", "unable to initialize table", "Address family not supported", "Protocol not supported",
-		"TABLE_ADD failed (Operation not supported)",
+	{cause.BinaryBroken, "cannot run", "", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
+	{cause.LockTimeout, "met a busy lock", "", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
+	{cause.PermissionDenied, "cannot open its lock file", "run as root, with that file's folder present and writable", []string{"can't open lock file"}},
+	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", "run as root, with those capabilities", []string{"Permission denied", "Operation not permitted"}},
+	{cause.KernelUnsupported, "needs something that the kernel lacks", "", []string{
+		"missing kernel module", "do you need to insmod", "unable to initialize table", "Address family not supported",
+		"Protocol not supported", "TABLE_ADD failed (Operation not supported)",
 	}},
-	{cause.TableIncompatible, "cannot read the table", []string{"is incompatible"}},
+	// iptables says the same whether the kernel's half of an extension is missing or its own.
+	{cause.KernelUnsupported, "cannot load an extension", "load its kernel module, or reinstall iptables' extension libraries", []string{
+		"Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
+	}},
+	{cause.TableIncompatible, "cannot read the table", "", []string{"is incompatible"}},
 }
 
 // classify names the cause of a failed command. All reading of stderr is here.
@@ -50,20 +56,21 @@ func classify(name string, result Result, startErr error) *cause.Error {
 		}
 		return cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s cannot start: %w", name, startErr))
 	}
+	// A shell's or the loader's "Permission denied" is not about a capability.
+	if result.Status >= 126 {
+		return cause.New(cause.BinaryBroken, name+" cannot run")
+	}
 	stderr := string(result.Stderr)
 	if strings.Contains(stderr, "Message too long") {
 		return cause.Wrap(cause.Unknown, fmt.Errorf("%s failed: %w", name, ErrTooLarge))
 	}
 	for _, s := range symptoms {
 		if slices.ContainsFunc(s.phrases, func(phrase string) bool { return strings.Contains(stderr, phrase) }) {
-			return cause.New(s.kind, name+" "+s.says)
+			return cause.New(s.kind, name+" "+s.says).WithRemedy(cmp.Or(s.remedy, s.kind.Remedy()))
 		}
 	}
-	switch {
-	case result.Status == 111:
+	if result.Status == 111 {
 		return cause.New(cause.PermissionDenied, name+" refuses to run under a setuid program").WithRemedy("start the caller as root")
-	case result.Status >= 126:
-		return cause.New(cause.BinaryBroken, name+" cannot run")
 	}
 	return cause.New(cause.Unknown, name+" failed")
 }

@@ -1,12 +1,14 @@
 package xtables
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
 	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
 // Decision is the node's mode, and the reason for thinking so.
@@ -44,19 +46,24 @@ type sighting struct {
 func (f *Finder) Mode(ctx context.Context) Decision {
 	var conn nfnetlink.Conn
 	defer conn.Close()
+	undecided := "no rules decide it"
 	for _, c := range clues {
-		if decision, ok := weigh(c.what, c.look(ctx, &conn, Legacy), c.look(ctx, &conn, NFT)); ok {
+		legacy, nft := c.look(ctx, &conn, Legacy), c.look(ctx, &conn, NFT)
+		if decision, ok := weigh(c.what, legacy, nft); ok {
 			return decision
+		}
+		if err := cmp.Or(legacy.err, nft.err); err != nil {
+			undecided = fmt.Sprintf("some rules are unreadable (%s)", cause.Of(err).Summary)
 		}
 	}
 	for _, plain := range []bool{true, false} {
 		for candidate := range f.candidates(IPv4, NFT, Legacy) {
 			if candidate.isPlain() == plain && f.probe(ctx, candidate) == nil {
-				return Decision{candidate.Mode, fmt.Sprintf("no rules decide it, and %s is in that mode", candidate.Binary)}
+				return Decision{candidate.Mode, fmt.Sprintf("%s, and %s is in that mode", undecided, candidate.Binary)}
 			}
 		}
 	}
-	return Decision{NFT, "no rules decide it, and no iptables works"}
+	return Decision{NFT, undecided + ", and no iptables works"}
 }
 
 // weigh decides if exactly one side has the clue.

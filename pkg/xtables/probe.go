@@ -2,7 +2,6 @@ package xtables
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -111,7 +110,7 @@ func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (string, *
 	// A hung binary may use up only a part of the time, so that the next gets a turn.
 	limit := probeLimit
 	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, time.Until(deadline)/3)
+		limit = min(limit, max(0, time.Until(deadline)/3))
 	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
@@ -120,7 +119,7 @@ func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (string, *
 	name := filepath.Base(c.Path) + string(tool)
 	var failure *cause.Error
 	switch _, _, ok := parseBanner(string(result.Stdout)); {
-	case errors.Is(err, context.DeadlineExceeded):
+	case err != nil && ctx.Err() != nil:
 		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", name, limit.Round(time.Millisecond)))
 	case err != nil || result.Status != 0:
 		if failure = classify(name, result, err); failure.Kind == cause.Unknown {

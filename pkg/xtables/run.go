@@ -9,14 +9,17 @@ import (
 	"strconv"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/internal/capability"
 	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 )
 
-// DefaultTimeout bounds a command whose context has no deadline.
-const DefaultTimeout = time.Minute
+// defaultTimeout bounds a command whose context has no deadline.
+const defaultTimeout = time.Minute
 
 // Invocation is a command for iptables. It needs no wait flag.
 type Invocation struct {
@@ -42,15 +45,15 @@ func mayWait(ctx context.Context) bool { return ctx.Value(noWaitKey{}) == nil }
 
 // Run gives a command to the best binary of a mode, or to the next if that one
 // cannot start. It waits for the lock and retries contention until ctx's
-// deadline, at which the command is killed with its process group. It repeats
-// only what committed nothing.
+// deadline (a minute if it has none), at which the command is killed with its
+// process group. It repeats only what committed nothing.
 //
 // Unless the command exits 0, the error is a [*cause.Error]. The result is that
 // of the last try.
 func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation Invocation) (Result, error) {
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, DefaultTimeout)
+		ctx, cancel = context.WithTimeout(ctx, defaultTimeout)
 		defer cancel()
 	}
 	for {
@@ -77,7 +80,11 @@ func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invo
 	// Each table commits by itself, so a script with two may be half applied.
 	repeatable := mayWait(ctx) && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
 	for range retry.Attempts(ctx) {
-		result, failure = f.runOnce(ctx, c, invocation)
+		latest, outcome := f.runOnce(ctx, c, invocation)
+		if failure != nil && outcome != nil && outcome.Kind == cause.CommandTimeout {
+			break // the time went on contention, and this try merely met the end of it
+		}
+		result, failure = latest, outcome
 		if failure == nil || failure.Kind != cause.LockTimeout || !repeatable {
 			break
 		}
@@ -107,6 +114,7 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 	}
 	waiting := invocation
 	waiting.Args = append(waitFlags(ctx, c.Binary, invocation.Tool), invocation.Args...)
+	began := time.Now()
 	result, err := f.exec(ctx, c, waiting)
 	release()
 
@@ -114,12 +122,24 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 	case err == nil && result.Status == 0:
 		return result, nil
 	case err != nil && ctx.Err() != nil:
-		return result, cause.Wrap(cause.CommandTimeout, fmt.Errorf("%s did not finish: %w", name, ctx.Err()))
+		failure := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was killed when the time was up, after %s", name, time.Since(began).Round(time.Millisecond)))
+		failure.Err = ctx.Err()
+		return result, failure
 	case lockFor && sawLockFile(result):
 		c.restoreLocks = true
 		return f.runOnce(ctx, c, invocation)
 	}
-	return result, classify(name, result, err)
+	failure := classify(name, result, err)
+	// In legacy mode a restore says of a missing capability what it says of a missing table.
+	if c.Mode == Legacy && failure.Kind == cause.KernelUnsupported {
+		switch {
+		case !capability.Has(unix.CAP_NET_ADMIN):
+			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_ADMIN")
+		case !capability.Has(unix.CAP_NET_RAW):
+			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_RAW")
+		}
+	}
+	return result, failure
 }
 
 // waitFlags makes the tool wait for the lock, as well as its version can.

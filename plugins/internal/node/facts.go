@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/portmap-shim/portmap-shim/internal/capability"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -77,10 +78,4 @@ func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xta
 }
 
 // Capable reports whether this process has a capability.
-func Capable(capability int) bool {
-	var sets [2]unix.CapUserData
-	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil {
-		return true // the work itself will tell
-	}
-	return sets[capability/32].Effective&(1<<(capability%32)) != 0
-}
+func Capable(number int) bool { return capability.Has(number) }
