@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path"
 	"slices"
 	"strings"
@@ -49,12 +48,6 @@ type File[T any] struct {
 
 // Usable reports whether the file is this release's to act on, and its key is known.
 func (f *File[T]) Usable() bool { return f.Key != Key{} && f.Format <= Format }
-
-// layer is the folder's directory in one place.
-type layer struct {
-	place
-	dir string
-}
 
 func (f Folder[T]) layers() (spill, data layer) {
 	return layer{f.store.run, path.Join(f.store.spill, f.name)}, layer{f.store.data, f.name}
@@ -129,18 +122,24 @@ func (f Folder[T]) Overlapping(key Key) []*File[T] {
 func (f Folder[T]) names() (names []string) {
 	spill, data := f.layers()
 	for _, l := range []layer{spill, data} {
-		if l.err != nil {
-			continue
-		}
-		if dir, err := l.Open(l.dir); err == nil {
-			some, _ := dir.Readdirnames(0) // what was read is all there is to work with
-			names = append(names, some...)
-			dir.Close()
+		for _, name := range l.names() {
+			if strings.HasSuffix(name, fileSuffix) {
+				names = append(names, name)
+			} else if strings.HasSuffix(name, fileSuffix+draftSuffix) && f.store.access == ReadWrite {
+				f.dropAbandoned(l, name)
+			}
 		}
 	}
-	names = slices.DeleteFunc(names, func(name string) bool { return !strings.HasSuffix(name, fileSuffix) })
 	slices.Sort(names)
 	return slices.Compact(names)
+}
+
+// dropAbandoned removes the draft of a writer that was killed.
+func (f Folder[T]) dropAbandoned(l layer, draft string) {
+	if unlock, ok := f.store.TryLock(writeLock(strings.TrimSuffix(draft, draftSuffix))); ok {
+		defer unlock()
+		_ = l.remove(draft) // it does no harm where it is
+	}
 }
 
 // Put writes the key's file, whole or not at all. A failure is logged.
@@ -149,13 +148,14 @@ func (f Folder[T]) Put(key Key, value T) {
 	if f.isNewer(name) {
 		return
 	}
+	defer f.store.lockForWriting(name)()
 	text, err := json.Marshal(File[T]{Format: Format, Key: key, Value: value})
 	if err == nil {
 		spill, data := f.layers()
 		if err = data.write(name, text); err == nil {
 			err = spill.remove(name)
 		} else {
-			f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("the data folder is unwritable, so state goes to %s until the next boot: %w", RunDir, err)).
+			f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("%s is unwritable, so state goes to %s until the next boot: %w", f.store.dataDir, RunDir, err)).
 				WithRemedy(`make it writable, or set "dataDir"`))
 			err = spill.write(name, text)
 		}
@@ -173,6 +173,7 @@ func (f Folder[T]) delete(name string) {
 	if f.isNewer(name) {
 		return
 	}
+	defer f.store.lockForWriting(name)()
 	if spill, data := f.layers(); data.remove(name) != nil {
 		f.report(name, spill.write(name, []byte(removed)))
 	} else {
@@ -198,39 +199,4 @@ func (f Folder[T]) report(name string, err error) {
 		f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).
 			WithRemedy("make " + RunDir + " writable"))
 	}
-}
-
-// write does not sync. What a crash loses describes rules that it lost too.
-func (l layer) write(name string, text []byte) error {
-	if l.err != nil {
-		return l.err
-	}
-	name = path.Join(l.dir, name)
-	err := l.WriteFile(name+".new", text, 0o600)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = l.MkdirAll(l.dir, 0o700); err == nil {
-			err = l.WriteFile(name+".new", text, 0o600)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	return l.Rename(name+".new", name)
-}
-
-func (l layer) remove(name string) error {
-	if l.err != nil {
-		return nil // nothing in it can be read either
-	}
-	name = path.Join(l.dir, name)
-	err := l.Remove(name)
-	if err == nil {
-		_ = l.Remove(name + ".new") // there only after a kill or a full disk
-		return nil
-	}
-	// A read-only file system says so before it looks for the file.
-	if _, statErr := l.Lstat(name); os.IsNotExist(statErr) {
-		return nil
-	}
-	return err
 }

@@ -32,9 +32,30 @@ var NodeLock = Lock{name: "the node lock"}
 // networks share it, because a rule may not say which network it is for. A
 // wrapped plugin has its own, because that plugin may be portmap-shim.
 func (k Key) Lock() Lock {
+	return Lock{name: fmt.Sprintf("the lock of container %q", k.Container), offset: offsetOf(k.Container + "\x00" + k.Delegate)}
+}
+
+// writeLock covers a file's draft. A DEL marks itself pending before it has the
+// key's lock, so two processes can write one file at once.
+func writeLock(fileName string) Lock { return Lock{name: fileName, offset: offsetOf(fileName)} }
+
+func offsetOf(subject string) int64 {
 	hash := fnv.New64a()
-	fmt.Fprintf(hash, "%s\x00%s", k.Container, k.Delegate)
-	return Lock{name: fmt.Sprintf("the lock of container %q", k.Container), offset: 1 + int64(hash.Sum64()>>2)}
+	hash.Write([]byte(subject))
+	return 1 + int64(hash.Sum64()>>2)
+}
+
+// lockForWriting gives up on a holder that has stopped: a file at risk is better than a call that hangs.
+func (s *Store) lockForWriting(fileName string) (unlock func()) {
+	if unlock, ok := s.TryLock(writeLock(fileName)); ok {
+		return unlock
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	if unlock, err := s.Lock(ctx, writeLock(fileName)); err == nil {
+		return unlock
+	}
+	return func() {}
 }
 
 func (s *Store) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {

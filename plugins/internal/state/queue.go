@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
@@ -15,6 +17,8 @@ const (
 	catchUpBudget = 500 * time.Millisecond
 	// restAfterTimeout keeps a teardown that hangs from costing every call that budget.
 	restAfterTimeout = 30 * time.Second
+	// mostFailures keeps a node full of teardowns that fail from costing every call that budget.
+	mostFailures = 3
 )
 
 // ErrBusy means that another process is working on the attachment.
@@ -28,9 +32,12 @@ type Pending[T any] struct {
 	Asked    time.Time `json:"asked"`
 	Attempts int       `json:"attempts"`
 	// Cause is nil if no attempt has come to an end.
-	Cause    *cause.Error `json:"cause,omitempty"`
-	TimedOut time.Time    `json:"timedOut,omitzero"`
+	Cause *cause.Error `json:"cause,omitempty"`
+	// Retried is the time of the last attempt by anything but its own DEL.
+	Retried time.Time `json:"retried,omitzero"`
 }
+
+func (p Pending[T]) failedBy(kind cause.Kind) bool { return p.Cause != nil && p.Cause.Kind == kind }
 
 // Queue sees teardowns through, however often they fail or are killed.
 type Queue[T any] struct {
@@ -48,7 +55,15 @@ func (q Queue[T]) Run(ctx context.Context, key Key, teardown T) error {
 		defer unlock()
 		err = q.Do(ctx, key, &pending.Teardown)
 	}
-	return q.settle(key, pending, err)
+	return q.settle(key, pending, forTeardown(err))
+}
+
+// forTeardown mends the remedies that name "timeout", which no teardown goes by.
+func forTeardown(err error) error {
+	for _, failure := range logging.Causes(err) {
+		failure.Remedy = strings.Replace(failure.Remedy, `"timeout"`, `"teardownTimeout"`, 1)
+	}
+	return err
 }
 
 // Mark leaves a teardown for later.
@@ -102,17 +117,15 @@ func (q Queue[T]) Finish(ctx context.Context, mark *File[Pending[T]]) error {
 		return ErrBusy
 	}
 	defer unlock()
-	if mark = q.Get(mark.Key); mark == nil {
+	if mark = q.Get(mark.Key); mark == nil || !mark.Usable() {
 		return ErrBusy
 	}
 	pending := mark.Value
 	if pending.Since.IsZero() {
 		pending.Since = time.Now().UTC()
 	}
-	err := q.Do(ctx, mark.Key, &pending.Teardown)
-	if cause.Is(err, cause.CommandTimeout) {
-		pending.TimedOut = time.Now().UTC()
-	}
+	err := forTeardown(q.Do(ctx, mark.Key, &pending.Teardown))
+	pending.Retried = time.Now().UTC()
 	log := q.store.Log.WithFields(mark.Fields()).WithField("pendingSince", pending.Since)
 	delete(log.Data, logging.PodField) // it is the caller's pod
 	if err == nil {
@@ -124,20 +137,43 @@ func (q Queue[T]) Finish(ctx context.Context, mark *File[Pending[T]]) error {
 }
 
 // CatchUp finishes pending teardowns on a small time budget. The urgent ones go
-// first, even if they timed out a moment ago.
+// first, whatever became of them before. The rest take turns, and cost little
+// for as long as they keep failing.
 func (q Queue[T]) CatchUp(ctx context.Context, urgency func(Key, T) Urgency) {
-	marks := q.Waiting()
+	marks := slices.DeleteFunc(q.Waiting(), func(mark *File[Pending[T]]) bool { return !mark.Usable() })
 	if len(marks) == 0 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, catchUpBudget)
 	defer cancel()
-	for _, level := range []Urgency{Urgent, Routine} {
-		for _, mark := range marks {
-			resting := level == Routine && time.Since(mark.Value.TimedOut).Abs() < restAfterTimeout
-			if ctx.Err() == nil && !resting && urgency(mark.Key, mark.Value.Teardown) == level {
-				_ = q.Finish(ctx, mark) // it logs, and the mark keeps the cause
-			}
+	slices.SortStableFunc(marks, func(a, b *File[Pending[T]]) int { return a.Value.Retried.Compare(b.Value.Retried) })
+	var routine []*File[Pending[T]]
+	for _, mark := range marks {
+		switch level := urgency(mark.Key, mark.Value.Teardown); {
+		case level == Urgent && ctx.Err() == nil:
+			_ = q.Finish(ctx, mark) // it logs, and the mark keeps the cause
+		case level == Routine:
+			routine = append(routine, mark)
+		}
+	}
+
+	// What hangs for one teardown hangs for the next, so they rest together.
+	resting := slices.ContainsFunc(routine, func(mark *File[Pending[T]]) bool {
+		return mark.Value.failedBy(cause.CommandTimeout) && time.Since(mark.Value.Retried).Abs() < restAfterTimeout
+	})
+	failures := 0
+	for _, mark := range routine {
+		try := ctx
+		switch {
+		case ctx.Err() != nil || failures == mostFailures:
+			return
+		case resting && mark.Value.failedBy(cause.CommandTimeout):
+			continue
+		case mark.Value.failedBy(cause.LockTimeout):
+			try = xtables.WithoutWaiting(ctx)
+		}
+		if err := q.Finish(try, mark); err != nil && !errors.Is(err, ErrBusy) {
+			failures++
 		}
 	}
 }

@@ -34,6 +34,7 @@ const (
 type Store struct {
 	Log *logrus.Entry
 
+	dataDir   string
 	data, run place
 	// spill is the folder in run that stands in for an unwritable data folder.
 	spill  string
@@ -48,14 +49,19 @@ type place struct {
 	err error
 }
 
-// Open opens the folders as the host sees them.
+// Open opens the folders as the host sees them. If the host's RunDir is out of
+// reach, this process's own stands in.
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Store {
-	s := &Store{Log: log, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
+	s := &Store{Log: log, dataDir: dataDir, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
 	if err := host.Do(func() error {
 		s.data, s.run = openPlace(dataDir, access), openPlace(RunDir, access)
 		return nil
 	}); err != nil {
 		s.data.err, s.run.err = err, err
+	}
+	// A pending teardown that only this container sees is better than none.
+	if s.run.err != nil && host != mountns.Here() && access == ReadWrite {
+		s.run = openPlace(RunDir, access)
 	}
 	return s
 }

@@ -1,0 +1,69 @@
+package state
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+
+	"golang.org/x/sys/unix"
+)
+
+// draftSuffix ends the name of a file that is being written.
+const draftSuffix = ".new"
+
+// layer is a folder's directory in one place.
+type layer struct {
+	place
+	dir string
+}
+
+func (l layer) names() []string {
+	if l.err != nil {
+		return nil
+	}
+	dir, err := l.Open(l.dir)
+	if err != nil {
+		return nil
+	}
+	defer dir.Close()
+	names, _ := dir.Readdirnames(0) // what was read is all there is to work with
+	return names
+}
+
+// write does not sync. What a crash loses describes rules that it lost too.
+func (l layer) write(name string, text []byte) error {
+	if l.err != nil {
+		return l.err
+	}
+	name = path.Join(l.dir, name)
+	err := l.WriteFile(name+draftSuffix, text, 0o600)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = l.MkdirAll(l.dir, 0o700); err == nil {
+			err = l.WriteFile(name+draftSuffix, text, 0o600)
+		}
+	}
+	if err == nil {
+		err = l.Rename(name+draftSuffix, name)
+	}
+	if err != nil {
+		_ = l.Remove(name + draftSuffix) // a full disk leaves it empty
+	}
+	return err
+}
+
+func (l layer) remove(name string) error {
+	if l.err != nil {
+		return nil // nothing in it can be read either
+	}
+	name = path.Join(l.dir, name)
+	err := l.Remove(name)
+	if err == nil {
+		return nil
+	}
+	// A read-only file system says so before it looks for the file.
+	if _, statErr := l.Lstat(name); os.IsNotExist(statErr) || errors.Is(statErr, unix.ENOTDIR) {
+		return nil
+	}
+	return err
+}
