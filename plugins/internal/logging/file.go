@@ -57,5 +57,8 @@ func (f boundedFile) rotate(file *os.File, info fs.FileInfo) error {
 	if named, err := os.Lstat(f.path); err != nil || !os.SameFile(named, info) {
 		return err
 	}
-	return os.Rename(f.path, f.path+".1")
+	if os.Rename(f.path, f.path+".1") != nil {
+		return file.Truncate(0) // a file that is mounted by itself, say, must not fill the disk
+	}
+	return nil
 }

@@ -2,7 +2,6 @@ package plugin
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -36,7 +35,11 @@ func refuse(code uint, problem string) error {
 func admit(call *Call) error {
 	_, badName := call.Request.Network()
 	cniVersion, badVersion := call.Request.Version()
-	return cmp.Or(admitVariables(call), errors.Join(badName, badVersion), fromLibrary(utils.ValidateNetworkName(call.ID.Network)),
+	var undecodable error
+	if err := cmp.Or(badName, badVersion); err != nil {
+		undecodable = refusal{types.ErrDecodingFailure, err}
+	}
+	return cmp.Or(admitVariables(call), undecodable, fromLibrary(utils.ValidateNetworkName(call.ID.Network)),
 		admitVersion(call.Verb, cniVersion), admitNamespace(call))
 }
 

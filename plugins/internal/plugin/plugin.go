@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
+	"syscall"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -32,6 +34,14 @@ const (
 
 func (v Verb) isForPod() bool { return v != GC && v != Status }
 
+// limit is the time that the whole of a call may take.
+func (v Verb) limit(settings config.Settings) time.Duration {
+	if v == Del {
+		return settings.TeardownTimeout
+	}
+	return settings.Timeout
+}
+
 // Handlers are a plugin's five verbs. An error from Del is logged, and goes no further.
 type Handlers map[Verb]func(context.Context, *Call) error
 
@@ -41,6 +51,7 @@ func Requested() bool { return os.Getenv("CNI_COMMAND") != "" }
 // Main answers the runtime, and returns the exit status.
 func Main(handlers Handlers) int {
 	began, verb := time.Now(), Verb(os.Getenv("CNI_COMMAND"))
+	signal.Ignore(syscall.SIGPIPE) // a warning to a closed stderr must not end the call
 	var failure *types.Error
 	switch handler := handlers[verb]; {
 	case verb == Del:
@@ -60,10 +71,14 @@ func Main(handlers Handlers) int {
 }
 
 func serve(began time.Time, verb Verb, handler func(context.Context, *Call) error) *types.Error {
-	request, unreadable := config.Read(os.Stdin)
+	dog := newWatchdog(began, verb)
+	request, unreadable := config.Read(&input{began: began, verb: verb})
+	settings, _ := request.Settings()
+	dog.allow(settings)
 	call, refused := open(began, verb, request)
 	defer call.Node.Close()
-	ctx, cancel := context.WithDeadline(context.Background(), began.Add(call.Node.Settings.Timeout))
+	dog.log.Store(call.Log)
+	ctx, cancel := context.WithDeadline(context.Background(), began.Add(settings.Timeout))
 	defer cancel()
 
 	err := cmp.Or(unreadable, admit(call), refused)
