@@ -9,6 +9,8 @@ import (
 	"slices"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 )
@@ -21,7 +23,8 @@ func Vet(s config.Settings) (config.Settings, error) {
 	var failures []error
 	judge := func(key string, path *string, fallback string, problem error) {
 		if problem != nil {
-			failures = append(failures, cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: %v", key, *path, problem)))
+			failures = append(failures, cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: %v", key, *path, problem)).
+				WithRemedy("name a path that only root can change, or remove the key"))
 			*path = fallback
 		}
 	}
@@ -60,11 +63,11 @@ func ownerAlone(path string, strict bool) error {
 			case !isTrusted(ownerOf(info)):
 				return fmt.Errorf("%q belongs to user %d, and must belong to root", path, ownerOf(info))
 			case mode&fs.ModeSymlink != 0:
-				target, err := filepath.EvalSymlinks(path)
-				if err != nil {
-					return fmt.Errorf("%q is a link that leads nowhere", path)
+				target, err := follow(path)
+				if err == nil {
+					err = ownerAlone(target, strict)
 				}
-				if err := ownerAlone(target, strict); err != nil {
+				if err != nil {
 					return err
 				}
 			case strict && mode&0o022 != 0, mode&0o002 != 0 && mode&fs.ModeSticky == 0:
@@ -76,6 +79,24 @@ func ownerAlone(path string, strict bool) error {
 			return nil
 		}
 	}
+}
+
+// follow takes one step only, since a link on the way may be somebody else's.
+func follow(link string) (string, error) {
+	if _, err := os.Stat(link); err != nil {
+		return "", fmt.Errorf("%q is a link that leads nowhere", link)
+	}
+	folder, _ := filepath.EvalSymlinks(filepath.Dir(link))
+	// A link such as /proc/PID/root reads "/", and leads into that process's container.
+	var system unix.Statfs_t
+	if unix.Statfs(folder, &system) == nil && system.Type == unix.PROC_SUPER_MAGIC && link != "/proc/1/root" {
+		return "", fmt.Errorf("%q leads into the files of another process than PID 1", link)
+	}
+	target, _ := os.Readlink(link)
+	if !filepath.IsAbs(target) {
+		target = filepath.Join(folder, target)
+	}
+	return filepath.Clean(target), nil
 }
 
 func ownerOf(info fs.FileInfo) int { return int(info.Sys().(*syscall.Stat_t).Uid) }
