@@ -1,0 +1,3 @@
+// Package faults tests the design's promises on nodes where something is broken:
+// the binaries, the locks, the disk, the request or the plugin's own last run.
+package faults
