@@ -36,7 +36,7 @@ type containerd struct {
 // startContainerd starts one through the words, if any are given.
 func (h host) startContainerd(via ...string) containerd {
 	h.Helper()
-	_, env := h.unpacked("containerd")
+	env := h.unpacked("containerd")
 	h.WriteFile("/etc/containerd/config.toml", containerdConfig, 0o644)
 	conn, err := grpc.NewClient(criEndpoint, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	h.Must(err)

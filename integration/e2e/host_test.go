@@ -22,6 +22,9 @@ const (
 	confDir      = "/etc/cni/net.d"
 	conflistFile = confDir + "/10-pods.conflist"
 
+	// firstOnPath is on the PATH of runtimes alone, and absent until a story makes it.
+	firstOnPath = "/opt/runtime"
+
 	// patience is how long a runtime gets for one step, on a loaded machine too.
 	patience = 3 * time.Minute
 	pause    = 200 * time.Millisecond
@@ -59,6 +62,16 @@ func conflist(mapper plugin) string {
 	 "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.89.0.0/24"}]]}},
 	{"type": %q, "capabilities": {"portMappings": true}}]}
 `, testbed.Network, mapper)
+}
+
+func (h host) install(flags ...string) {
+	h.Helper()
+	h.Command(append([]string{"install"}, flags...)...).OK()
+}
+
+func (h host) uninstall() {
+	h.Helper()
+	h.Command("uninstall").OK()
 }
 
 // podAddress matches what host-local hands out.
@@ -117,17 +130,17 @@ func (h host) awaitAnswer(target testbed.Target, want string) {
 	})
 }
 
-// unpacked returns the folder of a runtime, and the environment in which its programs run.
-func (h host) unpacked(name string) (dir string, env []string) {
+// unpacked returns the environment in which a runtime's programs run: PATH and LD_LIBRARY_PATH.
+func (h host) unpacked(name string) []string {
 	h.Helper()
-	dir = filepath.Join(runtimesDir, name)
+	dir := filepath.Join(runtimesDir, name)
 	if _, err := os.Stat(dir + ".stamp"); err != nil {
 		h.Fatalf("%s was not fetched; run this test through `make e2e`", name)
 	}
 	libraries, _ := filepath.Glob(dir + "/usr/lib/*-linux-gnu")
 	older, _ := filepath.Glob(dir + "/lib/*-linux-gnu")
-	return dir, []string{
-		fmt.Sprintf("PATH=%s/bin:%[1]s/usr/bin:%[1]s/usr/sbin:/usr/sbin:/usr/bin", dir),
+	return []string{
+		fmt.Sprintf("PATH=%s:%s/bin:%[2]s/usr/bin:%[2]s/usr/sbin:/usr/sbin:/usr/bin", firstOnPath, dir),
 		"LD_LIBRARY_PATH=" + strings.Join(append(libraries, older...), ":"),
 	}
 }
@@ -151,7 +164,7 @@ func (h host) startDaemon(name string, env []string, words ...string) daemon {
 	h.Must(cmd.Start())
 	h.Cleanup(func() {
 		if h.Failed() {
-			h.Logf("the end of %s's log:\n%s", name, h.Sh("tail -n 20 "+log.Name()+" | cut -c -600"))
+			h.Logf("the end of %s's log:\n%s", name, h.Sh("tail -n 10 "+log.Name()+" | cut -c -600"))
 		}
 	})
 	return daemon{cmd.Process.Pid, log.Name()}

@@ -33,7 +33,7 @@ type podman struct {
 
 func (h host) setUpPodman() podman {
 	h.Helper()
-	_, env := h.unpacked("podman")
+	env := h.unpacked("podman")
 	h.WriteFile("/etc/containers/containers.conf", fmt.Sprintf(podmanConfig, env[0], env[1]), 0o644)
 	h.WriteFile("/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`, 0o644)
 	p := podman{h, env}
@@ -44,7 +44,7 @@ func (h host) setUpPodman() podman {
 
 func (p podman) do(words ...string) string {
 	p.Helper()
-	return strings.TrimSpace(p.Exec(append([]string{"podman", "--storage-driver", "vfs"}, words...), within(p.env)).OK().Stdout)
+	return strings.TrimSpace(p.Exec(append([]string{"podman"}, words...), within(p.env)).OK().Stdout)
 }
 
 // run returns the container's ID, once its port 80 answers at the host port.
@@ -73,5 +73,22 @@ func TestPodmanContainerHasItsPortsUntilItIsRemoved(t *testing.T) {
 		// The client's UDP flows are the same ones as before.
 		p.run("next", 8080, publishRange)
 		h.expectUDPRange("next")
+	})
+}
+
+// podman gives DEL the configuration that ADD had, so only stock's name reaches older containers.
+func TestPodmanWithBrokenIptablesCleansUpAfterInstallAsPortmap(t *testing.T) {
+	inBothModes(t, stock, func(h host) {
+		p := h.setUpPodman()
+		before, after := p.run("before", 8080), p.run("after", 8081)
+		h.Sh("mkdir " + firstOnPath + "; cd " + firstOnPath + "; ln -s /bin/false iptables; ln -s /bin/false ip6tables")
+
+		h.Exec([]string{"podman", "rm", "--force", before}, within(p.env)) // its status depends on whether conmon cleans up first
+		h.install("--as-portmap")
+		p.do("rm", "--force", after)
+
+		h.Contains(h.Rules(), before)
+		h.Lacks(h.Rules(), after, "8081")
+		h.Lacks(h.leases(), "10.89.0.3")
 	})
 }
