@@ -36,12 +36,15 @@ func (t NFT) describe(chain string) (nfnetlink.Attributes, error) {
 	return answer, err
 }
 
+// itemsPerLook is how often a dump looks at its deadline. A short one is let finish.
+const itemsPerLook = 4096
+
 // dump reads until it gets a whole answer. Each try starts with restart, and is
 // whole unless visit or the dump's end says otherwise.
 func (t NFT) dump(ctx context.Context, request nfnetlink.Message, restart func(), visit func(item nfnetlink.Attributes, seam bool) (whole bool)) error {
 	for range retry.Attempts(ctx) {
 		restart()
-		whole := true
+		whole, late, items := true, false, 0
 		err := t.Conn.Dump(request, func(item nfnetlink.Attributes, seam bool) bool {
 			// For chains, the kernel sends every table's.
 			if item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name {
@@ -49,9 +52,14 @@ func (t NFT) dump(ctx context.Context, request nfnetlink.Message, restart func()
 			} else if seam {
 				whole = false
 			}
-			return true
+			items++
+			late = items%itemsPerLook == 0 && ctx.Err() != nil
+			return !late
 		})
 		switch {
+		case late:
+			return cause.New(cause.CommandTimeout, fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)).
+				WithRemedy(`raise "timeout" and "teardownTimeout", or set "backend" to "nftables" for pods with this many ports`)
 		case nfnetlink.Absent(err), err == nil && whole:
 			return nil
 		case err != nil && !errors.Is(err, nfnetlink.ErrInterrupted):

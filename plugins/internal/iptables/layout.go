@@ -1,7 +1,9 @@
 package iptables
 
 import (
+	"cmp"
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -121,15 +123,57 @@ func podRules(plan hostport.Plan, emit func(ruledump.Rule)) {
 	if markChain == "" {
 		markChain = setMarkChain
 	}
-	for _, f := range plan.Forwards {
-		match := ruledump.Match{Dest: hostport.Only(f.HostIP), Protocol: uint8(f.Protocol), FirstPort: f.Number, LastPort: f.Number}
-		for _, source := range sources {
-			mark := ruledump.Rule{Match: match, Target: markChain}
-			mark.Source = source
+	for batch := range batchesOf(plan.Forwards) {
+		mark := ruledump.Rule{Match: matchOf(batch...), Target: markChain}
+		for _, mark.Source = range sources {
 			emit(mark)
 		}
-		emit(ruledump.Rule{Match: match, Target: ruledump.DNAT, To: f.Target})
+		for _, f := range batch {
+			emit(ruledump.Rule{Match: matchOf(f), Target: ruledump.DNAT, To: f.Target})
+		}
 	}
+}
+
+// mostWithOwnMarks is the most forwards that get mark rules of their own, which
+// stock's CHECK looks for with one process each. Beyond it they share them,
+// because nf_tables takes quadratic time to list a chain.
+const mostWithOwnMarks = 2048
+
+// batchesOf yields the forwards that share their mark rules.
+func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
+	if len(forwards) <= mostWithOwnMarks {
+		return slices.Chunk(forwards, 1)
+	}
+	// The zero address, which stands for all, must stay last.
+	order := func(a, b hostport.Forward) int {
+		return cmp.Or(b.HostIP.Compare(a.HostIP), cmp.Compare(a.Protocol, b.Protocol))
+	}
+	return func(yield func([]hostport.Forward) bool) {
+		for rest := slices.SortedStableFunc(slices.Values(forwards), order); len(rest) > 0; {
+			size := 1
+			for size < min(len(rest), ruledump.MaxMultiport) && order(rest[0], rest[size]) == 0 {
+				size++
+			}
+			if !yield(rest[:size]) {
+				return
+			}
+			rest = rest[size:]
+		}
+	}
+}
+
+// matchOf takes forwards that have one protocol and one host address.
+func matchOf(forwards ...hostport.Forward) ruledump.Match {
+	first := forwards[0]
+	match := ruledump.Match{Dest: hostport.Only(first.HostIP), Protocol: uint8(first.Protocol)}
+	if len(forwards) == 1 {
+		match.FirstPort, match.LastPort = first.Number, first.Number
+		return match
+	}
+	for i, f := range forwards {
+		match.Multiport[i] = f.Number
+	}
+	return match
 }
 
 // jumpRules list the request's ports in its order, whatever their family, which

@@ -151,26 +151,36 @@ func readEntry(owned ownedChain, rules []ruledump.Rule) (entry hostport.Entry) {
 	}
 	entry.Owner = ownerInJump(comment, owned.name)
 
-	// A forward's marks stand right before its DNAT, in stock's chains as in ours.
-	var marked hostport.Forward
-	for _, rule := range rules {
-		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr()}
-		if f.Port != marked.Port || f.HostIP != marked.HostIP {
-			marked = f
-		}
+	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
+	var marks []ruledump.Rule
+	for i, rule := range rules {
+		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr(), Target: rule.To}
 		switch {
 		case rule.Target == ruledump.Return:
 			if owner, ok := ownerInMarker(rule.Comment); ok {
 				entry.Owner = owner
 			}
 		case rule.Target != ruledump.DNAT:
-			marked.Masquerades |= hostport.SourcesIn(rule.Source)
+			if i > 0 && rules[i-1].Target == ruledump.DNAT {
+				marks = marks[:0]
+			}
+			marks = append(marks, rule)
 		case f.Protocol.Valid() && f.Number != 0 && (admitsAll || admitted.Has(f.Port)):
-			marked.Target = rule.To
-			entry.Forwards = append(entry.Forwards, marked)
+			f.Masquerades = markedSources(marks, rule.Match)
+			entry.Forwards = append(entry.Forwards, f)
 		}
 	}
 	return entry
+}
+
+func markedSources(marks []ruledump.Rule, dnat ruledump.Match) (sources hostport.Sources) {
+	for _, mark := range marks {
+		hasPort := mark.FirstPort == dnat.FirstPort || slices.Contains(mark.Multiport[:], dnat.FirstPort)
+		if hasPort && mark.Protocol == dnat.Protocol && mark.Dest == dnat.Dest {
+			sources |= hostport.SourcesIn(mark.Source)
+		}
+	}
+	return sources
 }
 
 // Entries implements hostport.Ruleset.

@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"bytes"
 	"fmt"
 	"strconv"
 	"strings"
@@ -26,7 +27,8 @@ func (s *script) command(words ...string) {
 	s.end()
 }
 
-func (s *script) end() { s.text[len(s.text)-1] = '\n' }
+// end takes the place of the space after the last word.
+func (s *script) end() { s.text = append(bytes.TrimSuffix(s.text, []byte(" ")), '\n') }
 
 // declare creates a chain, or flushes it if it exists.
 func (s *script) declare(chain string) { s.command(":"+chain, "-", "[0:0]") }
