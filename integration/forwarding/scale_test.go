@@ -96,3 +96,28 @@ func TestThousandsOfScatteredPortsWork(t *testing.T) {
 		}
 	})
 }
+
+// In iptables, this many mappings share their mark rules.
+func TestThousandsOfMixedMappingsBehaveAsAFewDo(t *testing.T) {
+	Each(t, func(n *Node) {
+		web := n.Pod("web", 80, 81)
+		var request []Option
+		for port := 10000; port < 11500; port += 2 {
+			request = append(request, Map(port, 80), Map(port, 80).UDP(), Map(port, 81).On(NodeSecondV4))
+		}
+		if _, added := addLarge(n, web, request...); !added {
+			return
+		}
+		for _, port := range []int{10000, 10028, 10030, 11498} {
+			n.Client.Expect(TCP(port), "web:80")
+			web.Expect(TCP(port).At(NodeSecondV4), "web:81")
+			Equal(n, "hairpin", web.SeenAs(UDP(port)), GatewayV4)
+			Equal(n, "LAN", n.Client.SeenAs(UDP(port)), ClientV4)
+		}
+		n.Call(Check, web, request...).OK()
+		n.Call(Check, web, and(request, Config(`"masqAll": true`))...).Refused(999, "not masqueraded")
+
+		n.Del(web)
+		expectGone(n, web)
+	})
+}
