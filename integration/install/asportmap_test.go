@@ -71,6 +71,18 @@ func TestOurOwnBinaryIsNeverTakenForTheOriginal(t *testing.T) {
 		n.fails(1, "uninstall --purge", "there is no original")
 		n.isCopyOf(shim, testbed.Shim)
 		n.ForwardsThroughShim()
+
+		n.Must(os.Remove(conflist))
+		n.Contains(n.must("uninstall --purge"), "removed "+portmap+"\n")
+	})
+}
+
+func TestOperatorsOwnLinkToUsStaysALink(t *testing.T) {
+	run(t, func(n node) {
+		n.Sh("ln -sf portmap-shim " + portmap)
+		n.must("install --as-portmap")
+		testbed.Equal(n.Node, "link", n.Sh("readlink "+portmap), "portmap-shim\n")
+		n.ForwardsThroughShim()
 	})
 }
 

@@ -87,6 +87,7 @@ func TestFileThatCannotBeParsedIsNamedAndTheRestAreDone(t *testing.T) {
 		n.WriteFile(confDir+"/03.conf", "", 0o644)
 		n.Sh("ln -s nowhere " + confDir + "/04.conf")
 
+		n.fails(1, "install --wrap flannel", "nothing was changed", "01.conflist cannot be read (line 4, column 3")
 		n.fails(1, "install", "01.conflist: line 4, column 3", "02.conflist: line 1, column 1: it starts with a byte order mark", "03.conf: line 1", "04.conf: no such file")
 		n.holds(confDir+"/01.conflist", broken)
 		n.holds(conflist, switched)

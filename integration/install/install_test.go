@@ -84,7 +84,8 @@ func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
 		before := n.Tree()
 		refused := n.try("install --json", testbed.Without("net_admin"))
 		testbed.Equal(n.Node, "exit", refused.Exit, 1)
-		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error, "nothing was changed", "CAP_NET_ADMIN")
+		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error, "permission-denied: nothing was changed", "CAP_NET_ADMIN")
+		n.fails(1, "install --bin-dir "+conflist, "not a directory", "--bin-dir")
 
 		other := confDir + "/20-other.conflist"
 		n.WriteFile(other, strings.Replace(named("other", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)

@@ -126,7 +126,7 @@ func (a *app) printInstallAction(action install.Action, dryRun bool) {
 	case action.Kind == install.Note:
 		verb, tint = "note:", yellow
 	case action.Kind == install.Strand:
-		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.Owner.String()
+		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.String()
 	case action.Kind == install.Copy && !dryRun:
 		verb, tint = "copied", green
 	case !dryRun:

@@ -2,11 +2,13 @@ package install
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -57,7 +59,7 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 				return err
 			}
 			if _, err := conflist.Versions(ctx, draft); err != nil {
-				return fmt.Errorf("the copy does not run as a CNI plugin; is the file damaged, or %s mounted noexec?", r.BinDir)
+				return cmp.Or(context.Cause(ctx), fmt.Errorf("the copy does not run as a CNI plugin; is the file damaged, or %s mounted noexec?", r.BinDir))
 			}
 			return nil
 		})
@@ -68,6 +70,9 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 // through which an installer that brings stock back would overwrite ours.
 func (r *run) takeStockName(ctx context.Context, shim []byte) {
 	path := r.bin(conflist.Stock)
+	if isSameFile(path, r.bin(conflist.Shim)) {
+		return // the operator's own link, which follows each upgrade
+	}
 	if isAbsent(path) || isOurs(path) || r.saveStock() {
 		r.place(ctx, conflist.Stock, shim)
 	}
@@ -82,7 +87,7 @@ func (r *run) saveStock() bool {
 }
 
 // restoreStock reports whether stock has its name, or would have after a dry run.
-func (r *run) restoreStock() bool {
+func (r *run) restoreStock(files []confFile) bool {
 	path, saved := r.bin(conflist.Stock), r.own(conflist.Stock)
 	_, present := conflist.Find(conflist.Stock, []string{r.BinDir})
 	_, savedRuns := conflist.Find(conflist.Stock, []string{r.own("")})
@@ -99,7 +104,7 @@ func (r *run) restoreStock() bool {
 			}
 			return os.Remove(saved)
 		})
-	case present:
+	case present && slices.ContainsFunc(files, confFile.mapsPorts):
 		r.fail(Action{Kind: Restore, Path: path}, fmt.Errorf("it is portmap-shim, and there is no original at %s; put stock portmap in its place", saved))
 	}
 	return false

@@ -82,6 +82,10 @@ func (f confFile) names(pluginType string) bool {
 	return slices.Contains(f.Types(), pluginType)
 }
 
+func (f confFile) namesOurs() bool { return f.names(conflist.Shim) || f.names(conflist.Wrapper) }
+
+func (f confFile) mapsPorts() bool { return f.names(conflist.Shim) || f.names(conflist.Stock) }
+
 // edit gives the file a new text.
 func (r *run) edit(file *confFile, next rewrite.Document, details []string) bool {
 	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}

@@ -31,6 +31,9 @@ func Install(ctx context.Context, target Target, options Options) error {
 		return err
 	}
 	return r.outcome(r.Site.Files().Do(func() error {
+		if r.Site.ListsErr != nil {
+			return r.Site.ListsErr
+		}
 		if err := r.checkWrap(options.Wrap); err != nil {
 			return err
 		}
@@ -77,8 +80,7 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 			r.edit(&file, file.Apply(wanted[i]), describe(wanted[i], "portmap becomes portmap-shim", " is wrapped"))
 		}
 	}
-	mapsPorts := func(file confFile) bool { return file.names(conflist.Stock) || file.names(conflist.Shim) }
-	if !options.BinariesOnly && !slices.ContainsFunc(files, mapsPorts) {
+	if !options.BinariesOnly && !slices.ContainsFunc(files, confFile.mapsPorts) {
 		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: "no network there has portmap or portmap-shim; is it the runtime's --conf-dir?"})
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -17,14 +18,15 @@ import (
 // checkAdd asks whether an ADD could succeed in each network that maps ports; if
 // there is none, in one that has no keys.
 func checkAdd(ctx context.Context, s *site.Site) error {
-	if s.ListsErr != nil {
-		return s.ListsErr
-	}
 	check := func(where string, request *config.Request) error {
-		if err := ready(ctx, s, request); err != nil {
-			return fmt.Errorf("nothing was changed, because an ADD would fail %s: %s", where, logging.Message(err))
+		var failures []error
+		for _, failure := range logging.Causes(ready(ctx, s, request)) {
+			if failures == nil {
+				failure.Summary = "nothing was changed, because an ADD would fail " + where + ": " + failure.Summary
+			}
+			failures = append(failures, failure)
 		}
-		return nil
+		return errors.Join(failures...)
 	}
 	checked := false
 	for _, list := range s.Lists {
@@ -72,7 +74,11 @@ func unwrapped(list conflist.List) []conflist.Plugin {
 // passes, so that one command can serve nodes whose conflists differ.
 func (r *run) checkWrap(types []string) error {
 	var used []string
+	var unread string
 	for _, list := range r.Site.Lists {
+		if list.Err != nil {
+			unread += fmt.Sprintf(", and %s cannot be read (%v)", list.Path, list.Err)
+		}
 		for _, plugin := range unwrapped(list) {
 			used = including(used, plugin.Type)
 		}
@@ -82,9 +88,10 @@ func (r *run) checkWrap(types []string) error {
 			continue
 		}
 		if _, installed := conflist.Find(name, []string{r.BinDir}); !installed {
-			return fmt.Errorf("nothing was changed, because --wrap %q is no plugin in %s or in the networks of %s, which have %q", name, r.BinDir, r.Site.ConfDir, used)
+			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q is no plugin in %s or in the networks of %s, which have %q%s",
+				name, r.BinDir, r.Site.ConfDir, used, unread)).WithRemedy("correct that, and try again")
 		}
-		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: fmt.Sprintf("no network there has a plugin %q to wrap", name)})
+		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: fmt.Sprintf("no network there has a plugin %q to wrap%s", name, unread)})
 	}
 	return nil
 }

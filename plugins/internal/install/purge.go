@@ -24,16 +24,22 @@ const namedNeeds = 5
 // settleBinaries removes the binaries, or says why they stay.
 func (r *run) settleBinaries(survey *hostport.Survey, files []confFile, purge bool) error {
 	var needs []string
+	var cache []runtimecache.Attachment
 	if purge {
-		needs = slices.Concat(r.podsWithRecords(survey), r.wrappedPods(), r.cachedPods())
+		needs, cache = append(r.podsWithRecords(survey), r.wrappedPods()...), runtimecache.Read(r.Site.Nodes[0].Host)
 	}
 	return r.Site.Files().Do(func() error {
+		ours := []string{conflist.Wrapper, conflist.Shim}
+		if !r.hasStock && isOurs(r.bin(conflist.Stock)) {
+			ours = slices.Insert(ours, 0, conflist.Stock)
+		}
+		needs = append(needs, cachedPods(cache, ours)...)
 		for _, file := range files {
-			if file.namesOurs() {
+			if slices.ContainsFunc(ours, file.names) {
 				needs = append(needs, file.path+" names one of them")
 			}
 		}
-		binaries := slices.DeleteFunc([]string{r.bin(conflist.Wrapper), r.bin(conflist.Shim)}, isAbsent)
+		binaries := slices.DeleteFunc(ours, func(name string) bool { return isAbsent(r.bin(name)) })
 		switch {
 		case purge && len(needs) == 0 && !r.failed:
 			r.purge(binaries)
@@ -52,8 +58,8 @@ func (r *run) settleBinaries(survey *hostport.Survey, files []confFile, purge bo
 
 // purge removes portmap-shim last of the binaries, so that it is there to finish a killed run.
 func (r *run) purge(binaries []string) {
-	for _, path := range binaries {
-		if !r.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
+	for _, name := range binaries {
+		if path := r.bin(name); !r.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
 			return
 		}
 	}
@@ -97,10 +103,10 @@ func (r *run) wrappedPods() (needs []string) {
 }
 
 // cachedPods finds pods without host ports too, of which we have no record.
-func (r *run) cachedPods() (needs []string) {
-	for _, cached := range runtimecache.Read(r.Site.Nodes[0].Host) {
+func cachedPods(cache []runtimecache.Attachment, ours []string) (needs []string) {
+	for _, cached := range cache {
 		document, err := rewrite.Parse(cached.Config, true)
-		if err == nil && (confFile{Document: document}).namesOurs() {
+		if err == nil && slices.ContainsFunc(ours, confFile{Document: document}.names) {
 			owner := site.Owner{Container: cached.Container, Pod: cached.Pod}
 			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, runtimecache.Dir))
 		}

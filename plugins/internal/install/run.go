@@ -73,6 +73,8 @@ type run struct {
 	journal journal
 	locks   []*os.File
 	failed  bool
+	// hasStock is true once stock portmap has its name, or would have but for a dry run.
+	hasStock bool
 }
 
 // do takes a step, unless this is a dry run, and reports whether all is well.
@@ -93,6 +95,9 @@ func (r *run) fail(action Action, err error) {
 }
 
 func (r *run) outcome(err error) error {
+	if _, aboutFile := errors.AsType[*fs.PathError](err); aboutFile && cause.Is(err, cause.Unknown) {
+		return cause.Wrap(cause.InvalidConfig, err).WithRemedy("give --bin-dir and --conf-dir folders that can be written")
+	}
 	if err == nil && r.failed {
 		return ErrIncomplete
 	}

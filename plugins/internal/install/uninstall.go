@@ -37,7 +37,7 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 		return r.rollBack(files, options)
 	})
 	if err != nil {
-		return err
+		return r.outcome(err)
 	}
 
 	r.openEarlierDataDirs()
@@ -59,13 +59,13 @@ func (r *run) rollBack(files []confFile, options Rollback) error {
 			discardDraft(path)
 		}
 	}
-	hasStock := r.restoreStock()
+	r.hasStock = r.restoreStock(files)
 
 	// A file that is deleted, or that its owner has rewritten, drops out of the journal.
 	var unfinished []editedFile
 	for i := range files {
 		entry := r.journal.entryOf(files[i])
-		if !r.revert(&files[i], options, hasStock) && entry != nil {
+		if !r.revert(&files[i], options) && entry != nil {
 			unfinished = append(unfinished, *entry)
 		}
 	}
@@ -77,10 +77,8 @@ func (r *run) rollBack(files []confFile, options Rollback) error {
 	return r.writeJournal()
 }
 
-func (f confFile) namesOurs() bool { return f.names(conflist.Shim) || f.names(conflist.Wrapper) }
-
 // revert reports whether nothing is left to do in the file.
-func (r *run) revert(file *confFile, options Rollback, hasStock bool) bool {
+func (r *run) revert(file *confFile, options Rollback) bool {
 	if file.err != nil {
 		if file.namesOurs() || r.journal.entryOf(*file) != nil {
 			r.fail(Action{Kind: Edit, Path: file.path}, file.err)
@@ -101,7 +99,7 @@ func (r *run) revert(file *confFile, options Rollback, hasStock bool) bool {
 	}
 
 	done, retypes := true, func(change rewrite.Change) bool { return change.Kind == rewrite.Retype }
-	if absent := "there is no stock portmap in " + r.BinDir; !hasStock && slices.ContainsFunc(undo, retypes) {
+	if absent := "there is no stock portmap in " + r.BinDir; !r.hasStock && slices.ContainsFunc(undo, retypes) {
 		if options.Force {
 			r.Report(Action{Kind: Note, Path: file.path, Detail: absent + ", so pods start only if the runtime finds it elsewhere"})
 		} else {
