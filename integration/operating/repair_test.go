@@ -37,7 +37,9 @@ func TestRepairRemovesTheDeadAndSparesTheLiving(t *testing.T) {
 		n.Contains(repair(n, "--dry-run").OK().Stdout, "would remove the rules for 8081/tcp", "would remove the rules for 8082/tcp")
 		testbed.Equal(n, "the node after a dry run", everything(n), before)
 
-		done := testbed.Decode[struct{ Actions []struct{ Action, Container string } }](n, repair(n, "--json").OK().Stdout)
+		done := testbed.Decode[struct {
+			Actions []struct{ Action, Container string }
+		}](n, repair(n, "--json").OK().Stdout)
 		testbed.Equal(n, "actions", fmt.Sprint(done.Actions), fmt.Sprintf("[{remove %s} {remove %s}]", rebooted.ID, crashed.ID))
 		testbed.Equal(n, "holds the dead", n.Holds(rebooted) || n.Holds(crashed), false)
 		n.Client.Expect(webPort, "live:80")
@@ -168,5 +170,23 @@ func TestRepairFromAContainerWithTheHostsRoot(t *testing.T) {
 			testbed.Via("unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec",
 				`mkdir /opt/host; mount --rbind / /opt/host; for d in /usr/sbin /var/lib /run; do mount -t tmpfs tmpfs $d; done; "$@"`, "-")).OK()
 		n.Client.Expect(webPort, "a:80")
+	})
+}
+
+func TestRepairSaysWhenItCannotEnterTheHostsRoot(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		reply := n.Exec([]string{testbed.Shim, "repair", "--every", "1s", "--host-root", "/opt"}, testbed.Without("sys_chroot"))
+		testbed.Equal(n, "exit status", reply.Exit, 1)
+		n.Contains(reply.Stderr, "CAP_SYS_CHROOT")
+	})
+}
+
+func TestRepairTellsOfAPodThatItCannotSee(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		hidden := n.InContainer(testbed.NFTDefault, "mount -t tmpfs tmpfs /opt", "touch /opt/netns", "mount --bind /run/netns/lan /opt/netns")
+		n.Add(n.Pod("a"), web, hidden, testbed.Env("CNI_NETNS", "/opt/netns"))
+		n.ReloadFirewall()
+		n.Contains(repair(n).OK().Stdout, "kept the record", "/opt/netns cannot be seen")
+		doctor(n).finds("warning", "unknown-owner", "no rules")
 	})
 }

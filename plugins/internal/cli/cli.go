@@ -96,6 +96,9 @@ func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *c
 			fmt.Fprintf(os.Stderr, "portmap-shim: %s must run as root, to reach the kernel's rules; try sudo\n", command.Name())
 			return errReported
 		}
+		if err := a.Files().Do(func() error { return nil }); err != nil {
+			return err
+		}
 		return run(command.Context())
 	}
 	return command

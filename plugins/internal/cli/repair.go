@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -107,7 +107,7 @@ func (s *standing) isNews(what string) bool {
 
 // repairPass opens the node anew, so that it sees binaries and conflists as they are now.
 func (a *app) repairPass(ctx context.Context, options repair.Options, standing *standing) ([]repair.Action, error) {
-	access, log := state.ReadWrite, logging.New(io.Discard).WithField("verb", "repair")
+	access, log := state.ReadWrite, logging.New(os.Stderr).WithField("verb", "repair")
 	if options.DryRun {
 		access = state.ReadOnly
 	}

@@ -26,6 +26,9 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 			e.findPending(owner, "the teardown", h.Pending.Value.Since, h.Pending.Value.Cause)
 		case damage.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
+		case len(h.Entries) == 0 && owner.Verdict.Life == sandbox.Unknown:
+			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, owner.Verdict.Reason),
+				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
 		case len(h.Entries) == 0:
 		case owner.Verdict.Life == sandbox.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(h.Forwards()), owner.Verdict.Reason), runRepair)

@@ -123,21 +123,21 @@ func (p pass) removeAll(ctx context.Context, survey *hostport.Survey, condemned 
 	for _, h := range survey.Holdings {
 		owner := p.site.OwnerOf(h)
 		action := Action{Kind: Remove, Owner: owner, What: rulesFor(h.Forwards()), Why: owner.Verdict.Reason}
+		if len(h.Entries) == 0 {
+			action.What = "the record"
+		}
 		switch {
 		case h.Pending != nil:
 			action.Kind, action.What, action.Why = Finish, "the teardown", site.PendingFor(h.Pending.Value.Since)
 		case condemned[h]:
 			action.Why = "--remove names it"
 		case h.Verdict.Life == sandbox.Dead:
-		case owner.Verdict.Life == sandbox.Unknown && len(h.Entries) > 0:
+		case owner.Verdict.Life == sandbox.Unknown:
 			action.Kind, action.Why = Keep, fmt.Sprintf("%s; if it is gone, use --remove %s", action.Why, owner.ShortContainer())
 			p.report(action)
 			continue
 		default:
 			continue
-		}
-		if action.Kind == Remove && len(h.Entries) == 0 {
-			action.What = "the record"
 		}
 		tried = true
 		p.do(ctx, action, h.Remove)
