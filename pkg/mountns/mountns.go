@@ -113,6 +113,9 @@ func (n Namespace) enter() error {
 	err := unix.Unshare(unix.CLONE_FS)
 	needs := "CAP_SYS_CHROOT"
 	switch {
+	case os.IsPermission(err): // this call needs no capability
+		return cause.Wrap(cause.PermissionDenied, fmt.Errorf("entering %s needs unshare(2), which a seccomp filter forbids: %w", n, err)).
+			WithRemedy("allow that call, as seccompProfile Unconfined does")
 	case err != nil:
 	case n.root != "":
 		if err = unix.Chroot(n.root); err == nil {

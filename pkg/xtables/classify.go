@@ -48,7 +48,7 @@ var symptoms = []symptom{
 // startErr is why it could not start, if it could not.
 func classify(name string, result Result, startErr error) *cause.Error {
 	if failure, ok := errors.AsType[*cause.Error](startErr); ok {
-		return cause.New(failure.Kind, failure.Summary)
+		return cause.New(failure.Kind, failure.Summary).WithRemedy(failure.Remedy)
 	}
 	if startErr != nil {
 		if errno, ok := errors.AsType[unix.Errno](startErr); ok {

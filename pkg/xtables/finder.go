@@ -28,6 +28,9 @@ type Finder struct {
 	Cache *os.Root
 	// Trace, if set, is told of every command that was run.
 	Trace func(Traced)
+	// PassedOver, if set, is told of each faulty binary that came before the one
+	// that is used, every time. One that is merely in the other mode is not faulty.
+	PassedOver func(*cause.Error)
 
 	seen map[location]*candidate
 }
@@ -94,9 +97,9 @@ func (f *Finder) Find(ctx context.Context, mode Mode, family Family) (Binary, er
 
 func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate, error) {
 	var rejections []*cause.Error
-	var defective *candidate
+	var best *candidate
 	for c := range f.candidates(family, mode) {
-		if defective != nil && defective.Namespace != c.Namespace {
+		if best != nil && best.Namespace != c.Namespace {
 			break
 		}
 		switch rejection := f.probe(ctx, c); {
@@ -104,16 +107,22 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 			rejections = append(rejections, rejection)
 		case c.Mode != mode:
 			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", filepath.Base(c.Path), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
-		case c.Defect() == "":
-			return c, nil
-		case defective == nil:
-			defective = c
+		case best == nil || c.Defect() == "":
+			best = c
+		}
+		if best != nil && best.Defect() == "" {
+			break
 		}
 	}
-	if defective != nil {
-		return defective, nil
+	if best == nil {
+		return nil, f.noneUsable(mode, family, rejections)
 	}
-	return nil, f.noneUsable(mode, family, rejections)
+	for _, rejection := range rejections {
+		if f.PassedOver != nil && rejection.Kind != cause.ModeMismatch {
+			f.PassedOver(rejection)
+		}
+	}
+	return best, nil
 }
 
 func (f *Finder) noneUsable(mode Mode, family Family, rejections []*cause.Error) error {

@@ -26,6 +26,9 @@ type Invocation struct {
 	Tool  Tool
 	Args  []string
 	Stdin []byte
+	// OwnWait says that Args bound the wait for the lock. The command then gets
+	// no flag and no second try.
+	OwnWait bool
 }
 
 // Result is what a command printed, and its exit status.
@@ -78,7 +81,7 @@ func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation I
 func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invocation) (result Result, failure *cause.Error) {
 	began := time.Now()
 	// Each table commits by itself, so a script with two may be half applied.
-	repeatable := mayWait(ctx) && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
+	repeatable := mayWait(ctx) && !invocation.OwnWait && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
 	for range retry.Attempts(ctx) {
 		latest, outcome := f.runOnce(ctx, c, invocation)
 		if failure != nil && outcome != nil && outcome.Kind == cause.CommandTimeout {
@@ -105,15 +108,19 @@ func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invo
 func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocation) (Result, *cause.Error) {
 	name := filepath.Base(c.Path) + string(invocation.Tool)
 	lockFor := invocation.Tool == Restore && !c.Version.atLeast(1, 6, 2) && !c.restoreLocks
-	release := func() {}
+	release, free := func() {}, true
 	if lockFor {
-		var ok bool
-		if release, ok = takeLock(ctx, c.Namespace); !ok {
-			return Result{}, cause.New(cause.LockTimeout, name+" met a busy lock")
-		}
+		release, free = takeLock(ctx, c.Namespace)
+	} else if c.Mode == Legacy && !mayWait(ctx) {
+		free = !InspectLock(c.Namespace).Held // from 1.8.8 it waits even when it is not told to
+	}
+	if !free {
+		return Result{}, cause.New(cause.LockTimeout, name+" met a busy lock")
 	}
 	waiting := invocation
-	waiting.Args = append(waitFlags(ctx, c.Binary, invocation.Tool), invocation.Args...)
+	if !invocation.OwnWait {
+		waiting.Args = append(waitFlags(ctx, c.Binary, invocation.Tool), invocation.Args...)
+	}
 	began := time.Now()
 	result, err := f.exec(ctx, c, waiting)
 	release()

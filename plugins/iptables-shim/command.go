@@ -61,10 +61,7 @@ func (c command) run(words []string) int {
 	n.Finder.Cache = n.State.Scratch()
 	ctx, cancel := context.WithDeadline(context.Background(), deadline)
 	defer cancel()
-	if args.boundsItsWait {
-		ctx = xtables.WithoutWaiting(ctx)
-	}
-	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin})
+	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
 	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
 	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
 		return complain(1, unwritten)

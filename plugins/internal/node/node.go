@@ -9,6 +9,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
@@ -30,6 +31,8 @@ type Node struct {
 
 	conn nfnetlink.Conn
 	mode xtables.Decision
+	// warned is true once a faulty binary was logged.
+	warned bool
 }
 
 // HostOf returns the host that the settings mean.
@@ -47,7 +50,7 @@ func Open(settings config.Settings, access state.Access, log *logrus.Entry) *Nod
 	n.State = state.Open(n.Host, settings.DataDir, access, log)
 	n.Finder = &xtables.Finder{Host: n.Host, Trace: n.trace}
 	if access == state.ReadWrite {
-		n.Finder.Cache = n.State.Scratch()
+		n.Finder.Cache, n.Finder.PassedOver = n.State.Scratch(), n.passedOver
 	}
 	return n
 }
@@ -67,6 +70,15 @@ func (n *Node) trace(command xtables.Traced) {
 			"command": strings.Join(command.Words, " "), "namespace": command.Namespace.String(),
 			"exitStatus": command.Status, "took": command.Took.String(),
 		}).Debug("ran a command")
+	}
+}
+
+// passedOver warns of the first faulty binary. The rest mostly share its fault.
+func (n *Node) passedOver(fault *cause.Error) {
+	// A copy of iptables-shim refuses to be searched, as it should.
+	if !n.warned && !strings.HasPrefix(fault.Evidence.Stderr, "iptables-shim:") {
+		n.warned = true
+		logging.Failure(n.Log, fault).Warn("an iptables is unusable, so another stands in")
 	}
 }
 
