@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
 // thisProcess is how a message names the test, which holds the locks.
@@ -55,7 +56,8 @@ func TestDelUnderAHeldLockEndsInTimeAndLaterCallsDoNotWaitForIt(t *testing.T) {
 		n.Contains(logged(n, "DEL could not clean up").Error, "lock-timeout: ", thisProcess, `raise "teardownTimeout"`)
 
 		n.Add(n.Ghost("other"), Map(9090, 80), debug, Config(`"backend": "nftables"`))
-		n.Contains(fmt.Sprint(ran(n)), "iptables-restore --noflush")
+		Equal(n, "what the ADD ran for the teardown", writer(n), "no restore")
+		Equal(n, "why it is still pending", logged(n, "still pending").Cause, string(cause.LockTimeout))
 
 		release()
 		catchUp(n)
@@ -76,8 +78,8 @@ func TestAPortlessPodAndStatusNeverWaitForALock(t *testing.T) {
 			Equal(n, string(verb)+"'s warnings", n.Call(verb, plain, debug).OK().Stderr, "")
 		}
 
-		n.Contains(fmt.Sprint(ran(n)), "iptables-restore --noflush")
-		n.Lacks(fmt.Sprint(ran(n)), " -w ")
+		Equal(n, "what was run, and could wait", writer(n), "no restore")
+		Equal(n, "why the teardown is still pending", logged(n, "still pending").Cause, string(cause.LockTimeout))
 	})
 }
 

@@ -68,7 +68,7 @@ func TestTheHostsBinaryComesFirstAndTheContainersNext(t *testing.T) {
 		Equal(n, "the binary", writer(n), "host: /usr/sbin/iptables-restore")
 
 		n.Install(Broken)
-		n.Del(web, debug, runtime)
+		n.Contains(n.Del(web, debug, runtime).Stderr, "another stands in", "namespace host", BrokenLibrary)
 		Equal(n, "the binary when the host's is broken", writer(n), "here: /usr/sbin/iptables-restore")
 		expectIn(n, web, nowhere)
 	})

@@ -1,0 +1,55 @@
+package testbed
+
+import (
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Denial is a system call that fails, as it does on a kernel without some feature.
+type Denial struct {
+	call uint32
+	// arguments are the values, by position, that the call must have.
+	arguments map[uint32]uint32
+	errno     unix.Errno
+}
+
+// The denials.
+var (
+	// NoNftables is a kernel without nfnetlink, and so without nf_tables.
+	NoNftables = Denial{unix.SYS_SOCKET, map[uint32]uint32{0: unix.AF_NETLINK, 2: unix.NETLINK_NETFILTER}, unix.EPROTONOSUPPORT}
+	// NoIPv6 is a kernel that was booted without it.
+	NoIPv6 = Denial{unix.SYS_SOCKET, map[uint32]uint32{0: unix.AF_INET6}, unix.EAFNOSUPPORT}
+	// NoUnshare is a container runtime's default seccomp profile.
+	NoUnshare = Denial{unix.SYS_UNSHARE, nil, unix.EPERM}
+)
+
+// Denying calls f on a thread with a seccomp filter, which the programs that it starts inherit.
+func (n *Node) Denying(denial Denial, f func()) {
+	var filter []unix.SockFilter
+	require := func(offset, value uint32) {
+		filter = append(filter,
+			unix.SockFilter{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset},
+			unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: value, Jt: 1},
+			unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW})
+	}
+	require(0, denial.call) // the offsets are those of struct seccomp_data, little-endian
+	for position, value := range denial.arguments {
+		require(16+8*position, value)
+	}
+	filter = append(filter, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(denial.errno)})
+
+	var thread sync.WaitGroup
+	thread.Go(func() {
+		runtime.LockOSThread() // for good, so that nothing else meets the filter
+		program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
+			n.Errorf("seccomp: %v", errno)
+			return
+		}
+		f()
+	})
+	thread.Wait()
+}
