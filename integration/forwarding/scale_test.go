@@ -121,3 +121,13 @@ func TestThousandsOfMixedMappingsBehaveAsAFewDo(t *testing.T) {
 		expectGone(n, web)
 	})
 }
+
+func TestMorePortsThanNftCanTakeWithConditionsAreRefused(t *testing.T) {
+	On(t, Nftables, func(n *Node) {
+		web := n.Pod("web")
+		// The stack's limit sets that of a program's arguments.
+		n.Call(Add, web, Via("prlimit", "--stack=1048576"), conditions("conditionsV4", "ip daddr "+NodeV4), Map(10000, 10000).Run(30000)).
+			Refused(7, "portMappings", "conditions")
+		expectGone(n, web)
+	})
+}

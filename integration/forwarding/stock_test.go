@@ -25,6 +25,7 @@ func TestWeCheckAndRemoveStocksRules(t *testing.T) {
 	Each(t, func(n *Node) {
 		web := n.Pod("web")
 		for name, request := range requestsOfEachShape(n) {
+			n.ReloadFirewall()
 			n.Add(web, and(request, Stock)...)
 			if reply := n.Call(Check, web, request...); reply.Exit != 0 {
 				n.Errorf("%s: %s\n%s", name, reply, n.Rules())
@@ -39,6 +40,7 @@ func TestStockChecksAndRemovesOurRules(t *testing.T) {
 	Each(t, func(n *Node) {
 		web := n.Pod("web")
 		for name, request := range requestsOfEachShape(n) {
+			n.ReloadFirewall()
 			n.Add(web, request...)
 			// In nftables stock counts a rule for each port, and a map is one rule.
 			accepted := n.Store != Nftables || name != "many ports"
@@ -101,5 +103,49 @@ func TestOurAddReplacesStocks(t *testing.T) {
 
 		n.Client.Expect(TCP(7070), Nobody)
 		n.Client.Expect(TCP(8080), "web:80")
+	})
+}
+
+// tableOfOlderStock is what portmap 1.7 leaves for a pod with a hostIP and no snat.
+const tableOfOlderStock = `table ip cni_hostport {
+	chain hostports {
+	}
+	chain hostip_hostports {
+		ip daddr 192.0.2.1 tcp dport 8080 dnat to 10.88.0.2:80 comment "older"
+	}
+	chain prerouting {
+		type nat hook prerouting priority -100
+		jump hostip_hostports
+		jump hostports
+	}
+	chain output {
+		type nat hook output priority -100
+		jump hostip_hostports
+		fib daddr type local jump hostports
+	}
+}
+`
+
+func TestTableOfAnOlderStockIsSharedWithoutCapturingTransitTraffic(t *testing.T) {
+	On(t, Nftables, func(n *Node) {
+		routeLANToPods(n)
+		older, web := n.Pod("older"), n.Pod("web")
+		older.ID = "older"
+		n.Client.Serve("", 8080, "lan")
+		n.WriteFile("/run/table", tableOfOlderStock, 0o644)
+		n.Sh("nft -f /run/table")
+		n.Call(Check, older, Config(`"snat": false`), Map(8080, 80).On(NodeV4)).OK()
+
+		n.Add(web, Map(8080, 80))
+		n.Call(Check, web, Map(8080, 80)).OK()
+		n.Client.Expect(TCP(8080), "web:80")
+		web.Expect(TCP(8080), "web:80")
+		n.Self.Expect(TCP(8080).At(ClientV4), "lan")
+		older.Expect(TCP(8080).At(ClientV4), "lan")
+
+		n.Del(web, Stock, Map(8080, 80))
+		n.Client.Expect(TCP(8080), "older:80")
+		n.Del(older)
+		expectGone(n, older)
 	})
 }

@@ -104,7 +104,8 @@ func isContiguous(ports []ruledump.PortPair) bool {
 }
 
 // podRules returns the attachment's rules for hostports, and for masquerading.
-func podRules(plan hostport.Plan) (ports, masquerading []rule) {
+// The scope is a match that the shared chains leave to the pod's rules.
+func podRules(plan hostport.Plan, scope term) (ports, masquerading []rule) {
 	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
@@ -125,7 +126,7 @@ func podRules(plan hostport.Plan) (ports, masquerading []rule) {
 		case g.hostIP.IsLoopback():
 			terms = append(terms, sourceIsLocal())
 		}
-		return rule{slices.Concat(terms, []term{destIn(hostport.Only(g.hostIP))}, more), comment}
+		return rule{slices.Concat(terms, []term{scope, destIn(hostport.Only(g.hostIP))}, more), comment}
 	}
 
 	for _, g := range groupsOf(plan.Forwards) {

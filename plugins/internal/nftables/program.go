@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
@@ -43,6 +45,9 @@ func (p Program) run(ctx context.Context, args []string) error {
 			case err == fs.ErrNotExist: //nolint:errorlint // a wrapped one is a missing interpreter
 			case errors.Is(err, context.DeadlineExceeded):
 				return cause.New(cause.CommandTimeout, "nft did not finish").WithEvidence(evidence)
+			case errors.Is(err, unix.E2BIG):
+				return cause.New(cause.InvalidConfig, "portMappings: there are too many for one run of nft, which conditions in its syntax need").
+					WithRemedy("map fewer ports, or use a network without conditions")
 			case err != nil:
 				failure = cause.Wrap(cause.BinaryBroken, err).WithEvidence(evidence)
 			case result.Status >= 126:
@@ -79,6 +84,9 @@ func (t textTransaction) Commit(ctx context.Context) error {
 	if cause.Is(err, cause.Unknown) {
 		evidence := cause.Of(err).Evidence
 		evidence.Stderr, _, _ = strings.Cut(evidence.Stderr, "\n") // the rest repeats the script
+		if strings.Contains(evidence.Stderr, "Message too long") {
+			return cause.New(cause.PermissionDenied, "nft could not send the change").WithEvidence(evidence).WithRemedy(tooLargeRemedy)
+		}
 		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: nft refuses the rule", t.key, t.conditions)).WithEvidence(evidence)
 	}
 	return err

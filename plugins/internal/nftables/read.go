@@ -150,12 +150,14 @@ type gap struct {
 }
 
 func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
-	// Older releases of stock jump to hostports from the base chains directly.
-	direct := r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)
-	if len(plan.Forwards) == 0 || direct {
+	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
+	direct := r.isDirect()
 	for _, shared := range sharedChains {
+		if shared.name == masqChain && !plan.Options.SNAT || shared.name != masqChain && direct {
+			continue
+		}
 		g := gap{sharedChain: shared}
 		g.jumps = slices.DeleteFunc(slices.Clone(shared.jumps), func(target string) bool { return r.jumps(shared.name, target) })
 		if len(r.rules[shared.name]) == 0 && !r.jumps(allChain, shared.name) {
@@ -170,6 +172,12 @@ func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
 		}
 	}
 	return gaps, nil
+}
+
+// isDirect reports whether the base chains jump straight to hostports, as those of
+// stock 1.7 do. They let in traffic to any address, local or not.
+func (r *ruleset) isDirect() bool {
+	return r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)
 }
 
 func (r *ruleset) jumps(from, to string) bool {

@@ -21,6 +21,8 @@ const (
 	portType = 13
 	// elementsPerMessage keeps a list of elements within an attribute's 16-bit length.
 	elementsPerMessage = 2048
+
+	tooLargeRemedy = "a change this large needs CAP_NET_ADMIN outside a user namespace, or a larger net.core.wmem_max"
 )
 
 // Transaction is a batch of changes to one table.
@@ -170,8 +172,7 @@ func (t *Transaction) Commit(context.Context) error {
 	err = fmt.Errorf("the kernel refused a change to table %s %s: %w", familyName(t.table.Family), t.table.Name, err)
 	switch {
 	case errors.Is(err, unix.EMSGSIZE):
-		return cause.Wrap(cause.PermissionDenied, err).
-			WithRemedy("a change this large needs CAP_NET_ADMIN outside a user namespace, or a larger net.core.wmem_max")
+		return cause.Wrap(cause.PermissionDenied, err).WithRemedy(tooLargeRemedy)
 	case errors.Is(err, unix.ENOENT) && t.adds:
 		// It is also what a lost race gives, but that does not happen again.
 		return cause.Wrap(cause.KernelUnsupported, err).WithRemedy("load nft_chain_nat, nft_nat, nft_masq, nft_fib_ipv4 and nft_fib_ipv6")

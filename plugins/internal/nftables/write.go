@@ -12,7 +12,11 @@ func (r *ruleset) Put(plan hostport.Plan, old []hostport.Entry) (hostport.Transa
 	if err := r.putShared(t, plan); err != nil {
 		return nil, err
 	}
-	ports, masquerading := podRules(plan)
+	var scope term
+	if r.isDirect() {
+		scope = destIsLocal()
+	}
+	ports, masquerading := podRules(plan, scope)
 	if plan.Last {
 		for _, rule := range ports {
 			t.appendRule(portsChain, rule)
