@@ -92,13 +92,13 @@ func TestConditionsCanDoNothingButMatch(t *testing.T) {
 		notMatches := []string{
 			"-j ACCEPT", "--jump=ACCEPT", "--ju ACCEPT", "-jACCEPT", "-g OUTPUT", "-s 192.0.2.2 -t filter", "-s 192.0.2.2 -F",
 			"--modprobe=/bin/false", "-M /bin/false", "-c 1 1", "-s 192.0.2.2_-j_ACCEPT", `-s 192.0.2.2"_-j_"ACCEPT`,
-			"-m comment --comment", "-m nonesuch", "-s 192.0.2.2/33", "-6", "--ipv6",
+			"-m comment --comment", "-m nonesuch", "-s 192.0.2.2/33", "-6", "--ipv6", "-p tcp", "-m udp --dport 53",
 		}
 		if n.Store == Nftables {
 			notMatches = []string{
 				"accept", "tcp dport 80drop", "jump hostports", "meta mark set 1", "log", "notrack", "ip saddr vmap { 192.0.2.2 : accept }",
 				"ip saddr 192.0.2.2 ; flush ruleset", "ip saddr 192.0.2.2 #", "ip saddr 192.0.2.2 }", `iifname "lan0`, "ip saddr $x",
-				"ct status new dnat 192.0.2.2", "ct status dnat snat 192.0.2.2", "ip saddr", "nonesuch",
+				"ct status new dnat 192.0.2.2", "ct status dnat snat 192.0.2.2", "ip saddr", "udp dport 53", "nonesuch",
 			}
 		}
 		web := n.Pod("web")

@@ -117,7 +117,7 @@ func TestThousandsOfMixedMappingsBehaveAsAFewDo(t *testing.T) {
 		n.Call(Check, web, request...).OK()
 		n.Call(Check, web, and(request, Config(`"masqAll": true`))...).Refused(999, "not masqueraded")
 
-		n.Del(web)
+		n.Del(web, Stock, Map(10000, 80))
 		expectGone(n, web)
 	})
 }
