@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive,staticcheck // stories read better without the prefix
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
 )
 
 // Each story here is the shortest way to one fault that a random run may take long to meet.
