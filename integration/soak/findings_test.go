@@ -3,6 +3,7 @@ package soak
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
 )
@@ -101,6 +102,24 @@ func TestRepairSparesTheOnlyRulesOfAFamilyInAnotherStore(t *testing.T) {
 
 		n.Command("repair").OK()
 		n.Client.Expect(TCP(8080), "web:80")
+		n.Client.Expect(TCP(8080).At(NodeV6), "web:80")
+	})
+}
+
+func TestRulesStayInTheirModeWhenThePlainNameChangesModeMidCall(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		web, release := n.Pod("web"), n.HoldLock()
+		adding := n.Start(Add, web, DualStack, Map(8080, 80))
+		for deadline := time.Now().Add(time.Minute); !n.Running("iptables-restore -w"); time.Sleep(5 * time.Millisecond) {
+			if time.Now().After(deadline) {
+				n.Fatal("ADD did not come to the lock")
+			}
+		}
+		n.Sh("cd /usr/sbin; for name in ip{,6}tables{,-save,-restore}; do ln -sf xtables-nft-multi $name; done")
+		release()
+
+		adding.Wait().OK()
+		Equal(n, "rules in the other mode", n.Holds(web, IptablesNFT), false)
 		n.Client.Expect(TCP(8080).At(NodeV6), "web:80")
 	})
 }
