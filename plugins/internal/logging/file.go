@@ -41,7 +41,7 @@ func (f boundedFile) Write(line []byte) (int, error) {
 		if _, err := file.Write(line); err != nil || info.Size() < sizeLimit {
 			return err
 		}
-		return f.rotate(file, info)
+		return f.rotate(file, info, line)
 	})
 }
 
@@ -49,16 +49,22 @@ func (f boundedFile) open() (*os.File, error) {
 	return os.OpenFile(f.path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0o640)
 }
 
-// rotate renames the file unless another process is doing so, or has.
-func (f boundedFile) rotate(file *os.File, info fs.FileInfo) error {
-	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+// rotate renames the file unless another process is doing so, or has. One that
+// cannot be renamed, such as a file mounted by itself, starts again at its last line.
+func (f boundedFile) rotate(file *os.File, info fs.FileInfo, last []byte) error {
+	// A process that is stopped with the lock must not lift the bound.
+	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil && info.Size() < sizeLimit+sizeLimit/4 {
 		return err
 	}
 	if named, err := os.Lstat(f.path); err != nil || !os.SameFile(named, info) {
 		return err
 	}
-	if os.Rename(f.path, f.path+".1") != nil {
-		return file.Truncate(0) // a file that is mounted by itself, say, must not fill the disk
+	if os.Rename(f.path, f.path+".1") == nil {
+		return nil
 	}
-	return nil
+	if err := file.Truncate(0); err != nil {
+		return err
+	}
+	_, err := file.Write(last)
+	return err
 }
