@@ -1,0 +1,131 @@
+package state
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+var web, db = Key{"pods", "web", "eth0", ""}, Key{"pods", "db", "eth0", ""}
+
+const (
+	webFile  = testbed.DataDir + "/notes/pods,web,eth0.json"
+	readOnly = "mount -o remount,bind,ro /var/lib"
+)
+
+// open returns the node's store, and what that warns of.
+func open(n *testbed.Node, access Access) (*Store, *strings.Builder) {
+	var stderr strings.Builder
+	store := Open(mountns.Here(), testbed.DataDir, access, logging.New(&stderr))
+	n.Cleanup(store.Close)
+	return store, &stderr
+}
+
+func openNotes(n *testbed.Node) (Folder[string], *strings.Builder) {
+	store, warnings := open(n, ReadWrite)
+	return In[string](store, "notes"), warnings
+}
+
+func contents(notes Folder[string]) string {
+	var values []string
+	for _, file := range notes.List(nil) {
+		values = append(values, file.Value)
+	}
+	return strings.Join(values, " ")
+}
+
+func TestFilesAreKeptForRootAloneUnderKeysOfAnyLength(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		notes, warnings := openNotes(n)
+		for size := longestKey - 20; size < longestKey+20; size++ {
+			key := Key{"pods", strings.Repeat("c", size), "eth0", ""}
+			notes.Put(key, "long")
+			testbed.Equal(n, "files found with no interface", len(notes.Overlapping(Key{Network: key.Network, Container: key.Container})), 1)
+			notes.Delete(key)
+		}
+		notes.Put(web, "old")
+		notes.Put(web, "new")
+
+		testbed.Equal(n, "contents", contents(notes), "new")
+		testbed.Equal(n, "modes", n.Sh("stat -c %a "+testbed.DataDir+" "+RunDir+" "+webFile), "700\n700\n600\n")
+		testbed.Equal(n, "warnings", warnings.String(), "")
+	})
+}
+
+func TestChangesSpillWhileTheDataFolderIsReadOnly(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		notes, warnings := openNotes(n)
+		notes.Put(web, "old")
+		notes.Put(db, "deleted")
+		n.Sh(readOnly)
+
+		notes.Put(web, "new")
+		notes.Put(web, "newer")
+		notes.Delete(db)
+		testbed.Equal(n, "contents", contents(notes), "newer")
+		testbed.Equal(n, "warnings", strings.Count(warnings.String(), testbed.DataDir+" is unwritable"), 1)
+		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.store.Log), "notes")), "")
+
+		n.Sh("mount -o remount,bind,rw /var/lib")
+		notes.Put(web, "newest")
+		notes.Delete(db)
+		testbed.Equal(n, "contents", contents(notes), "newest")
+		testbed.Equal(n, "files", n.Sh("find "+testbed.DataDir+" "+RunDir+"/spill -type f"), webFile+"\n")
+	})
+}
+
+func TestAnUnreadableFileKeepsItsKeyAndOnlyANewerOneIsSpared(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		notes, _ := openNotes(n)
+		const named = `"network":"pods","container":"web","interface":"eth0"`
+		for text, want := range map[string]cause.Kind{
+			``:                                      cause.StaleState,
+			`{"format":1,` + named:                  cause.StaleState,
+			`{"format":1,` + named + `,"value":7}`:  cause.StaleState,
+			`{` + named + `,"value":"x"}`:           cause.StaleState,
+			`{"format":1,"value":"another key's"}`:  cause.StaleState,
+			`{"format":2,` + named + `,"value":7}`:  cause.VersionSkew,
+			`{"format":10,"network":{"shape":"x"}}`: cause.VersionSkew,
+			"{\r\n\t\"format\": 2\r\n}":             cause.VersionSkew,
+		} {
+			n.WriteFile(webFile, text, 0o600)
+			file := notes.Get(web)
+			if !cause.Is(file.Err, want) || file.Key != web || file.Value != "" || file.Usable() != (want == cause.StaleState) {
+				n.Errorf("%s reads as %+v", text, file)
+			}
+
+			notes.Put(web, "ours")
+			notes.Delete(web)
+			left, _ := os.ReadFile(webFile)
+			testbed.Equal(n, "what is left", string(left), map[cause.Kind]string{cause.VersionSkew: text}[want])
+		}
+	})
+}
+
+func TestTheDraftOfAKilledWriterIsClearedButNotOneInUse(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		notes, _ := openNotes(n)
+		n.WriteFile(webFile+draftSuffix, "{", 0o600)
+		release := hold(n, writeLock(web.fileName()))
+		testbed.Equal(n, "contents", contents(notes), "")
+		n.Contains(n.Sh("ls "+testbed.DataDir+"/notes"), draftSuffix)
+
+		release()
+		testbed.Equal(n, "contents", contents(notes), "")
+		testbed.Equal(n, "files", n.Sh("ls "+testbed.DataDir+"/notes"), "")
+	})
+}
+
+func TestAReadOnlyStoreLeavesNoTrace(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		store, _ := open(n, ReadOnly)
+		testbed.Equal(n, "contents", contents(In[string](store, "notes")), "")
+		testbed.Equal(n, "busy", store.Busy(NodeLock), false)
+		testbed.Equal(n, "folders", n.Sh("find /run /var/lib -maxdepth 2 -name portmap-shim"), "")
+	})
+}

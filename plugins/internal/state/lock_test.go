@@ -1,0 +1,65 @@
+package state
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+)
+
+// hold takes a lock as another process would. One that belongs to an open file
+// shuts out even the process that has the file.
+func hold(n *testbed.Node, lock Lock) (release func()) {
+	file, err := os.OpenFile(RunDir+"/"+lockFile, os.O_RDWR|os.O_CREATE, 0o600)
+	n.Must(err)
+	n.Must(unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Start: lock.offset, Len: 1}))
+	return func() { file.Close() }
+}
+
+func TestAContainersNetworksShareALockAndNothingElseDoes(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		store, _ := open(n, ReadWrite)
+		defer hold(n, web.Lock())()
+		for lock, want := range map[Lock]bool{
+			web.Lock(): true, Key{"other", "web", "eth1", ""}.Lock(): true,
+			db.Lock(): false, Key{"pods", "web", "eth0", "bridge"}.Lock(): false, NodeLock: false, writeLock(web.fileName()): false,
+		} {
+			testbed.Equal(n, lock.name+" is busy", store.Busy(lock), want)
+		}
+	})
+}
+
+func TestALockIsWaitedForUntilTheDeadline(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		store, _ := open(n, ReadWrite)
+		release := hold(n, NodeLock)
+		ctx, cancel := context.WithTimeout(n.Context(), 50*time.Millisecond)
+		defer cancel()
+		_, err := store.Lock(ctx, NodeLock)
+		n.Contains(fmt.Sprint(err), "lock-timeout: the node lock in /run/portmap-shim/locks was still held")
+
+		time.AfterFunc(50*time.Millisecond, release)
+		unlock, err := store.Lock(n.Context(), NodeLock)
+		n.Must(err)
+		unlock()
+		hold(n, NodeLock)()
+	})
+}
+
+func TestALockFileThatCannotBeOpenedIsOneWarning(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Sh("mkdir -p " + RunDir + "/" + lockFile)
+		store, warnings := open(n, ReadWrite)
+		for _, lock := range []Lock{NodeLock, web.Lock()} {
+			_, err := store.Lock(n.Context(), lock)
+			n.Must(err)
+		}
+		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "going on without locks"), 1)
+	})
+}
