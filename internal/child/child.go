@@ -2,6 +2,7 @@
 package child
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,7 +23,9 @@ const stderrLimit = 16 << 10
 // Command is a program to run.
 type Command struct {
 	// Path is used as it is; PATH is not searched.
-	Path  string
+	Path string
+	// File, if set, is run in its place, under Path as its name.
+	File  string
 	Args  []string
 	Env   []string
 	Stdin []byte
@@ -64,7 +67,7 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	defer unix.Close(stderr[0])
 
 	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1]), uintptr(lifeline[0])}
-	pid, err := syscall.ForkExec(command.Path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
+	pid, err := syscall.ForkExec(cmp.Or(command.File, command.Path), append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
 		Env: command.Env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
 	})
 	unix.Close(stderr[1])

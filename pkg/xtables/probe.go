@@ -26,8 +26,11 @@ type location struct {
 type candidate struct {
 	Binary
 	file, restoreFile fs.FileInfo
-	probed            bool
-	rejection         *cause.Error
+	// multiCall is the binary of iptables' own that Path led to, if it led to one.
+	// That file is what runs, because update-alternatives may turn the links to the other mode.
+	multiCall string
+	probed    bool
+	rejection *cause.Error
 	// restoreLocks is true of an old iptables-restore that was seen to take the
 	// lock all the same, as Red Hat's does.
 	restoreLocks bool
@@ -37,7 +40,11 @@ type candidate struct {
 func inspect(where location) *candidate {
 	c := &candidate{Binary: Binary{Namespace: where.namespace, Path: where.path}}
 	err := where.namespace.Do(func() (err error) {
-		if c.file, err = os.Stat(where.path); err == nil {
+		resolved, _ := filepath.EvalSymlinks(where.path) // if there is no file, Stat says so too
+		if own, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); own {
+			c.multiCall = resolved
+		}
+		if c.file, err = os.Stat(resolved); err == nil {
 			c.restoreFile, _ = os.Stat(where.path + string(Restore))
 		}
 		return nil
@@ -152,15 +159,7 @@ func (f *Finder) recall(c *candidate) (ok bool) {
 // remember keeps the answer of iptables' own multi-call binaries only. A script
 // or a wrapper may answer otherwise tomorrow without changing.
 func (f *Finder) remember(c *candidate, banner string) {
-	if f.Cache == nil {
-		return
-	}
-	var resolved string
-	_ = c.Namespace.Do(func() (err error) {
-		resolved, err = filepath.EvalSymlinks(c.Path)
-		return err
-	})
-	if multiCall, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); multiCall {
+	if f.Cache != nil && c.multiCall != "" {
 		_ = f.Cache.WriteFile(c.cacheName(), []byte(banner), 0o600) // without it, the next call probes again
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"os"
 	"path/filepath"
 	"strconv"
 	"time"
@@ -174,6 +175,9 @@ func (f *Finder) exec(ctx context.Context, c *candidate, invocation Invocation) 
 	command := child.Command{
 		Path: c.Path + string(invocation.Tool), Args: invocation.Args, Stdin: invocation.Stdin,
 		Env: child.ToolEnvironment(c.Namespace != mountns.Here()),
+	}
+	if invocation.Tool == Plain || invocation.Tool == Restore && os.SameFile(c.file, c.restoreFile) {
+		command.File = c.multiCall
 	}
 	began := time.Now()
 	var result child.Result
