@@ -36,6 +36,9 @@ var breakages = map[string]breakage{
 	}},
 	"missing extension": {cause.KernelUnsupported, []string{"Extension DNAT", "kernel module"},
 		refusing(4, "Warning: Extension DNAT revision 0 not supported, missing kernel module?")},
+	"a native chain in the way": {cause.TableIncompatible, []string{"chain PREROUTING", "native nftables chain"}, func(n *Node) {
+		n.Sh("nft 'delete table ip nat; table ip nat { chain PREROUTING { type filter hook input priority 5; }; }'")
+	}},
 	"incompatible table": {cause.TableIncompatible, []string{"is incompatible", "native nftables rules"},
 		refusing(1, "iptables-restore v1.8.9 (nf_tables): table 'nat' is incompatible, use 'nft' tool.")},
 }

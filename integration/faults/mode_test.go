@@ -80,6 +80,15 @@ func TestRulesFollowKubeletFromAContainerInTheOtherMode(t *testing.T) {
 	}, Legacy, IptablesNFT)
 }
 
+func TestLegacyRulesThatCannotBeReadAreNotTakenForNone(t *testing.T) {
+	Run(t, func(n *Node) {
+		// The list is closed to others than its owner, and so to this caller.
+		n.Sh("chmod 0 /proc/net/ip_tables_names")
+		n.Add(n.Ghost("web"), port80, debug, Without("dac_override,-dac_read_search"))
+		n.Contains(logged(n, "chose a back end").ModeReason, "unreadable", "ip_tables_names")
+	})
+}
+
 func TestLookingCreatesNoTableInEitherMode(t *testing.T) {
 	Each(t, func(n *Node) {
 		web := n.Ghost("web")

@@ -35,13 +35,16 @@ var symptoms = []symptom{
 	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", "run as root, with those capabilities", []string{"Permission denied", "Operation not permitted"}},
 	{cause.KernelUnsupported, "needs something that the kernel lacks", "", []string{
 		"missing kernel module", "do you need to insmod", "unable to initialize table", "Address family not supported",
-		"Protocol not supported", "TABLE_ADD failed (Operation not supported)",
+		"Protocol not supported", "TABLE_ADD failed (Operation not supported)", "CHAIN_ADD failed (No such file or directory)",
 	}},
 	// iptables says the same whether the kernel's half of an extension is missing or its own.
 	{cause.KernelUnsupported, "cannot load an extension", "load its kernel module, or reinstall iptables' extension libraries", []string{
 		"Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
 	}},
 	{cause.TableIncompatible, "cannot read the table", "", []string{"is incompatible"}},
+	{cause.TableIncompatible, "found one of its built-in chains defined otherwise", "move the native nftables chain of that name out of iptables' table", []string{
+		"CHAIN_ADD failed (Operation not supported)", "CHAIN_UPDATE failed (Operation not supported)",
+	}},
 }
 
 // classify names the cause of a failed command. All reading of stderr is here.

@@ -29,6 +29,8 @@ func TestEachKnownMessageHasItsCause(t *testing.T) {
 		{cause.PermissionDenied, 111, ""},
 		{cause.TableIncompatible, 1, "iptables v1.8.7 (nf_tables): table `nat' is incompatible, use 'nft' tool."},
 		{cause.TableIncompatible, 1, "iptables v1.8.9 (nf_tables): chain `CNI-DN-1' in table `nat' is incompatible, use 'nft' tool."},
+		{cause.TableIncompatible, 4, "line 3: CHAIN_ADD failed (Operation not supported): chain PREROUTING"},
+		{cause.KernelUnsupported, 4, "line 3: CHAIN_ADD failed (No such file or directory): chain PREROUTING"},
 		{cause.BinaryBroken, 127, "iptables: error while loading shared libraries: libxtables.so.12: cannot open shared object file: Permission denied"},
 		{cause.BinaryBroken, 126, "/usr/sbin/iptables: 3: exec: /usr/sbin/real: Permission denied"},
 		{cause.BinaryBroken, 1, "Error relocating /sbin/iptables: xtables_fini: symbol not found"},

@@ -60,7 +60,7 @@ func (b Binary) Defect() string {
 	switch {
 	case b.Mode != NFT:
 		return ""
-	case !b.Version.atLeast(1, 8, 4):
+	case !b.Version.atLeast(Version{1, 8, 4}):
 		return "in nft mode, 1.8.0 to 1.8.3 can duplicate rules or loop"
 	case b.Version == Version{1, 8, 7}:
 		return "in nft mode, 1.8.7 misreads the mark matches that later versions write"

@@ -101,7 +101,7 @@ func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
 	switch {
 	case c.restoreFile == nil:
 		return cause.New(cause.BinaryMissing, filepath.Base(c.Path)+" has no restore tool beside it").WithEvidence(c.evidence(Restore, Result{}))
-	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(1, 8, 0):
+	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(Version{1, 8, 0}):
 		return nil
 	}
 	// Links that were made by hand can leave the two tools in different modes.

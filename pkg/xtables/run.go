@@ -108,7 +108,7 @@ func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invo
 
 func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocation) (Result, *cause.Error) {
 	name := filepath.Base(c.Path) + string(invocation.Tool)
-	lockFor := invocation.Tool == Restore && !c.Version.atLeast(1, 6, 2) && !c.restoreLocks
+	lockFor := invocation.Tool == Restore && !c.Version.atLeast(Version{1, 6, 2}) && !c.restoreLocks
 	release, free := func() {}, true
 	if lockFor {
 		release, free = takeLock(ctx, c.Namespace)
@@ -157,15 +157,15 @@ func waitFlags(ctx context.Context, b Binary, tool Tool) []string {
 	switch {
 	case b.Mode == NFT || tool == Save || !mayWait(ctx):
 		return nil
-	case b.Version.atLeast(1, 8, 8):
+	case b.Version.atLeast(Version{1, 8, 8}):
 		return []string{"-w", seconds}
-	case b.Version.atLeast(1, 6, 2):
+	case b.Version.atLeast(Version{1, 6, 2}):
 		return []string{"-w", seconds, "-W", "20000"} // it polls, by default once a second
 	case tool == Restore:
 		return nil
-	case b.Version.atLeast(1, 6, 0):
+	case b.Version.atLeast(Version{1, 6, 0}):
 		return []string{"-w", seconds}
-	case b.Version.atLeast(1, 4, 20):
+	case b.Version.atLeast(Version{1, 4, 20}):
 		return []string{"-w"}
 	}
 	return nil
