@@ -136,10 +136,10 @@ func eventually(n *Node, what string, done func() bool) {
 }
 
 // catchUp calls STATUS, as containerd does, until nothing is pending.
-func catchUp(n *Node, options ...Option) {
+func catchUp(n *Node) {
 	n.Helper()
 	eventually(n, "the pending teardowns finish", func() bool {
-		n.Call(Status, nil, options...).OK()
+		n.Call(Status, nil).OK()
 		return pendingCount() == 0
 	})
 }

@@ -195,6 +195,19 @@ func TestAddAndDelWorkWithNowhereToWriteAtAll(t *testing.T) {
 	}, IptablesNFT, Nftables)
 }
 
+func TestADelThatCannotBeMarkedPendingPromisesNothing(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		web := n.Ghost("web")
+		n.Add(web, port80)
+		n.Install(Broken)
+		n.Sh("for dir in /run /var/lib; do mount -o remount,bind,ro $dir; done")
+
+		n.Del(web)
+
+		n.Contains(logged(n, "no later call will finish it").Error, "binary-broken: ", "could not be marked as pending", "portmap-shim repair")
+	})
+}
+
 func TestADiskThatNeverAnswersEndsEveryCallInTime(t *testing.T) {
 	Run(t, func(n *Node) {
 		web := n.Ghost("web")

@@ -48,14 +48,20 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	stdin, inErr := memoryFile(command.Stdin)
-	defer stdin.Close()
-	stdout, outErr := memoryFile(nil)
-	defer stdout.Close()
-	var stderr, lifeline [2]int
-	if err := errors.Join(ctx.Err(), inErr, outErr); err != nil {
+	if err := ctx.Err(); err != nil {
 		return Result{}, err
 	}
+	stdin, err := memoryFile(command.Stdin)
+	if err != nil {
+		return Result{}, err
+	}
+	defer stdin.Close()
+	stdout, err := memoryFile(nil)
+	if err != nil {
+		return Result{}, err
+	}
+	defer stdout.Close()
+	var stderr, lifeline [2]int
 	if err := unix.Pipe2(lifeline[:], unix.O_CLOEXEC); err != nil {
 		return Result{}, err
 	}
@@ -94,8 +100,11 @@ func memoryFile(content []byte) (*os.File, error) {
 		return nil, err
 	}
 	file := os.NewFile(uintptr(fd), "stream")
-	_, err = file.WriteAt(content, 0)
-	return file, err
+	if _, err := file.WriteAt(content, 0); err != nil {
+		file.Close()
+		return nil, err
+	}
+	return file, nil
 }
 
 // process is a child that leads its own group.

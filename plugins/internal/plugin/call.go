@@ -32,8 +32,8 @@ type Call struct {
 	began time.Time
 }
 
-// open returns a usable call even with an error, which is about its settings.
-func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
+// open takes settings that are usable, whatever was wrong with the request's.
+func open(began time.Time, verb Verb, request *config.Request, settings config.Settings) *Call {
 	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
 	call.ID.Network, _ = request.Network()
 	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
@@ -47,11 +47,18 @@ func open(began time.Time, verb Verb, request *config.Request) (*Call, error) {
 	}
 	call.Log = logging.New(os.Stderr).WithFields(fields)
 
-	settings, bad := request.Settings()
-	settings, unsafe := node.Vet(settings)
 	call.Node = node.Open(settings, state.ReadWrite, call.Log)
 	call.Node.LogToFile()
-	return call, errors.Join(bad, unsafe)
+	return call
+}
+
+// settingsOf returns usable settings even with an error. The watchdog learns its
+// limit first, because vetting a path can hang.
+func settingsOf(request *config.Request, dog *watchdog) (config.Settings, error) {
+	settings, bad := request.Settings()
+	dog.allow(settings)
+	settings, unsafe := node.Vet(settings)
+	return settings, errors.Join(bad, unsafe)
 }
 
 // NothingPending marks the error of a DEL that no later call can finish.
@@ -69,6 +76,8 @@ func (c *Call) conclude(err error) {
 		log.Info(string(c.Verb) + " done")
 	case errors.As(err, &nothingPending{}):
 		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
+	case errors.Is(err, state.ErrUnmarked):
+		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and no later call will finish it")
 	case c.Verb == Del:
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
 	default:

@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"errors"
 	"io"
 	"os"
 	"time"
@@ -38,5 +39,5 @@ func (in *input) Read(into []byte) (int, error) {
 
 func stalled() bool {
 	ready, err := unix.Poll([]unix.PollFd{{Fd: int32(unix.Stdin), Events: unix.POLLIN}}, stallMilliseconds)
-	return ready == 0 || err == unix.EINTR //nolint:errorlint // a bare errno
+	return ready == 0 || errors.Is(err, unix.EINTR)
 }

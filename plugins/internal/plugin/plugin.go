@@ -73,9 +73,8 @@ func Main(handlers Handlers) int {
 func serve(began time.Time, verb Verb, handler func(context.Context, *Call) error) *types.Error {
 	dog := newWatchdog(began, verb)
 	request, unreadable := config.Read(&input{began: began, verb: verb})
-	settings, _ := request.Settings()
-	dog.allow(settings)
-	call, refused := open(began, verb, request)
+	settings, refused := settingsOf(request, dog)
+	call := open(began, verb, request, settings)
 	defer call.Node.Close()
 	dog.log.Store(call.Log)
 	ctx, cancel := context.WithDeadline(context.Background(), began.Add(settings.Timeout))
@@ -97,7 +96,7 @@ func answer(verb Verb, err error) *types.Error {
 	if passed, ok := errors.AsType[*types.Error](err); ok {
 		return passed
 	}
-	var code uint = types.ErrInternal
+	code := types.ErrInternal
 	switch refused, isRefusal := errors.AsType[refusal](err); {
 	case isRefusal:
 		code = refused.code

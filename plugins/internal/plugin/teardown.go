@@ -23,9 +23,8 @@ func tearDown(began time.Time, handler func(context.Context, *Call) error) {
 	}()
 
 	request, unreadable := config.Read(&input{began: began, verb: Del})
-	settings, _ := request.Settings()
-	dog.allow(settings)
-	call, refused := open(began, Del, request)
+	settings, refused := settingsOf(request, dog)
+	call := open(began, Del, request, settings)
 	defer call.Node.Close()
 	dog.log.Store(call.Log)
 

@@ -24,6 +24,9 @@ const (
 // ErrBusy means that another process is working on the attachment.
 var ErrBusy = errors.New("another call is working on it")
 
+// ErrUnmarked is in the error of a teardown that failed and could not be kept as pending either.
+var ErrUnmarked = errors.New("it could not be marked as pending")
+
 // Pending is a teardown that was asked for and has not succeeded yet.
 type Pending[T any] struct {
 	Teardown T `json:"teardown"`
@@ -55,7 +58,13 @@ func (q Queue[T]) Run(ctx context.Context, key Key, teardown T) error {
 		defer unlock()
 		err = q.Do(ctx, key, &pending.Teardown)
 	}
-	return q.settle(key, pending, forTeardown(err))
+	if q.settle(key, pending, forTeardown(err)) == nil {
+		return nil
+	}
+	if mark := q.Get(key); mark == nil || !mark.Usable() {
+		return errors.Join(err, cause.Wrap(cause.StaleState, ErrUnmarked).WithRemedy("mend that, then run `portmap-shim repair`"))
+	}
+	return err
 }
 
 // forTeardown mends the remedies that name "timeout", which no teardown goes by.
