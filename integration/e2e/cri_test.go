@@ -22,6 +22,8 @@ sandbox_image = "` + responderImage + `"
 # Lowering a score takes CAP_SYS_RESOURCE, and loading a profile would change the machine.
 restrict_oom_score_adj = true
 disable_apparmor = true
+# With cgroup v2, the tests' cgroup has no controllers to set limits with.
+disable_cgroup = true
 `
 
 // containerd is a running containerd, driven over CRI as kubelet drives it.

@@ -50,7 +50,9 @@ func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
 		k.awaitRepair("finished the teardown of container " + stuck.ID[:12])
 		k.awaitRepair("removed the rules for 8082/tcp of container " + crashed.ID[:12])
 		h.Lacks(h.Rules(), stuck.ID, crashed.ID, wrapped.ID)
-		h.Contains(h.Command("repair", "--dry-run").OK().Stdout, "Nothing needs repair")
+		files := h.Sh("grep --recursive '' " + testbed.DataDir + " /var/lib/cni/networks")
+		h.Contains(files, web)
+		h.Lacks(files, stuck.ID, crashed.ID, wrapped.ID)
 		h.Client.Expect(testbed.TCP(8080), "web:80")
 
 		h.Contains(h.Log(), "restored the rules")

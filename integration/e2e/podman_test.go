@@ -14,6 +14,8 @@ const podmanConfig = `[containers]
 # Raising a limit takes CAP_SYS_RESOURCE, and loading a profile would change the machine.
 default_ulimits = []
 apparmor_profile = "unconfined"
+# With cgroup v2, the tests' cgroup has no controllers to set limits with.
+pids_limit = 0
 [network]
 network_backend = "cni"
 cni_plugin_dirs = ["` + binDir + `"]
