@@ -47,7 +47,7 @@ func TestUnrelatedFlowsSurvive(t *testing.T) {
 			track("tcp", 4006, NodeV4, 5353), track("udp", 4007, NodeV4, 9000), track("udp", 4008, web.IPv4, 80),
 		}
 
-		n.Add(web, Map(5353, 80).UDP().On(NodeV4), Map(5353, 80), sctp(9000, 90))
+		n.Add(web, Map(5353, 80).UDP().On(NodeV4), Map(5353, 80), sctp(9000))
 		n.Lacks(n.Sh("conntrack -L"), stale...)
 		n.Contains(n.Sh("conntrack -L"), unrelated...)
 

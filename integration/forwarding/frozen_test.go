@@ -20,7 +20,7 @@ func frozenAttachments(n *Node) []frozenAttachment {
 	leg.ID, long.ID = web.ID, strings.Repeat("c", 300)
 	narrow := conditions("conditionsV4", inSyntaxOf(n, "! -d ", "ip daddr != ")+NodeSecondV4)
 	return []frozenAttachment{
-		{web, with(DualStack, Map(8080, 80), Map(8081, 80).On(NodeV4), Map(8082, 80).On(localhost), Map(53, 80).UDP().Run(3), sctp(90, 90)), TCP(8080).At(NodeV6)},
+		{web, with(DualStack, Map(8080, 80), Map(8081, 80).On(NodeV4), Map(8082, 80).On(localhost), Map(53, 80).UDP().Run(3), sctp(90)), TCP(8080).At(NodeV6)},
 		{leg, with(Env("CNI_IFNAME", "eth1"), addresses("eth1", leg.IPv4+"/16"), Config(`"masqAll": true`), Map(9090, 80)), TCP(9090)},
 		{spread, and(scattered(30000, 3), Config(`"name": "narrow", "markMasqBit": 5`), narrow), TCP(30004)},
 		{long, with(Config(fmt.Sprintf(`"name": %q, "snat": false`, strings.Repeat("n", 300))), Map(7070, 80)), TCP(7070)},

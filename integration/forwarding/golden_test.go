@@ -35,7 +35,7 @@ func listing(n *Node) string {
 func goldenRequests(n *Node, web *Pod) map[string][]Option {
 	return map[string][]Option{
 		"one-port":       with(Map(8080, 80)),
-		"protocols":      with(Map(8080, 80), Map(5353, 53).UDP(), sctp(9000, 90)),
+		"protocols":      with(Map(8080, 80), Map(5353, 53).UDP(), sctp(9000)),
 		"dual-stack":     with(DualStack, Map(8080, 80)),
 		"ipv6-only":      with(addresses("eth0", web.IPv6+"/64"), Map(8080, 80)),
 		"range":          with(Map(20000, 5000).UDP().Run(16)),

@@ -30,7 +30,7 @@ func TestOnlyTheMappedPortAndProtocolAreForwarded(t *testing.T) {
 // The kernel may have no SCTP sockets, so this reads the rules.
 func TestSCTPGetsRules(t *testing.T) {
 	Each(t, func(n *Node) {
-		web, request := n.Pod("web"), with(DualStack, sctp(9000, 90))
+		web, request := n.Pod("web"), with(DualStack, sctp(9000))
 		n.Add(web, request...)
 
 		n.Contains(n.Rules(n.Store), inSyntaxOf(n, "-p sctp -m sctp --dport 9000 -j DNAT", "sctp dport 9000"), web.IPv4+":90", "["+web.IPv6+"]:90")

@@ -22,7 +22,7 @@ func TestRulesSurviveBeingSavedAndLoaded(t *testing.T) {
 	Each(t, func(n *Node) {
 		single, ranged, spread, narrow := n.Pod("single"), n.Pod("ranged", 5009), n.Pod("spread"), n.Pod("narrow")
 		requests := map[*Pod][]Option{
-			single: with(DualStack, Map(8080, 80), Map(8081, 80).On(NodeV4), Map(8082, 80).On(localhost), sctp(90, 90)),
+			single: with(DualStack, Map(8080, 80), Map(8081, 80).On(NodeV4), Map(8082, 80).On(localhost), sctp(90)),
 			ranged: with(DualStack, Config(`"masqAll": true`), Map(20000, 5000).UDP().Run(10)),
 			spread: and(scattered(30000, 16), DualStack),
 			narrow: with(Config(`"name": "narrow"`), conditions("conditionsV4", inSyntaxOf(n, "! -d ", "ip daddr != ")+NodeSecondV4), Map(7070, 80)),

@@ -12,7 +12,7 @@ import (
 func requestsOfEachShape(n *Node) map[string][]Option {
 	return map[string][]Option{
 		"one port":   with(Map(8080, 80)),
-		"dual stack": with(DualStack, Map(8080, 80), Map(53, 53).UDP(), sctp(90, 90)),
+		"dual stack": with(DualStack, Map(8080, 80), Map(53, 53).UDP(), sctp(90)),
 		"many ports": with(Map(9000, 9000).Run(16), Map(8080, 80)),
 		"hostIPs":    with(DualStack, Map(8080, 80).On("0.0.0.0"), Map(8080, 80).On("::"), Map(8081, 80).On(NodeV4), Map(8082, 80).On(localhost)),
 		"masqAll":    with(DualStack, Config(`"masqAll": true`), Map(8080, 80)),

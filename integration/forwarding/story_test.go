@@ -38,7 +38,8 @@ func scattered(first, count int) (ports []Option) {
 	return ports
 }
 
-func sctp(host, container int) Port { return Port{Host: host, Container: container, Protocol: "sctp"} }
+// sctp maps a host port to port 90.
+func sctp(host int) Port { return Port{Host: host, Container: 90, Protocol: "sctp"} }
 
 // inSyntaxOf picks the text that is in the language of the story's store.
 func inSyntaxOf(n *Node, iptables, nftables string) string {

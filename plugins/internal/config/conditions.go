@@ -74,7 +74,7 @@ func objectToIptables(words []string) string {
 				return notAMatch(word)
 			}
 		case len(word) < 2 || word[0] != '-' || word == "-f":
-		case !strings.Contains("sdiopm", word[1:2]):
+		case strings.IndexByte("sdiopm", word[1]) < 0:
 			return notAMatch(word)
 		}
 	}
@@ -115,9 +115,10 @@ func objectToNft(words []string) string {
 func isBalanced(code string) bool {
 	depth := 0
 	for _, r := range code {
-		if r == '{' {
+		switch r {
+		case '{':
 			depth++
-		} else if r == '}' {
+		case '}':
 			if depth--; depth < 0 {
 				return false
 			}
