@@ -38,7 +38,16 @@ func (m *Manager) teardowns() state.Queue[Teardown] {
 // Del removes the attachment's rules from every store. If it fails, the teardown
 // is pending. Only a.ID's network and container are needed.
 func (m *Manager) Del(ctx context.Context, a Attachment) error {
-	if err := m.teardowns().Run(ctx, a.ID, Teardown{Request: a}); err != nil {
+	teardown := Teardown{Request: a}
+	if len(a.Addresses) == 0 {
+		// If this call is killed, the mark must tell the address's next owner to finish it.
+		for _, record := range m.recordsOf(a.ID) {
+			for _, address := range record.Value.Request.Addresses {
+				teardown.Targets = append(teardown.Targets, address.Addr())
+			}
+		}
+	}
+	if err := m.teardowns().Run(ctx, a.ID, teardown); err != nil {
 		return err
 	}
 	if len(a.Mappings) == 0 {
