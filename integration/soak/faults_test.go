@@ -71,6 +71,10 @@ func (s *soak) run(w weather, calls ...*call) {
 		// Repair takes no deadline from its caller, so it would outwait a stuck lock.
 		doomed[i] = w == kills && (under.alone || s.oneIn(2)) || w == stuckLock && c.kind == repairKind
 		running[i] = c.start(options...)
+		// Repair looks long before it writes, so a call that starts with it is over by then.
+		if lead := s.dice.Float64(); c.kind == repairKind && i < len(calls)-1 {
+			time.Sleep(time.Duration(lead * float64(s.usual[repairKind])))
+		}
 	}
 	if w != calm {
 		time.Sleep(moment)
@@ -229,7 +233,7 @@ func (s *soak) reloadFirewall() {
 		a.flushed, a.unranked, a.strays = true, true, false
 	}
 	s.verify()
-	if beside := s.dice.IntN(4); !s.oneIn(3) {
-		s.run(s.anyWeather(), append(s.anyCalls(beside), s.repair())...)
+	if beside := s.dice.IntN(6); !s.oneIn(3) {
+		s.run(s.anyWeather(), append([]*call{s.repair()}, s.anyCalls(beside)...)...)
 	}
 }
