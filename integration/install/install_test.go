@@ -156,8 +156,11 @@ func TestInstallFromAContainerThatHasOnlyTheBinaries(t *testing.T) {
 		n.Sh(`mv ` + conflist + ` /opt/cni/source; ln -s /opt/cni/source ` + conflist + `
 			mkdir -p /run/image/{host,proc}; cp ` + testbed.ProductDir + `/*-shim /run/image`)
 		before := n.Tree()
+		// Folder by folder, because in a user namespace / itself does not belong to root.
 		container := testbed.Via("unshare", "--mount", "sh", "-ec",
-			`mount --rbind /proc /run/image/proc; mount --rbind / /run/image/host; exec unshare --root /run/image "$@"`, "container")
+			`mount --rbind /proc /run/image/proc
+			for dir in /*/; do mkdir -p /run/image/host$dir; mount --rbind $dir /run/image/host$dir; done
+			exec unshare --root /run/image "$@"`, "container")
 
 		n.Exec(words("/portmap-shim", "install --host-root /host --wrap firewall --as-portmap"), container).OK()
 		n.isCopyOf(portmap, testbed.Shim)
