@@ -4,10 +4,11 @@ FUZZTIME ?= 30s
 export CGO_ENABLED := 0
 
 BINARIES := bin/portmap-shim bin/iptables-shim
-SOURCES := go.mod go.sum $(shell find $(wildcard plugins pkg internal) -type d -o -name '*.go' ! -name '*_test.go')
+SOURCES := go.mod go.sum scripts/build.sh packaging/release.sh $(wildcard .git/logs/HEAD) \
+	$(shell find $(wildcard plugins pkg internal) -type d -o -name '*.go' ! -name '*_test.go')
 LINTER := .tools/golangci-lint-$(GOLANGCI_LINT)/golangci-lint
 
-.PHONY: build help tools packages demo test lint bench soak fuzz e2e dist install clean
+.PHONY: build help tools packages demo test lint bench soak fuzz e2e dist distcheck install clean
 
 build: $(BINARIES) ## Build the static binaries into bin/
 
@@ -16,7 +17,7 @@ $(BINARIES) &: $(SOURCES)
 	@touch $(BINARIES)
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # cnitool and the reference plugins, at the versions in go.mod.
 tools: .tools/cni/cnitool
@@ -53,6 +54,10 @@ e2e: build tools packages ## Test under containerd, podman and kubelet (root onl
 
 dist: ## Build the release archives and packages into dist/
 	@scripts/dist.sh
+
+distcheck: build tools packages ## Test the archives and packages, under real dpkg and rpm
+	@scripts/packages.sh rpm:rpm dpkg:dpkg
+	go test -tags e2e -count=1 -timeout 30m ./integration/dist
 
 install: build ## Put portmap-shim on this node; ARGS go to `portmap-shim install`
 	bin/portmap-shim install $(ARGS)

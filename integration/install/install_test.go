@@ -91,8 +91,11 @@ func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
 		n.WriteFile(other, strings.Replace(named("other", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)
 		n.fails(1, "install", "nothing was changed", other, "markMasqBit")
 
+		n.edit(other, `"markMasqBit": 32`, `"externalSetMarkChain": "KUBE-MARK-MASQ"`)
+		n.fails(1, "install", other, "no such chain")
+
 		n.Install(testbed.Broken)
-		n.edit(other, `"markMasqBit": 32`, `"backend": "iptables"`)
+		n.edit(other, `"externalSetMarkChain": "KUBE-MARK-MASQ"`, `"backend": "iptables"`)
 		n.fails(1, "install", other, testbed.BrokenLibrary)
 		n.Must(os.Remove(other))
 		n.ExpectTree("after the refusals", before)

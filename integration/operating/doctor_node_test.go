@@ -157,3 +157,23 @@ func TestDoctorFindsAForwardPolicyThatDropsThePod(t *testing.T) {
 		}
 	}, testbed.Legacy, testbed.IptablesNFT)
 }
+
+func TestDoctorNamesAMissingKernelFeature(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Install(testbed.NFTOnly)
+		n.Denying(testbed.NoNftables, func() {
+			r := doctor(n)
+			r.finds("error", "missing-kernel-feature", "nf_tables")
+			testbed.Equal(n, "back end", r.BackEnds[0].Store, "none")
+		})
+		n.Install(testbed.LegacyDefault)
+		n.Denying(testbed.NoNftables, func() { doctor(n).finds("warning", "missing-kernel-feature", "nf_tables") })
+	})
+}
+
+func TestDoctorSaysThatItCannotReadAStore(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		n.Add(n.Pod("a"), web)
+		n.Denying(testbed.NoMemoryForLegacy, func() { doctor(n).finds("error", "unreadable-rules", "legacy nat table", "cannot allocate memory") })
+	})
+}

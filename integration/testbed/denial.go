@@ -22,6 +22,8 @@ var (
 	NoNftables = Denial{unix.SYS_SOCKET, map[uint32]uint32{0: unix.AF_NETLINK, 2: unix.NETLINK_NETFILTER}, unix.EPROTONOSUPPORT}
 	// NoIPv6 is a kernel that was booted without it.
 	NoIPv6 = Denial{unix.SYS_SOCKET, map[uint32]uint32{0: unix.AF_INET6}, unix.EAFNOSUPPORT}
+	// NoMemoryForLegacy is a kernel that cannot allocate the copy of a legacy table.
+	NoMemoryForLegacy = Denial{unix.SYS_GETSOCKOPT, map[uint32]uint32{1: unix.SOL_IP, 2: 65}, unix.ENOMEM}
 	// NoUnshare is a container runtime's default seccomp profile.
 	NoUnshare = Denial{unix.SYS_UNSHARE, nil, unix.EPERM}
 )

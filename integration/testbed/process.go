@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -65,7 +66,7 @@ func (n *Node) Spawn(words []string, options ...Option) *Process {
 
 func (n *Node) spawn(words []string, c call) *Process {
 	n.Helper()
-	words = append(c.via, words...) //nolint:gocritic // c is a copy
+	words = slices.Concat(c.via, words)
 	ctx, release := context.WithTimeout(context.Background(), hangLimit)
 	p := &Process{node: n, release: release, cmd: exec.CommandContext(ctx, words[0], words[1:]...)}
 	p.cmd.Env = append([]string{"PATH=" + systemPath}, c.env...)

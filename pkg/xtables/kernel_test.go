@@ -88,7 +88,7 @@ func restoreThat(n *Node, script string) *xtables.Finder {
 
 func TestTheLockIsHeldForAsLongAsAnOldRestoreRuns(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
-		finder := restoreThat(n, "! flock -n "+XtablesLock+" true")
+		finder := restoreThat(n, "! flock -n "+XtablesLock+" true && grep -q @xtables /proc/net/unix")
 		n.Must(runWithin(n, finder, time.Minute, byRestore))
 		Equal(n, "held afterwards", xtables.InspectLock(mountns.Here()).Held, false)
 	})

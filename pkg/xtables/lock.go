@@ -2,6 +2,7 @@ package xtables
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -74,21 +75,33 @@ func flockHolder(file fs.FileInfo) (pid int) {
 	return pid
 }
 
-// takeLock holds the lock for an iptables-restore that is too old to. With no
-// lock file to be had, that restore runs as it always has, unlocked.
-func takeLock(ctx context.Context, namespace mountns.Namespace) (release func(), ok bool) {
-	file, err := openLock(namespace, os.O_RDONLY|os.O_CREATE)
-	if err != nil {
-		return func() {}, true
-	}
+// takeLock holds the lock for an iptables-restore that is too old to.
+func takeLock(ctx context.Context, b Binary) (release func(), ok bool) {
 	for range retry.Attempts(ctx) {
-		if unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
-			return func() { file.Close() }, true
-		}
-		if !mayWait(ctx) {
+		if release, ok = tryLock(b); ok || !mayWait(ctx) {
 			break
 		}
 	}
-	file.Close()
-	return nil, false
+	return release, ok
+}
+
+// tryLock passes over a lock that cannot be had at all: without it, that restore
+// runs as it always has.
+func tryLock(b Binary) (release func(), ok bool) {
+	file, err := openLock(b.Namespace, os.O_RDONLY|os.O_CREATE)
+	socket := -1
+	release = func() {
+		file.Close()
+		unix.Close(socket)
+	}
+	ok = err != nil || unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil
+	// Before 1.6.0 the lock is an abstract socket, unless a distribution brought the file in early.
+	if ok && !b.Version.atLeast(Version{1, 6, 0}) {
+		socket, _ = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		ok = !errors.Is(unix.Bind(socket, &unix.SockaddrUnix{Name: "@xtables"}), unix.EADDRINUSE)
+	}
+	if !ok {
+		release()
+	}
+	return release, ok
 }

@@ -111,7 +111,7 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 	lockFor := invocation.Tool == Restore && !c.Version.atLeast(Version{1, 6, 2}) && !c.restoreLocks
 	release, free := func() {}, true
 	if lockFor {
-		release, free = takeLock(ctx, c.Namespace)
+		release, free = takeLock(ctx, c.Binary)
 	} else if c.Mode == Legacy && !mayWait(ctx) {
 		free = !InspectLock(c.Namespace).Held // from 1.8.8 it waits even when it is not told to
 	}

@@ -99,6 +99,16 @@ func (m Manager) Pass(ctx context.Context, verb string, key state.Key, netns str
 	return o.stdout, o.failure
 }
 
+// Living returns the attachments that were added and are not known to be gone.
+func (m Manager) Living() (keys []state.Key) {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life != sandbox.Dead {
+			keys = append(keys, file.Key)
+		}
+	}
+	return keys
+}
+
 // Forget drops the records of pods that are gone, whose DEL never came.
 func (m Manager) Forget() {
 	for _, file := range m.records().List(nil) {

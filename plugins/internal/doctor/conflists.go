@@ -8,10 +8,9 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -78,20 +77,9 @@ func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List
 		n = node.Open(settings, state.ReadOnly, n.Log)
 		defer n.Close()
 	}
-	store := e.checkBackEnd(ctx, n, list.Name, options)
-	if mode := n.Mode(ctx).Mode; options.MarkChain != "" && options.SNAT && store == iptables.StoreOf(mode) {
-		e.checkMarkChain(ctx, where, n.Iptables(mode), options)
-	}
-}
-
-func (e *exam) checkMarkChain(ctx context.Context, where string, backend iptables.Backend, options hostport.Options) {
-	table, err := backend.Table(ctx, xtables.IPv4, "nat")
-	if err != nil {
-		return
-	}
-	if found, err := table.Has(options.MarkChain); err == nil && !found {
-		e.find(MarkChainMissing, Error, fmt.Sprintf("%sexternalSetMarkChain %q is not in the nat table of %s", where, options.MarkChain, backend.Store()),
-			"remove the key, or start what makes that chain; kubelet no longer makes KUBE-MARK-MASQ")
+	e.checkBackEnd(ctx, n, list.Name, options)
+	if err := n.MarkChain(ctx, options); cause.Is(err, cause.InvalidConfig) {
+		e.findCause(MarkChainMissing, Error, where, err)
 	}
 }
 

@@ -85,7 +85,7 @@ func (e *exam) has(code Code) bool {
 	return slices.ContainsFunc(e.Findings, func(f Finding) bool { return f.Code == code && f.Severity == Error })
 }
 
-func (e *exam) checkBackEnd(ctx context.Context, n *node.Node, network string, options hostport.Options) hostport.Store {
+func (e *exam) checkBackEnd(ctx context.Context, n *node.Node, network string, options hostport.Options) {
 	choice, err := n.Ready(ctx, options)
 	if err != nil {
 		choice = node.Choice{Store: "none", Reason: "ADD would fail with " + string(cause.Of(err).Kind)}
@@ -94,5 +94,4 @@ func (e *exam) checkBackEnd(ctx context.Context, n *node.Node, network string, o
 		}
 	}
 	e.BackEnds = append(e.BackEnds, BackEnd{network, choice})
-	return choice.Store
 }

@@ -9,12 +9,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/portmap-shim/portmap-shim/internal/capability"
 	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
 
 // Verdict is what becomes of a candidate: one of these, or the name of a cause.
@@ -42,7 +42,7 @@ func (e *exam) checkPrivileges() {
 	if cause.Is(ruledump.Nftables(e.node.Iptables(xtables.NFT).Conn), cause.PermissionDenied) {
 		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
 	}
-	if !node.Capable(unix.CAP_NET_RAW) {
+	if !capability.Has(unix.CAP_NET_RAW) {
 		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
 	}
 	if err := e.node.Host.Do(func() error { return nil }); err != nil {

@@ -55,8 +55,10 @@ func ready(ctx context.Context, s *site.Site, request *config.Request) error {
 	defer n.Close()
 	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
 	defer cancel()
-	_, err := n.Ready(ctx, options)
-	return err
+	if _, err := n.Ready(ctx, options); err != nil {
+		return err
+	}
+	return n.MarkChain(ctx, options)
 }
 
 // unwrapped returns a list's plugins, with each delegate in its wrapper's place.

@@ -8,14 +8,12 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // namedNeeds is how many of the reasons to keep the binaries are spelled out.
@@ -93,10 +91,8 @@ func (r *run) wrappedPods() (needs []string) {
 		for _, mark := range wrapper.Pending() {
 			needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", site.OwnerOfMark(mark), mark.Delegate))
 		}
-		for _, file := range state.In[delegate.Record](wrapper.Node.State, "wrapped").List(nil) {
-			if file.Err != nil || file.Value.Sandbox.Judge(wrapper.Node.Host).Life != sandbox.Dead {
-				needs = including(needs, site.Owner{Container: file.Container}.String()+" was added by iptables-shim")
-			}
+		for _, key := range wrapper.Living() {
+			needs = including(needs, site.Owner{Container: key.Container}.String()+" was added by iptables-shim")
 		}
 	}
 	return needs

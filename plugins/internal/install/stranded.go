@@ -75,11 +75,8 @@ func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostpo
 		return ""
 	}
 	mode := map[hostport.Store]xtables.Mode{hostport.Legacy: xtables.Legacy, hostport.IptablesNFT: xtables.NFT}[stocks]
-	if table, err := r.Site.Nodes[0].Iptables(mode).Table(ctx, entry.Family, "nat"); err == nil {
-		second := iptables.ChainName("CNI-DN-", hostport.ID{Network: h.ID.Network, Container: h.ID.Container + "/" + h.ID.Interface})
-		if found, _ := table.Has(second); found {
-			return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", h.ID.Interface)
-		}
+	if second, _ := r.Site.Nodes[0].Iptables(mode).HasSecondChain(ctx, entry.Family, h.ID); second {
+		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", h.ID.Interface)
 	}
 	return ""
 }
@@ -107,11 +104,7 @@ func portsIn(entry hostport.Entry) string {
 			words = append(words, "...")
 			break
 		}
-		ports := fmt.Sprint(run.Number)
-		if run.Count > 1 {
-			ports += fmt.Sprint("-", int(run.Number)+run.Count-1)
-		}
-		words = append(words, fmt.Sprintf("%s/%s", ports, run.Protocol))
+		words = append(words, fmt.Sprintf("%s/%s", hostport.Span(run.Number, run.Count), run.Protocol))
 	}
 	return strings.Join(words, ", ")
 }

@@ -67,3 +67,33 @@ func (b Backend) KernelSupport(family xtables.Family) error {
 	return cause.New(cause.KernelUnsupported, fmt.Sprintf("the kernel lacks these %s extensions for %s: %s", family, b.Store(), strings.Join(missing, ", "))).
 		WithRemedy("load their xt_ modules, and nft_compat in nft mode")
 }
+
+// CheckMarkChain returns invalid-config if the options need a chain that is not there.
+func (b Backend) CheckMarkChain(ctx context.Context, family xtables.Family, options hostport.Options) error {
+	table, err := b.Table(ctx, family, "nat")
+	if err != nil {
+		return err
+	}
+	return b.checkMarkChain(table, family, options)
+}
+
+func (b Backend) checkMarkChain(table ruledump.Table, family xtables.Family, options hostport.Options) error {
+	if options.MarkChain == "" || !options.SNAT {
+		return nil
+	}
+	if found, err := table.Has(options.MarkChain); found || err != nil {
+		return err
+	}
+	return cause.New(cause.InvalidConfig, fmt.Sprintf("externalSetMarkChain %q: there is no such chain in the %s nat table of %s", options.MarkChain, family, b.Store())).
+		WithRemedy("remove the key, or start what makes that chain; kubelet no longer makes KUBE-MARK-MASQ")
+}
+
+// HasSecondChain reports whether the attachment has the chain of a container's
+// second interface on a network, whose name stock does not know.
+func (b Backend) HasSecondChain(ctx context.Context, family xtables.Family, id hostport.ID) (bool, error) {
+	table, err := b.Table(ctx, family, "nat")
+	if err != nil {
+		return false, err
+	}
+	return table.Has(chainNames(id)[1])
+}

@@ -36,15 +36,15 @@ const (
 	longestContainer = 112
 )
 
-// ChainName is the name that the reference plugins give to an attachment's chain.
-func ChainName(prefix string, id hostport.ID) string {
+// chainName is the name that the reference plugins give to an attachment's chain.
+func chainName(prefix string, id hostport.ID) string {
 	return (prefix + hostport.ChainHash(id))[:longestChain]
 }
 
 // chainNames returns stock's name for the attachment's chain, and the name to use
 // if another interface of the container has that one on the same network.
 func chainNames(id hostport.ID) []string {
-	return []string{ChainName(podPrefix, id), ChainName(podPrefix, hostport.ID{Network: id.Network, Container: id.Container + "/" + id.Interface})}
+	return []string{chainName(podPrefix, id), chainName(podPrefix, hostport.ID{Network: id.Network, Container: id.Container + "/" + id.Interface})}
 }
 
 func ownerOf(id hostport.ID) hostport.Owner {

@@ -25,7 +25,7 @@ func TestChainNamesAreThoseOfTheReferencePlugins(t *testing.T) {
 		if got, want := chainNames(id)[0], utils.MustFormatChainNameWithPrefix(id.Network, id.Container, "DN-"); got != want {
 			t.Errorf("portmap's chain for %v: got %s, want %s", id, got, want)
 		}
-		if got, want := ChainName("CNI-", id), utils.FormatChainName(id.Network, id.Container); got != want {
+		if got, want := chainName("CNI-", id), utils.FormatChainName(id.Network, id.Container); got != want {
 			t.Errorf("bridge's chain for %v: got %s, want %s", id, got, want)
 		}
 	}

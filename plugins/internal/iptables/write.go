@@ -2,13 +2,11 @@ package iptables
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strconv"
 
 	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
 	"github.com/portmap-shim/portmap-shim/internal/ruledump"
-	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
@@ -52,13 +50,8 @@ func (r *ruleset) Put(plan hostport.Plan, old []hostport.Entry) (hostport.Transa
 }
 
 func (r *ruleset) putShared(t *transaction, plan hostport.Plan) error {
-	if chain := plan.Options.MarkChain; chain != "" && plan.Options.SNAT {
-		if found, err := r.table.Has(chain); err != nil {
-			return err
-		} else if !found {
-			return cause.New(cause.InvalidConfig, fmt.Sprintf("externalSetMarkChain %q: there is no such chain in the %s nat table of %s", chain, r.family, r.Store())).
-				WithRemedy("create that chain, or remove the key")
-		}
+	if err := r.checkMarkChain(r.table, r.family, plan.Options); err != nil {
+		return err
 	}
 	missing, err := r.missing(plan)
 	// -N fails if another process has won the race. A declaration would flush its work.
@@ -126,7 +119,7 @@ func (b Backend) removal(family xtables.Family, from string, chains []ownedChain
 // RemoveMasquerade removes the chain that bridge and ptp make for "ipMasq".
 func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) error {
 	const from = "POSTROUTING"
-	owned := ownedChain{name: ChainName("CNI-", id)}
+	owned := ownedChain{name: chainName("CNI-", id)}
 	table, err := b.Table(ctx, family, "nat")
 	if err != nil {
 		return err

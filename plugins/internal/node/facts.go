@@ -33,7 +33,7 @@ func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...
 	switch {
 	case cause.Is(facts.Nftables, cause.PermissionDenied):
 		facts.Iptables = facts.Nftables
-	case facts.Mode.Mode == xtables.Legacy && !Capable(unix.CAP_NET_RAW):
+	case facts.Mode.Mode == xtables.Legacy && !capability.Has(unix.CAP_NET_RAW):
 		facts.Iptables = cause.New(cause.PermissionDenied, "iptables-legacy needs CAP_NET_RAW")
 	default:
 		facts.Binary, facts.Iptables = n.probeIptables(ctx, facts.Mode.Mode, families)
@@ -77,5 +77,11 @@ func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xta
 	return choice, err
 }
 
-// Capable reports whether this process has a capability.
-func Capable(number int) bool { return capability.Has(number) }
+// MarkChain returns an error if an ADD would not find the network's
+// externalSetMarkChain. It is no part of Ready, since its owner may yet make it.
+func (n *Node) MarkChain(ctx context.Context, options hostport.Options) error {
+	if options.MarkChain == "" {
+		return nil
+	}
+	return n.Iptables(n.Mode(ctx).Mode).CheckMarkChain(ctx, xtables.IPv4, options)
+}
