@@ -15,9 +15,9 @@ const (
 )
 
 var (
-	web      = testbed.Map(8080, 80)
-	webPort  = testbed.TCP(8080)
-	named    = testbed.Env("CNI_ARGS", "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=front")
+	web     = testbed.Map(8080, 80)
+	webPort = testbed.TCP(8080)
+	named   = testbed.Env("CNI_ARGS", "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=front")
 )
 
 func writeConflist(n *testbed.Node, plugins ...string) {

@@ -126,7 +126,7 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 		verb, tint := verbOf(action, options.DryRun)
 		rest := action.What
 		if action.Container != "" {
-			rest += " of " + action.Owner.String()
+			rest = fmt.Sprintf("%s of %s", rest, action.Owner)
 		}
 		rest += ": " + action.Why
 		if action.Failure != nil {
