@@ -2,7 +2,6 @@ GOLANGCI_LINT := v2.15.0
 FUZZTIME ?= 30s
 
 export CGO_ENABLED := 0
-MAKEFLAGS += --no-print-directory
 
 BINARIES := bin/portmap-shim bin/iptables-shim
 SOURCES := go.mod go.sum scripts/build.sh packaging/release.sh $(wildcard .git/logs/HEAD) \

@@ -104,7 +104,7 @@ func TestBuildIsStampedWithItsReleaseAndCommit(t *testing.T) {
 			t.Errorf("after %q: got %q, want %q", step.change, got, step.want)
 		}
 	}
-	got := mustOutside(t, "cd "+dir+`; VERSION=v9.0.0 make --silent build; make --question build; bin/portmap-shim version | sed "s/$(git rev-parse HEAD)/HEAD/"`)
+	got := mustOutside(t, "cd "+dir+`; VERSION=v9.0.0 make --silent build; make --silent --question build; bin/portmap-shim version | sed "s/$(git rev-parse HEAD)/HEAD/"`)
 	if want := "portmap-shim v9.0.0 (commit HEAD-dirty)"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
