@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
 const (
@@ -94,8 +95,11 @@ func (n node) nextRelease() string {
 // report is what --json prints.
 type report struct {
 	DryRun  bool
-	Error   string
-	Actions []struct{ Action, Path, Container, Network, Detail, Diff, Error string }
+	Error   *cause.Error
+	Actions []struct {
+		Action, Path, Container, Network, Detail, Diff string
+		Error                                          *cause.Error
+	}
 }
 
 func (r report) summary() string {

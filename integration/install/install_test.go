@@ -84,7 +84,7 @@ func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
 		before := n.Tree()
 		refused := n.try("install --json", testbed.Without("net_admin"))
 		testbed.Equal(n.Node, "exit", refused.Exit, 1)
-		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error, "permission-denied: nothing was changed", "CAP_NET_ADMIN")
+		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: nothing was changed", "CAP_NET_ADMIN")
 		n.fails(1, "install --bin-dir "+conflist, "not a directory", "--bin-dir")
 
 		other := confDir + "/20-other.conflist"
@@ -220,5 +220,23 @@ func TestInstallSaysWhenNoNetworkMapsPorts(t *testing.T) {
 	run(t, func(n node) {
 		n.Sh("rm -r " + testbed.DeployedRoot)
 		n.Contains(n.must("install"), "copied "+shim, "no network there has portmap")
+	})
+}
+
+func TestInstallDoesNotWrapAPluginThatWouldThenHaveNoIptables(t *testing.T) {
+	run(t, func(n node) {
+		n.KubeletUses(testbed.Legacy)
+		n.Install(testbed.NFTOnly)
+		n.WriteFile(conflist, `{"cniVersion": "1.1.0", "name": "pods", "plugins": [{"type": "ptp"}, {"type": "firewall"}]}`, 0o644)
+		before := n.Tree()
+		n.fails(1, "install --wrap firewall", "mode-mismatch", "with firewall wrapped")
+		n.ExpectTree("after the refusal", before)
+	})
+}
+
+func TestInstallTellsOfWhatLooksMistyped(t *testing.T) {
+	run(t, func(n node) {
+		n.edit(conflist, `"portmap",`, `"portmap", "hostRoot": "/hots",`)
+		n.Contains(n.must("install --dry-run --bin-dir /opt/cni/bn"), "it has none of the plugins of "+conflist, `"/hots" does not exist`)
 	})
 }

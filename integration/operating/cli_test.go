@@ -11,7 +11,7 @@ func TestBadUsageExitsTwo(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		for _, line := range []string{
 			"docter", "doctor --jsno", "doctor now", "list --host-root /nowhere", "repair --every soon", "repair --every 0s",
-			"repair --every 1s --remove x", "version 2",
+			"repair --every 1s --remove x", "version 2", "repair --remove=", "completion nope",
 		} {
 			reply := n.Command(strings.Fields(line)...)
 			testbed.Equal(n, "exit status of "+line, reply.Exit, 2)

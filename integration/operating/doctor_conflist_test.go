@@ -20,10 +20,12 @@ func TestDoctorFindsMistakesInAConflist(t *testing.T) {
 			{`{"type": "flannel"}`, "error", "plugin-missing", []string{`"flannel"`, testbed.PeerDir}},
 			{`{"type": "bridge", "ipam": {"type": "whereabouts"}}`, "error", "plugin-missing", []string{`"whereabouts"`}},
 			{`{"type": "iptables-shim", "delegate": {"type": "calico"}}`, "error", "plugin-missing", []string{`"calico"`}},
+			{`{"type": "iptables-shim", "delegate": {"type": "ptp", "iptablesMode": "nft"}}`, "warning", "mistyped-key", []string{"inside"}},
 			{`{"type": "iptables-shim"}`, "error", "bad-value", []string{"delegate"}},
 			{shimWith(`"markMasqBit": 99`), "error", "bad-value", []string{"markMasqBit 99"}},
 			{shimWith(`"timeout": 30`), "error", "bad-value", []string{"timeout 30"}},
 			{shimWith(`"dataDir": "/tmp"`), "error", "bad-value", []string{"dataDir"}},
+			{shimWith(`"hostRoot": "/hots"`), "warning", "bad-value", []string{`"/hots" does not exist`}},
 			{shimWith(`"teardownTimout": "5s"`), "warning", "mistyped-key", []string{`"teardownTimout"`, `"teardownTimeout"`}},
 			{shimWith(`"iptables_mode": "nft"`), "warning", "mistyped-key", []string{`"iptablesMode"`}},
 			{shimWith(`"externalSetMarkChain": "KUBE-MARK-MASQ"`), "error", "mark-chain-missing", []string{"KUBE-MARK-MASQ"}},
@@ -53,6 +55,21 @@ func TestDoctorFindsAPluginThatDoesNotSpeakTheListsVersion(t *testing.T) {
 	})
 }
 
+func TestDoctorFindsThePluginAtTheHeadOfItsChain(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.WriteFile(confDir+"/10.conflist", `{"cniVersion": "1.1.0", "name": "pods", "plugins": [`+shim+`, {"type": "ptp"}]}`, 0o644)
+		doctor(n).finds("warning", "bad-value", "first plugin")
+	})
+}
+
+func TestDoctorSaysWhyAPluginDoesNotRun(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.WriteFile("/opt/cni/bin/bridge", "", 0o644)
+		writeConflist(n, `{"type": "bridge"}`)
+		n.Contains(n.Command("doctor", "--conf-dir", confDir).Stdout, "plugin-missing", "permission denied")
+	})
+}
+
 func TestDoctorFindsUnwrappedPluginsThatWouldFailHere(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.KubeletUses(testbed.IptablesNFT)
@@ -74,7 +91,7 @@ func TestDoctorFindsUnwrappedPluginsThatWouldFailHere(t *testing.T) {
 
 func TestDoctorKnowsTheShimUnderStocksName(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		n.Sh("mkdir -p /opt/cni/bin; cp " + testbed.Shim + " /opt/cni/bin/portmap")
+		n.Sh("mkdir -p /opt/cni/bin; cp " + testbed.Shim + " /opt/cni/bin/portmap; cp " + testbed.PeerDir + "/loopback /opt/cni/bin")
 		writeConflist(n, `{"type": "portmap", "capabilities": {"portMappings": true}}`)
 		n.Exec([]string{testbed.Shim, "doctor", "--conf-dir", confDir}, n.InContainer(testbed.Broken)).OK()
 	})

@@ -164,7 +164,7 @@ func TestDoctorNamesAMissingKernelFeature(t *testing.T) {
 		n.Denying(testbed.NoNftables, func() {
 			r := doctor(n)
 			r.finds("error", "missing-kernel-feature", "nf_tables")
-			testbed.Equal(n, "back end", r.BackEnds[0].Store, "none")
+			testbed.Equal(n, "back end", r.BackEnds[0].Store, "")
 		})
 		n.Install(testbed.LegacyDefault)
 		n.Denying(testbed.NoNftables, func() { doctor(n).finds("warning", "missing-kernel-feature", "nf_tables") })

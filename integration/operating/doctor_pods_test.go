@@ -88,7 +88,9 @@ func TestCommandsUseTheDataFolderThatTheConflistNames(t *testing.T) {
 		leavePending(n, n.Pod("a"), testbed.Config(elsewhere))
 		doctor(n).lacks("pending-teardown")
 		n.Contains(n.Command("doctor", "--data-dir", "/var/lib/elsewhere").Stdout, "pending-teardown")
-		writeConflist(n, shimWith(elsewhere))
-		doctor(n).finds("error", "pending-teardown", "shop/front")
+		for _, plugin := range []string{shimWith(elsewhere), `{"type": "iptables-shim", "delegate": ` + shimWith(elsewhere) + `}`} {
+			writeConflist(n, plugin)
+			doctor(n).finds("error", "pending-teardown", "shop/front")
+		}
 	})
 }

@@ -21,7 +21,7 @@ var (
 )
 
 func writeConflist(n *testbed.Node, plugins ...string) {
-	n.WriteFile(confDir+"/10-pods.conflist", `{"cniVersion": "1.1.0", "name": "pods", "plugins": [`+strings.Join(plugins, ", ")+`]}`, 0o644)
+	n.WriteFile(confDir+"/10-pods.conflist", `{"cniVersion": "1.1.0", "name": "pods", "plugins": [{"type": "loopback"}, `+strings.Join(plugins, ", ")+`]}`, 0o644)
 }
 
 // shimWith is our plugin's entry, with more keys.

@@ -89,6 +89,7 @@ func TestRepairRestoresAFlushedEntryChain(t *testing.T) {
 		} else {
 			n.Sh(string(n.Store) + " -t nat -F PREROUTING")
 		}
+		testbed.Equal(n, "state", list(n)[0].State, "missing")
 		n.Contains(repair(n).OK().Stdout, "restored")
 		n.Client.Expect(webPort, "a:80")
 	})

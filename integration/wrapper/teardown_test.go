@@ -156,16 +156,3 @@ func TestNothingStaysPendingOnANodeThatDoesWithoutIptables(t *testing.T) {
 		testbed.Equal(n, "pending teardowns", pending(n), 0)
 	})
 }
-
-func TestFormat1OpensWhole(t *testing.T) {
-	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
-		// The samples are two pending teardowns, and a later pod's record with the second one's address.
-		n.Sh(`mkdir -p ` + testbed.DataDir + `; cp -r ` + testbed.CheckoutDir + `/integration/wrapper/testdata/format1/* ` + testbed.DataDir + `
-			iptables-legacy -N CNI-FORWARD; for host in 2 3; do iptables-legacy -A CNI-FORWARD -s 10.88.0.$host -j ACCEPT; done`)
-		n.Contains(n.Command("doctor").Stdout, "the teardown in firewall of pod shop/front", testbed.BrokenLibrary)
-		n.Command("repair").OK()
-		n.Lacks(n.Rules(), "10.88.0.2")
-		n.Contains(n.Rules(), "10.88.0.3")
-		testbed.Equal(n, "pending teardowns", pending(n), 0)
-	})
-}

@@ -19,10 +19,11 @@ import (
 // Family is a protocol family, as netfilter numbers them.
 type Family uint8
 
-// The families that have host ports.
+// The families. Host ports are in the first two.
 const (
 	IPv4 Family = unix.NFPROTO_IPV4
 	IPv6 Family = unix.NFPROTO_IPV6
+	Inet Family = unix.NFPROTO_INET
 )
 
 // ErrInterrupted means that the kernel's data changed after a dump's last item,

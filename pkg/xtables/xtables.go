@@ -27,6 +27,9 @@ const (
 	NFT    Mode = "nft"
 )
 
+// Modes lists both.
+func Modes() []Mode { return []Mode{NFT, Legacy} }
+
 // Family is an IP version. Its value is the kernel's number for it.
 type Family uint8
 

@@ -28,6 +28,10 @@ var takeValues = map[xtables.Tool][]string{
 
 func parseArguments(tool xtables.Tool, words []string) (a arguments) {
 	a.readsStdin = tool == xtables.Restore
+	if tool != xtables.Plain {
+		words = spellOut(words)
+	}
+	var operands []string
 	// Old versions refuse a second wait flag, so an endless one gives way to ours.
 	var waits []string
 	for len(words) > 0 {
@@ -50,8 +54,8 @@ func parseArguments(tool xtables.Tool, words []string) (a arguments) {
 		case tool == xtables.Save && (name == "-f" || name == "--file") && (attached || len(words) > 1):
 			takeNext()
 			a.output = value
-		case tool == xtables.Restore && !strings.HasPrefix(word, "-") && a.input == "":
-			a.input = word
+		case tool == xtables.Restore && !strings.HasPrefix(word, "-"):
+			operands = append(operands, word)
 		default:
 			if slices.Contains(takeValues[tool], name) {
 				takeNext()
@@ -61,10 +65,34 @@ func parseArguments(tool xtables.Tool, words []string) (a arguments) {
 		}
 		words = words[taken:]
 	}
+	if len(operands) == 1 {
+		a.input = operands[0]
+	} else if len(operands) > 1 { // iptables-restore refuses them
+		a.rest, a.readsStdin = append(a.rest, operands...), false
+	}
 	if a.boundsItsWait {
 		a.rest = append(waits, a.rest...)
 	}
 	return a
+}
+
+// spellOut undoes the shorthands of save and restore: "-cf x" and "--fi x". A file
+// that went unseen would be opened in the host's mount namespace.
+func spellOut(words []string) (spelled []string) {
+	for _, word := range words {
+		name, value, attached := splitOption(word)
+		for attached && !strings.HasPrefix(word, "--") && !strings.Contains("fMtTwW", name[1:]) {
+			spelled, word = append(spelled, name), "-"+value
+			name, value, attached = splitOption(word)
+		}
+		for _, long := range []string{"--file", "--table", "--modprobe"} {
+			if len(name) > 2 && name != "--t" && strings.HasPrefix(long, name) { // --t may be --test
+				word = long + word[len(name):]
+			}
+		}
+		spelled = append(spelled, word)
+	}
+	return spelled
 }
 
 // splitOption parts "--wait=5" and "-w5".

@@ -27,6 +27,12 @@ func TestParseArguments(t *testing.T) {
 		{xtables.Restore, "--version", arguments{rest: words("--version")}},
 		{xtables.Save, "-t nat -f out", arguments{rest: words("-t nat"), output: "out"}},
 		{xtables.Save, "--file=out", arguments{output: "out"}},
+		{xtables.Save, "-cf out", arguments{rest: words("-c"), output: "out"}},
+		{xtables.Save, "-cfout", arguments{rest: words("-c"), output: "out"}},
+		{xtables.Save, "--fi out --ta=nat", arguments{rest: words("--table=nat"), output: "out"}},
+		{xtables.Restore, "-nT filter", arguments{rest: words("-n -T filter"), readsStdin: true}},
+		{xtables.Restore, "--tab filter rules", arguments{rest: words("--table filter"), input: "rules", readsStdin: true}},
+		{xtables.Restore, "one two", arguments{rest: words("one two")}},
 		{xtables.Save, "-f", arguments{rest: words("-f")}},
 	} {
 		if got := parseArguments(c.tool, words(c.line)); !reflect.DeepEqual(got, c.want) {

@@ -44,7 +44,7 @@ func (c command) run(words []string) int {
 	if os.Getenv(child.NestedVariable) != "" {
 		return complain(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
 	}
-	settings, deadline, bad := delegate.CommandSettings()
+	settings, bad := delegate.CommandSettings()
 	settings, unsafe := node.Vet(settings)
 	if err := errors.Join(bad, unsafe); err != nil {
 		return complain(badUsage, err)
@@ -59,7 +59,7 @@ func (c command) run(words []string) int {
 	n := node.Open(settings, state.ReadOnly, logging.New(os.Stderr))
 	defer n.Close()
 	n.Finder.Cache = n.State.Scratch()
-	ctx, cancel := context.WithDeadline(context.Background(), deadline)
+	ctx, cancel := context.WithDeadline(context.Background(), delegate.CommandDeadline(settings))
 	defer cancel()
 	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
 	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
@@ -85,7 +85,7 @@ func (c command) status(result xtables.Result, err error) int {
 }
 
 func complain(status int, err error) int {
-	fmt.Fprintln(os.Stderr, "iptables-shim:", logging.Message(err))
+	fmt.Fprintln(os.Stderr, "iptables-shim:", delegate.InCommandTerms(logging.Message(err)))
 	return status
 }
 

@@ -19,7 +19,7 @@ As a CNI plugin, it wraps another:
   {"type": "iptables-shim", "delegate": {"type": "firewall"}}
 
 As a command, it stands in for iptables, ip6tables and their -save and -restore:
-  ln -s /opt/cni/bin/iptables-shim /usr/local/sbin/iptables
+  ln -s /opt/cni/bin/iptables-shim /opt/iptables-shim/iptables
   iptables-shim iptables -t nat -S
 `
 

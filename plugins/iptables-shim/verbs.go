@@ -56,7 +56,7 @@ func pass(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	defer w.CatchUp(ctx)
-	_, err = w.Pass(ctx, string(call.Verb), w.key, call.Netns, w.call)
+	_, err = w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
 	return err
 }
 

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -59,7 +60,7 @@ func (a *app) printReport(report doctor.Report) {
 		if backEnd.Network != "" {
 			network = " for network " + backEnd.Network
 		}
-		out.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", backEnd.Store, network, backEnd.Reason))
+		out.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", cmp.Or(backEnd.Store, "none"), network, backEnd.Reason))
 	}
 
 	out.line("")

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -24,7 +25,7 @@ type installReport struct {
 	DryRun  bool             `json:"dryRun"`
 	Actions []install.Action `json:"actions"`
 	// Failure is why the command stopped early.
-	Failure string `json:"error,omitempty"`
+	Failure *cause.Error `json:"error,omitempty"`
 }
 
 func (a *app) install() *cobra.Command {
@@ -101,7 +102,7 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		case errors.Is(err, install.ErrIncomplete):
 			err = errReported
 		case err != nil:
-			report.Failure = logging.Message(err)
+			report.Failure = cause.Of(err)
 		case len(report.Actions) == 0 && !a.json:
 			a.out.line("Nothing needs to change.")
 		}
@@ -117,20 +118,17 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 }
 
 func (a *app) printInstallAction(action install.Action, dryRun bool) {
-	verb, tint, object, detail := "would "+string(action.Kind), plain, action.Path, action.Detail
+	verb, tint := tense(string(action.Kind), dryRun, action.Failure)
+	object, detail := action.Path, action.Detail
 	switch {
-	case action.Failure != "":
-		verb, tint, detail = "could not "+string(action.Kind), red, action.Failure
-	case action.Kind == install.Keep:
-		verb, tint = "kept", yellow
+	case action.Failure != nil && action.Failure.Kind == cause.Unknown:
+		detail = action.Failure.Summary // which has its own remedy
+	case action.Failure != nil:
+		detail = action.Failure.Error()
 	case action.Kind == install.Note:
 		verb, tint = "note:", yellow
 	case action.Kind == install.Strand:
 		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.String()
-	case action.Kind == install.Copy && !dryRun:
-		verb, tint = "copied", green
-	case !dryRun:
-		verb, tint = strings.TrimSuffix(string(action.Kind), "e")+"ed", green
 	}
 	parts := slices.DeleteFunc([]string{object, detail}, func(part string) bool { return part == "" })
 	a.out.line(a.out.paint(tint, verb) + " " + printable(strings.Join(parts, ": ")))

@@ -37,7 +37,7 @@ States:
 		if survey.Err != nil {
 			return survey.Err
 		}
-		rows := listing.Rows(s, survey)
+		rows := listing.Rows(ctx, s, survey)
 		if a.json {
 			return printJSON(a.out, rows)
 		}

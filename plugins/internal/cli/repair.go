@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -54,6 +53,9 @@ Rules whose pod cannot be judged are kept, unless --remove names it.`,
 	command.PreRunE = func(*cobra.Command, []string) error {
 		if flags.Changed("every") && every <= 0 {
 			return errors.New("--every must be above zero, such as 30s")
+		}
+		if flags.Changed("remove") && (len(options.Remove) == 0 || slices.Contains(options.Remove, "")) {
+			return errors.New("--remove needs a container's ID")
 		}
 		return nil
 	}
@@ -123,7 +125,7 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 			return
 		}
 		actions = append(actions, action)
-		verb, tint := verbOf(action, options.DryRun)
+		verb, tint := tense(string(action.Kind), options.DryRun, action.Failure)
 		rest := action.What
 		if action.Container != "" {
 			rest = fmt.Sprintf("%s of %s", rest, action.Owner)
@@ -140,16 +142,4 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 		}
 	})
 	return actions, err
-}
-
-func verbOf(action repair.Action, dryRun bool) (string, colour) {
-	switch {
-	case action.Kind == repair.Keep:
-		return "kept", yellow
-	case dryRun:
-		return "would " + string(action.Kind), plain
-	case action.Failure != nil:
-		return "could not " + string(action.Kind), red
-	}
-	return strings.TrimSuffix(string(action.Kind), "e") + "ed", green
 }

@@ -11,6 +11,8 @@ import (
 	"text/tabwriter"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
 // colour is an ANSI attribute.
@@ -123,4 +125,19 @@ func count(n int, noun string) string {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// tense makes an action's kind into the first words of its line.
+func tense(verb string, dryRun bool, failure *cause.Error) (string, colour) {
+	switch {
+	case failure != nil:
+		return "could not " + verb, red
+	case verb == "keep":
+		return "kept", yellow
+	case dryRun:
+		return "would " + verb, plain
+	case verb == "copy":
+		return "copied", green
+	}
+	return strings.TrimSuffix(verb, "e") + "ed", green
 }

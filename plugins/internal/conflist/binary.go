@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"time"
@@ -28,8 +28,11 @@ func Find(pluginType string, folders []string) (path string, ok bool) {
 func Versions(ctx context.Context, path string) ([]string, error) {
 	result, err := ask(ctx, child.Command{Path: path, Env: []string{"CNI_COMMAND=VERSION"}, Stdin: []byte(`{"cniVersion":"1.1.0"}`)})
 	var answer struct{ SupportedVersions []string }
-	if err := errors.Join(err, json.Unmarshal(result.Stdout, &answer)); err != nil || result.Status != 0 {
-		return nil, cause.New(cause.BinaryBroken, filepath.Base(path)+" does not answer VERSION").
+	if err == nil && (result.Status != 0 || json.Unmarshal(result.Stdout, &answer) != nil) {
+		err = fmt.Errorf("it printed %.80q", result.Stdout)
+	}
+	if err != nil {
+		return nil, cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s does not answer VERSION: %w", filepath.Base(path), err)).
 			WithEvidence(cause.Evidence{Path: path, ExitStatus: result.Status, Stderr: string(result.Stderr)})
 	}
 	return answer.SupportedVersions, nil

@@ -56,6 +56,14 @@ type Plugin struct {
 // MapsPorts reports whether the plugin is stock portmap or portmap-shim.
 func (p Plugin) MapsPorts() bool { return p.Type == Stock || p.Type == Shim }
 
+// Inner is the delegate of a wrapper that has one, and else the plugin itself.
+func (p Plugin) Inner() Plugin {
+	if p.Wrapped != nil {
+		return *p.Wrapped
+	}
+	return p
+}
+
 // Files lists the files in a folder that a runtime would load, in its order.
 func Files(dir string) ([]string, error) { return filesIn(dir, ".conflist", ".conf", ".json") }
 
@@ -171,4 +179,20 @@ func parsePlugin(text []byte) (p Plugin, err error) {
 		}
 	}
 	return p, err
+}
+
+// RunsIptables reports whether the plugin is a reference one that runs the iptables on its PATH.
+func (p Plugin) RunsIptables() bool {
+	var keys struct {
+		Backend, IPMasqBackend string
+		IPMasq                 bool
+	}
+	_ = json.Unmarshal(p.Request.Text, &keys) // the plugin is the judge of its own keys
+	switch p.Type {
+	case Stock, "firewall":
+		return keys.Backend == "" || keys.Backend == "iptables"
+	case "bridge", "ptp":
+		return keys.IPMasq && keys.IPMasqBackend != "nftables"
+	}
+	return false
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -22,10 +23,25 @@ const (
 	reportVariable   = "IPTABLES_SHIM_REPORT"
 )
 
-// CommandSettings returns the settings of the iptables command, and its deadline.
-func CommandSettings() (config.Settings, time.Time, error) {
+func variableFor() map[string]string {
+	return map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable}
+}
+
+// InCommandTerms puts the variables in place of the keys that a message names,
+// unless the command runs under the wrapper, whose keys they are.
+func InCommandTerms(message string) string {
+	if os.Getenv(reportVariable) == "" {
+		for key, variable := range variableFor() {
+			message = strings.ReplaceAll(message, strconv.Quote(key), variable)
+		}
+	}
+	return message
+}
+
+// CommandSettings returns the settings of the iptables command.
+func CommandSettings() (config.Settings, error) {
 	keys := map[string]string{}
-	for key, variable := range map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable} {
+	for key, variable := range variableFor() {
 		if value := os.Getenv(variable); value != "" {
 			keys[key] = value
 		}
@@ -36,10 +52,15 @@ func CommandSettings() (config.Settings, time.Time, error) {
 	if err != nil {
 		err = cause.Of(err).WithRemedy(fmt.Sprintf("correct %s, %s or %s", modeVariable, hostRootVariable, timeoutVariable))
 	}
+	return settings, err
+}
+
+// CommandDeadline is the wrapper's, or else the timeout from now.
+func CommandDeadline(settings config.Settings) time.Time {
 	if nanoseconds, unset := strconv.ParseInt(os.Getenv(deadlineVariable), 10, 64); unset == nil {
-		return settings, time.Unix(0, nanoseconds), err
+		return time.Unix(0, nanoseconds)
 	}
-	return settings, time.Now().Add(settings.Timeout), err
+	return time.Now().Add(settings.Timeout)
 }
 
 // trouble is an iptables command that could not be carried out.

@@ -14,6 +14,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -37,9 +38,25 @@ func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Node
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
 	defer m.CatchUp(ctx)
-	marks := m.teardowns().Overlapping(key)
+	marks, earlier := m.teardowns().Overlapping(key), m.records().Get(key)
 	record := Record{Addresses: call.Addresses, Sandbox: sandbox.Observe(netns, nil), Time: time.Now().UTC()}
 	m.records().Put(key, record)
+	stdout, err := m.addLocked(ctx, key, netns, call)
+	switch {
+	case err == nil:
+		result, _ := config.ParseResult(stdout) // the runtime is the judge of it
+		record.Addresses = AddressesIn(result)
+		m.records().Put(key, record)
+		m.teardowns().Cancel(marks)
+	case earlier != nil && earlier.Err == nil:
+		m.records().Put(key, earlier.Value)
+	default:
+		m.records().Delete(key)
+	}
+	return stdout, err
+}
+
+func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
 	if err := m.outwaitReplays(ctx, key, call.Addresses); err != nil {
 		return nil, err
 	}
@@ -48,17 +65,7 @@ func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call
 		return nil, err
 	}
 	defer unlock()
-
-	stdout, err := m.Pass(ctx, "ADD", key, netns, call)
-	if err != nil {
-		m.records().Delete(key)
-		return nil, err
-	}
-	result, _ := config.ParseResult(stdout) // the runtime is the judge of it
-	record.Addresses = AddressesIn(result)
-	m.records().Put(key, record)
-	m.teardowns().Cancel(marks)
-	return stdout, nil
+	return m.Pass(ctx, plugin.Add, key, netns, call)
 }
 
 // outwaitReplays lets those end that began before the record said that these
@@ -78,7 +85,7 @@ func (m Manager) outwaitReplays(ctx context.Context, key state.Key, addresses []
 
 // Pass runs the delegate, and returns what it printed. Its error passes through,
 // with the root cause added if that lay in iptables.
-func (m Manager) Pass(ctx context.Context, verb string, key state.Key, netns string, call Call) ([]byte, error) {
+func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) ([]byte, error) {
 	o := m.run(ctx, verb, key, netns, call)
 	said, isProper := errors.AsType[*types.Error](o.failure)
 	switch {
@@ -99,6 +106,16 @@ func (m Manager) Pass(ctx context.Context, verb string, key state.Key, netns str
 	return o.stdout, o.failure
 }
 
+// Unreadable returns what is wrong with each record that cannot be used.
+func (m Manager) Unreadable() (failures []error) {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil {
+			failures = append(failures, file.Err)
+		}
+	}
+	return failures
+}
+
 // Living returns the attachments that were added and are not known to be gone.
 func (m Manager) Living() (keys []state.Key) {
 	for _, file := range m.records().List(nil) {
@@ -109,8 +126,9 @@ func (m Manager) Living() (keys []state.Key) {
 	return keys
 }
 
-// Forget drops the records of pods that are gone, whose DEL never came.
+// Forget drops the records of pods whose DEL never came, and the links of killed calls.
 func (m Manager) Forget() {
+	sweepLinks(m.Node.State.Scratch())
 	for _, file := range m.records().List(nil) {
 		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life == sandbox.Dead {
 			if unlock, ok := m.Node.State.TryLock(file.Lock()); ok {

@@ -3,7 +3,6 @@
 package delegate
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -23,6 +22,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -49,7 +49,7 @@ type outcome struct {
 }
 
 // run calls the delegate once. Retries happen inside its iptables commands.
-func (m Manager) run(ctx context.Context, verb string, key state.Key, netns string, call Call) (o outcome) {
+func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) (o outcome) {
 	mode := call.Mode
 	if mode == "" {
 		mode = m.Node.Mode(ctx).Mode
@@ -58,7 +58,7 @@ func (m Manager) run(ctx context.Context, verb string, key state.Key, netns stri
 	deadline, _ := ctx.Deadline()
 	deadline = deadline.Add(-time.Until(deadline) / 5)
 	env := child.Override(os.Environ(),
-		"CNI_COMMAND="+verb, "CNI_CONTAINERID="+key.Container, "CNI_IFNAME="+key.Interface, "CNI_NETNS="+netns,
+		"CNI_COMMAND="+string(verb), "CNI_CONTAINERID="+key.Container, "CNI_IFNAME="+key.Interface, "CNI_NETNS="+netns,
 		"CNI_PATH="+call.Path, "CNI_ARGS="+call.Args,
 		modeVariable+"="+string(mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()))
 
@@ -111,31 +111,4 @@ func (m Manager) execute(ctx context.Context, program string, call Call, env []s
 		o.failure = cause.New(cause.BinaryBroken, call.Type+" failed without a CNI error").WithEvidence(evidence)
 	}
 	return o
-}
-
-const reportName = "report"
-
-// makeLinks makes a folder for one run, with the six commands and an empty report.
-func makeLinks(call Call) (dir string, err error) {
-	shim := call.Shim
-	if _, err := os.Stat(shim); err != nil {
-		moved, ok := conflist.Find(conflist.Wrapper, filepath.SplitList(call.Path))
-		if !ok {
-			return "", cause.Wrap(cause.BinaryMissing, err).WithRemedy("put iptables-shim back")
-		}
-		shim = moved
-	}
-	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
-	if dir, err = os.MkdirTemp(state.RunDir, "links"); err != nil {
-		if dir, err = os.MkdirTemp("", "iptables-shim"); err != nil {
-			return "", cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
-		}
-	}
-	err = os.WriteFile(filepath.Join(dir, reportName), nil, 0o600)
-	for _, family := range xtables.Families() {
-		for _, tool := range xtables.Tools() {
-			err = cmp.Or(err, os.Symlink(shim, filepath.Join(dir, family.Command()+string(tool))))
-		}
-	}
-	return dir, err
 }

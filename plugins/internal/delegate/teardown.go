@@ -4,18 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -72,6 +70,18 @@ func (m Manager) Finish(ctx context.Context, mark *Mark) error {
 // Discard removes a mark that is too damaged to say whose it is.
 func (m Manager) Discard(mark *Mark) { m.teardowns().Discard(mark) }
 
+// GiveUp ends a pending teardown without its plugin.
+func (m Manager) GiveUp(ctx context.Context, mark *Mark) error {
+	queue := m.teardowns()
+	queue.Do = func(ctx context.Context, key state.Key, t *Teardown) error {
+		if container, _ := m.handedOut(key, t); container {
+			return nil
+		}
+		return m.removeByName(ctx, key)
+	}
+	return queue.Finish(ctx, mark)
+}
+
 // replay gives the delegate no namespace: that path may be another pod's by now.
 func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	log := m.Node.Log.WithFields(key.Fields())
@@ -89,32 +99,11 @@ func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	return m.removeByName(ctx, key)
 }
 
-// handedOut reports whether the container, or one of its addresses, was added after the DEL.
-func (m Manager) handedOut(key state.Key, t *Teardown) (container, address bool) {
-	note := func(network, id string, addresses []netip.Addr, added time.Time) {
-		if added.After(t.Time) {
-			container = container || network == key.Network && id == key.Container
-			address = address || overlap(addresses, t.Addresses)
-		}
-	}
-	for _, file := range m.records().List(nil) {
-		if file.Container != key.Container || file.Interface == key.Interface {
-			note(file.Network, file.Container, file.Value.Addresses, file.Value.Time)
-		}
-	}
-	for _, record := range m.Node.Manager().Records() {
-		note(record.Request.ID.Network, record.Request.ID.Container, bare(record.Request.Addresses), record.Time)
-	}
-	for _, cached := range runtimecache.Read(m.Node.Host) {
-		note(cached.Network, cached.Container, bare(cached.Addresses), cached.Added)
-	}
-	return container, address
-}
-
 func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
-	o := m.run(ctx, "DEL", key, netns, call)
+	o := m.run(ctx, plugin.Del, key, netns, call)
 	if said, ok := errors.AsType[*types.Error](o.failure); ok {
-		o.failure = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, said))
+		o.failure = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, said)).
+			WithRemedy("mend that, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
 	}
 	if o.failure == nil && o.unusable != nil && hasNoIptablesRules(ctx) {
 		return nil // the delegate only looked, on a node that does without iptables
@@ -126,7 +115,7 @@ func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call
 }
 
 func hasNoIptablesRules(ctx context.Context) bool {
-	return !slices.ContainsFunc([]xtables.Mode{xtables.NFT, xtables.Legacy}, func(mode xtables.Mode) bool {
+	return !slices.ContainsFunc(xtables.Modes(), func(mode xtables.Mode) bool {
 		found, err := xtables.HasRules(ctx, mode)
 		return found || err != nil
 	})
@@ -142,16 +131,14 @@ func (m Manager) removeByName(ctx context.Context, key state.Key) (err error) {
 	case conflist.Stock, conflist.Shim:
 		return m.Node.Manager().RemoveRules(ctx, id)
 	}
-	for _, mode := range []xtables.Mode{xtables.NFT, xtables.Legacy} {
+	err = m.Node.Nftables().RemoveMasquerade(ctx, id)
+	for _, mode := range xtables.Modes() {
 		for _, family := range xtables.Families() {
-			for attempt := range retry.Attempts(ctx) {
-				// The second try is for a race with another DEL of the same chain.
-				failure := m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
-				if !cause.Is(failure, cause.Unknown) || attempt == 2 {
-					err = errors.Join(err, failure)
-					break
-				}
+			failure := m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
+			if cause.Is(failure, cause.Unknown) { // perhaps a race with another DEL of the same chain
+				failure = m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
 			}
+			err = errors.Join(err, failure)
 		}
 	}
 	return err

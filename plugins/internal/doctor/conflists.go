@@ -2,14 +2,11 @@ package doctor
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path/filepath"
-	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -28,6 +25,9 @@ func (e *exam) checkConflists(ctx context.Context) {
 			continue
 		}
 		where, maps := filepath.Base(list.Path)+": ", false
+		if first := list.Plugins[0].Inner(); first.MapsPorts() {
+			e.find(BadValue, Warning, where+first.Type+" is the first plugin, so unless its caller supplies a prevResult, ADD fails", "put it after the plugin that gives the pod its address")
+		}
 		for _, plugin := range list.Plugins {
 			inner := plugin
 			if plugin.Type == conflist.Wrapper {
@@ -39,7 +39,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 			}
 			ours := e.checkInstalled(ctx, where, list, inner)
 			if !ours && plugin.Type != conflist.Wrapper {
-				e.checkUnwrapped(where, plugin)
+				e.checkUnwrapped(ctx, where, plugin)
 			}
 			// A wrapper's capabilities count, and its delegate's do not.
 			if inner.MapsPorts() && !plugin.Capabilities["portMappings"] {
@@ -50,7 +50,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 				e.checkMapper(ctx, where, list, inner, ours)
 			}
 		}
-		if !maps && list.Plugins[0].Type != "loopback" {
+		if !maps && (len(list.Plugins) > 1 || list.Plugins[0].Type != "loopback") {
 			e.find(NoPortMappings, Warning, where+"no plugin has the portMappings capability, so host ports are ignored", "add portmap-shim to the end of the chain")
 		}
 	}
@@ -62,6 +62,11 @@ func (e *exam) checkWrapper(ctx context.Context, where string, list conflist.Lis
 	_, badSettings := e.site.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
+	if inner := plugin.Inner(); plugin.Wrapped != nil && inner.Type != conflist.Shim {
+		if misplaced, _ := inner.Request.Settings(); misplaced.Mode != "" || misplaced.HostRoot != "" {
+			e.find(MistypedKey, Warning, where+`iptables-shim ignores "iptablesMode" and "hostRoot" inside "delegate"`, "move them out, beside the wrapper's type")
+		}
+	}
 }
 
 func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin, ours bool) {
@@ -84,20 +89,18 @@ func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List
 }
 
 // checkUnwrapped looks at the iptables that a plugin would find by itself.
-func (e *exam) checkUnwrapped(where string, plugin conflist.Plugin) {
-	if !runsIptables(plugin) {
+func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin conflist.Plugin) {
+	if !plugin.RunsIptables() {
 		return
 	}
 	var problem string
-	switch i := slices.IndexFunc(e.verdicts, func(v xtables.Verdict) bool {
-		return v.Namespace == e.site.Files() && filepath.Base(v.Path) == "iptables"
-	}); {
-	case i < 0:
+	switch v, found := e.site.PlainIptables(ctx); {
+	case !found:
 		problem = "there is none here"
-	case e.verdicts[i].Rejection != nil:
-		problem = e.verdicts[i].Rejection.Detail()
-	case e.verdicts[i].Mode != e.Mode:
-		problem = fmt.Sprintf("%s is in %s mode and the node in %s mode", e.verdicts[i].Path, e.verdicts[i].Mode, e.Mode)
+	case v.Rejection != nil:
+		problem = v.Rejection.Detail()
+	case v.Mode != e.Mode:
+		problem = fmt.Sprintf("%s is in %s mode and the node in %s mode", v.Path, v.Mode, e.Mode)
 	default:
 		return
 	}
@@ -106,19 +109,4 @@ func (e *exam) checkUnwrapped(where string, plugin conflist.Plugin) {
 		remedy = "run `portmap-shim install`"
 	}
 	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", where, plugin.Type, problem), remedy)
-}
-
-func runsIptables(plugin conflist.Plugin) bool {
-	var keys struct {
-		Backend, IPMasqBackend string
-		IPMasq                 bool
-	}
-	_ = json.Unmarshal(plugin.Request.Text, &keys) // the plugin is the judge of its own keys
-	switch plugin.Type {
-	case conflist.Stock, "firewall":
-		return keys.Backend == "" || keys.Backend == "iptables"
-	case "bridge", "ptp":
-		return keys.IPMasq && keys.IPMasqBackend != "nftables"
-	}
-	return false
 }

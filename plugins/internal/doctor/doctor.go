@@ -88,7 +88,7 @@ func (e *exam) has(code Code) bool {
 func (e *exam) checkBackEnd(ctx context.Context, n *node.Node, network string, options hostport.Options) {
 	choice, err := n.Ready(ctx, options)
 	if err != nil {
-		choice = node.Choice{Store: "none", Reason: "ADD would fail with " + string(cause.Of(err).Kind)}
+		choice = node.Choice{Reason: "ADD would fail with " + string(cause.Of(err).Kind)}
 		if !e.has(MissingCapability) {
 			e.findCause(NoBackEnd, Error, "ADD would fail: ", err)
 		}

@@ -16,6 +16,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 )
 
 var forwardingSysctl = map[xtables.Family]string{xtables.IPv4: "net.ipv4.ip_forward", xtables.IPv6: "net.ipv6.conf.all.forwarding"}
@@ -36,10 +37,10 @@ func (e *exam) checkForwarding(ctx context.Context, survey *hostport.Survey) {
 		if value, _ := procfs.Read("/proc/sys/" + strings.ReplaceAll(sysctl, ".", "/")); value == "0" {
 			e.find(ForwardingOff, severity, sysctl+" is 0, so no other machine reaches a host port", "run `sysctl -w "+sysctl+"=1`, and keep it in /etc/sysctl.d")
 		}
-		for _, mode := range []xtables.Mode{xtables.NFT, xtables.Legacy} {
+		for _, mode := range xtables.Modes() {
 			if dropped := e.dropped(ctx, mode, family, packets); dropped != nil {
 				command := family.Command() + "-" + string(mode)
-				e.find(ForwardDrop, severity, fmt.Sprintf("the FORWARD policy of %s is DROP, and no rule accepts a new connection to %s", command, some(dropped)),
+				e.find(ForwardDrop, severity, fmt.Sprintf("the FORWARD policy of %s is DROP, and no rule accepts a new connection to %s", command, site.Some(dropped)),
 					"run `"+command+" -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT`, or accept the pods' subnet")
 			}
 		}

@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -23,7 +22,7 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 		owner := e.site.OwnerOf(h)
 		switch damage, _ := survey.Examine(ctx, h); {
 		case h.Pending != nil:
-			e.findPending(owner, "the teardown", h.Pending.Value.Since, h.Pending.Value.Cause)
+			e.findPending(owner, "the teardown", h.Pending.Value.Since, h.Pending.Value.Attempts, h.Pending.Value.Cause)
 		case damage.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
 		case len(h.Entries) == 0 && owner.Verdict.Life == sandbox.Unknown:
@@ -37,7 +36,7 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 		}
 	}
 	if len(unjudged) > 0 {
-		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+some(unjudged),
+		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+site.Some(unjudged),
 			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
 	}
 	e.checkShadows(survey)
@@ -45,9 +44,12 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 		e.findUnreadable(file.Err)
 	}
 	for _, wrapper := range e.site.Wrappers() {
+		for _, err := range wrapper.Unreadable() {
+			e.findUnreadable(err)
+		}
 		for _, mark := range wrapper.Pending() {
 			if mark.Usable() {
-				e.findPending(site.OwnerOfMark(mark), "the teardown in "+mark.Delegate, mark.Value.Since, mark.Value.Cause)
+				e.findPending(site.OwnerOfMark(mark), "the teardown in "+mark.Delegate, mark.Value.Since, mark.Value.Attempts, mark.Value.Cause)
 			} else {
 				e.findUnreadable(mark.Err)
 			}
@@ -55,19 +57,10 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 	}
 }
 
-// some keeps a long list to one screen.
-func some(items []string) string {
-	const most = 3
-	if len(items) > most {
-		items = append(items[:most:most], fmt.Sprintf("and %d more", len(items)-most))
-	}
-	return strings.Join(items, ", ")
-}
-
-func (e *exam) findPending(owner site.Owner, what string, since time.Time, failure *cause.Error) {
+func (e *exam) findPending(owner site.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
 	why, remedy := "its DEL was killed", runRepair
 	if failure != nil {
-		why, remedy = string(failure.Kind)+": "+failure.Detail(), failure.Remedy+"; then "+runRepair
+		why, remedy = fmt.Sprintf("try %d met %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
 	}
 	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, site.PendingFor(since), why), remedy)
 }

@@ -10,11 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/internal/capability"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Verdict is what becomes of a candidate: one of these, or the name of a cause.
@@ -39,7 +37,7 @@ type Candidate struct {
 
 func (e *exam) checkPrivileges() {
 	const remedy = "run as root with that capability, and give it to the runtime too"
-	if cause.Is(ruledump.Nftables(e.node.Iptables(xtables.NFT).Conn), cause.PermissionDenied) {
+	if cause.Is(e.node.Nftables().KernelSupport(), cause.PermissionDenied) {
 		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
 	}
 	if !capability.Has(unix.CAP_NET_RAW) {
@@ -78,7 +76,7 @@ func (e *exam) checkIptables(ctx context.Context) {
 			e.findCause(MissingKernelFeature, severity, "", lack)
 		}
 	}
-	if lack := e.node.Probe(ctx, hostport.Options{Engine: hostport.EngineNftables}).Nftables; e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
+	if lack := e.node.Nftables().KernelSupport(); e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
 		e.findCause(MissingKernelFeature, Warning, "nothing can stand in for iptables: ", lack)
 	}
 	e.checkVersions()

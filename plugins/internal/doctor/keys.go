@@ -7,10 +7,14 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 )
 
-// checkKeys looks for keys that are nearly ours. The plugin ignores what it does not know.
+// checkKeys looks for slips that validation cannot see. The plugin ignores what it does not know.
 func (e *exam) checkKeys(where string, plugin conflist.Plugin) {
+	if doubt := site.UnseenHostRoot(plugin.Request); doubt != "" {
+		e.find(BadValue, Warning, where+doubt, "correct it, or run doctor in the runtime's mount namespace")
+	}
 	known := append(config.Keys(), "type", "capabilities", "ipam", "dns")
 	for _, key := range plugin.Keys {
 		if meant := nearest(key, known); meant != "" {

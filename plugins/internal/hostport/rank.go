@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -20,7 +21,7 @@ func (s *Survey) rank(ctx context.Context, h *Holding, plan Plan) error {
 	}
 	touched := slices.Clone(plan.Mappings)
 	for _, older := range s.inTheWayOf(h, rules.Entries()) {
-		if err := older.sendBack(ctx, plan); err != nil && !errors.Is(err, state.ErrBusy) {
+		if err := older.sendBack(ctx, plan.Family); err != nil && !errors.Is(err, state.ErrBusy) {
 			return err
 		}
 		touched = append(touched, older.Record.Request.Mappings...)
@@ -36,15 +37,15 @@ func (s *Survey) rank(ctx context.Context, h *Holding, plan Plan) error {
 	return nil
 }
 
-// sendBack rewrites the holding's rules in another plan's family, behind all others.
-func (h *Holding) sendBack(ctx context.Context, behind Plan) error {
+// sendBack rewrites the holding's rules of a family, behind all others.
+func (h *Holding) sendBack(ctx context.Context, family xtables.Family) error {
 	unlock, err := h.claimToWrite()
 	if err != nil {
 		return err
 	}
 	defer unlock()
 	for _, plan := range h.Record.Request.Plans() {
-		if plan.Last = true; plan.Family == behind.Family {
+		if plan.Last = true; plan.Family == family {
 			return h.manager.write(ctx, h.manager.backend(h.Record.Store), plan, &written{})
 		}
 	}

@@ -33,6 +33,9 @@ func (s *Survey) Examine(ctx context.Context, h *Holding) (Damage, error) {
 	return damage, err
 }
 
+// NeedsRules reports whether rules are gone, other than a guard.
+func (d Damage) NeedsRules() bool { return len(d.rewrite) > 0 }
+
 // IsZero reports whether nothing is wrong.
 func (d Damage) IsZero() bool { return d.Fault == "" && !d.Outranked }
 

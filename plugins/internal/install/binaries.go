@@ -59,7 +59,7 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 				return err
 			}
 			if _, err := conflist.Versions(ctx, draft); err != nil {
-				return cmp.Or(context.Cause(ctx), fmt.Errorf("the copy does not run as a CNI plugin; is the file damaged, or %s mounted noexec?", r.BinDir))
+				return cmp.Or(context.Cause(ctx), error(cause.Of(err).WithRemedy("check that the file is whole, and that "+r.BinDir+" is not mounted noexec")))
 			}
 			return nil
 		})

@@ -27,13 +27,14 @@ func Install(ctx context.Context, target Target, options Options) error {
 	if err != nil {
 		return err
 	}
-	if err := checkAdd(ctx, r.Site); err != nil {
+	if err := checkAdd(ctx, r.Site, options.Wrap); err != nil {
 		return err
 	}
 	return r.outcome(r.Site.Files().Do(func() error {
 		if r.Site.ListsErr != nil {
 			return r.Site.ListsErr
 		}
+		r.noteDoubts()
 		if err := r.checkWrap(options.Wrap); err != nil {
 			return err
 		}

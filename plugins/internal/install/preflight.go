@@ -17,7 +17,7 @@ import (
 
 // checkAdd asks whether an ADD could succeed in each network that maps ports; if
 // there is none, in one that has no keys.
-func checkAdd(ctx context.Context, s *site.Site) error {
+func checkAdd(ctx context.Context, s *site.Site, wrap []string) error {
 	check := func(where string, request *config.Request) error {
 		var failures []error
 		for _, failure := range logging.Causes(ready(ctx, s, request)) {
@@ -31,6 +31,13 @@ func checkAdd(ctx context.Context, s *site.Site) error {
 	checked := false
 	for _, list := range s.Lists {
 		for _, plugin := range unwrapped(list) {
+			if slices.Contains(wrap, plugin.Type) && plugin.RunsIptables() {
+				// Wrapped, it gets an iptables of the node's mode or none.
+				onlyIptables, _ := config.Parse([]byte(`{"backend": "iptables"}`))
+				if err := check("with "+plugin.Type+" wrapped", onlyIptables); err != nil {
+					return err
+				}
+			}
 			if plugin.MapsPorts() {
 				if err := check("with "+list.Path, plugin.Request); err != nil {
 					return err
@@ -65,11 +72,24 @@ func ready(ctx context.Context, s *site.Site, request *config.Request) error {
 func unwrapped(list conflist.List) []conflist.Plugin {
 	plugins := slices.Clone(list.Plugins)
 	for i, plugin := range plugins {
-		if plugin.Wrapped != nil {
-			plugins[i] = *plugin.Wrapped
-		}
+		plugins[i] = plugin.Inner()
 	}
 	return plugins
+}
+
+// noteDoubts tells of what checkAdd cannot judge from here.
+func (r *run) noteDoubts() {
+	for _, list := range r.Site.Lists {
+		if list.Err == nil && !slices.ContainsFunc(unwrapped(list), func(p conflist.Plugin) bool { return !isAbsent(r.bin(p.Type)) }) &&
+			slices.ContainsFunc(unwrapped(list), conflist.Plugin.MapsPorts) {
+			r.Report(Action{Kind: Note, Path: r.BinDir, Detail: "it has none of the plugins of " + list.Path + "; unless the runtime looks there, every ADD will fail"})
+		}
+		for _, plugin := range unwrapped(list) {
+			if doubt := site.UnseenHostRoot(plugin.Request); doubt != "" && plugin.MapsPorts() {
+				r.Report(Action{Kind: Note, Path: list.Path, Detail: doubt})
+			}
+		}
+	}
 }
 
 // checkWrap refuses a type that looks mistyped. One that is installed and unused

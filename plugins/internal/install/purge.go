@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -16,39 +15,44 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 )
 
-// namedNeeds is how many of the reasons to keep the binaries are spelled out.
-const namedNeeds = 5
-
-// settleBinaries removes the binaries, or says why they stay.
-func (r *run) settleBinaries(survey *hostport.Survey, files []confFile, purge bool) error {
-	var needs []string
-	var cache []runtimecache.Attachment
-	if purge {
-		needs, cache = append(r.podsWithRecords(survey), r.wrappedPods()...), runtimecache.Read(r.Site.Nodes[0].Host)
+// ourTypes are the plugin types that lead to our binaries.
+func (r *run) ourTypes() []string {
+	ours := []string{conflist.Wrapper, conflist.Shim}
+	if !r.hasStock && isOurs(r.bin(conflist.Stock)) {
+		return slices.Insert(ours, 0, conflist.Stock)
 	}
+	return ours
+}
+
+func (r *run) presentBinaries() []string {
+	return slices.DeleteFunc(r.ourTypes(), func(name string) bool { return isAbsent(r.bin(name)) })
+}
+
+func (r *run) keepBinaries() error {
 	return r.Site.Files().Do(func() error {
-		ours := []string{conflist.Wrapper, conflist.Shim}
-		if !r.hasStock && isOurs(r.bin(conflist.Stock)) {
-			ours = slices.Insert(ours, 0, conflist.Stock)
+		if len(r.presentBinaries()) > 0 {
+			r.Report(Action{Kind: Keep, Path: r.BinDir, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
 		}
+		return nil
+	})
+}
+
+// purgeUnlessNeeded removes the binaries, or says what still needs them.
+func (r *run) purgeUnlessNeeded(survey *hostport.Survey, files []confFile) error {
+	needs, cache := append(r.podsWithRecords(survey), r.wrappedPods()...), runtimecache.Read(r.Site.Nodes[0].Host)
+	return r.Site.Files().Do(func() error {
+		ours := r.ourTypes()
 		needs = append(needs, cachedPods(cache, ours)...)
 		for _, file := range files {
 			if slices.ContainsFunc(ours, file.names) {
 				needs = append(needs, file.path+" names one of them")
 			}
 		}
-		binaries := slices.DeleteFunc(ours, func(name string) bool { return isAbsent(r.bin(name)) })
-		switch {
-		case purge && len(needs) == 0 && !r.failed:
+		switch binaries := r.presentBinaries(); {
+		case len(needs) == 0 && !r.failed:
 			r.purge(binaries)
-		case len(binaries) == 0:
-		case !purge:
-			r.Report(Action{Kind: Keep, Path: r.BinDir, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
-		case len(needs) > 0:
-			if more := len(needs) - namedNeeds; more > 0 {
-				needs = append(needs[:namedNeeds], fmt.Sprintf("and %d more", more))
-			}
-			r.fail(Action{Kind: Remove, Path: r.bin(conflist.Shim)}, errors.New("the binaries are still needed: "+strings.Join(needs, "; ")))
+		case len(needs) > 0 && len(binaries) > 0:
+			r.fail(Action{Kind: Remove, Path: r.bin(conflist.Shim)}, errors.New("the binaries are still needed: "+site.Some(needs)))
 		}
 		return nil
 	})

@@ -52,7 +52,7 @@ type Action struct {
 	// Diff is set for Edit, in the unified format.
 	Diff string `json:"diff,omitempty"`
 	// Failure is why the action was not done.
-	Failure string `json:"error,omitempty"`
+	Failure *cause.Error `json:"error,omitempty"`
 }
 
 // Target is what both commands work on.
@@ -90,7 +90,7 @@ func (r *run) do(action Action, step func() error) bool {
 }
 
 func (r *run) fail(action Action, err error) {
-	r.failed, action.Failure = true, err.Error()
+	r.failed, action.Failure = true, cause.Of(err)
 	r.Report(action)
 }
 

@@ -3,8 +3,6 @@ package install
 import (
 	"context"
 	"fmt"
-	"path/filepath"
-	"strings"
 	"sync"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -13,9 +11,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
 )
-
-// namedRuns is how many runs of a pod's ports are spelled out.
-const namedRuns = 8
 
 // nameStranded reports the mappings of ours that stock's DEL would leave behind.
 func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
@@ -30,7 +25,7 @@ func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
 			}
 			if why := r.whyStranded(ctx, h, entry, tools()); why != "" {
 				owner := r.Site.OwnerOf(h)
-				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", portsIn(entry), entry.Family, why)})
+				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
 			}
 		}
 	}
@@ -38,27 +33,25 @@ func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
 
 // stockTools are the two programs that stock can run.
 type stockTools struct {
-	// iptables is the store of the first one by that name; empty if it does not work.
-	iptables hostport.Store
-	nft      bool
+	// mode is that of its iptables; empty if that does not work.
+	mode xtables.Mode
+	nft  bool
 }
 
 func (r *run) probeStockTools(ctx context.Context) stockTools {
 	tools := stockTools{nft: nftables.Program{Host: r.Site.Files()}.Works(ctx) == nil}
-	for _, v := range r.Site.Nodes[0].Finder.Survey(ctx, xtables.IPv4) {
-		if v.Namespace == r.Site.Files() && filepath.Base(v.Path) == "iptables" {
-			if v.Rejection == nil {
-				tools.iptables = iptables.StoreOf(v.Mode)
-			}
-			break
-		}
+	if v, found := r.Site.PlainIptables(ctx); found && v.Rejection == nil {
+		tools.mode = v.Mode
 	}
 	return tools
 }
 
 // whyStranded is empty for rules that stock would remove.
 func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostport.Entry, tools stockTools) string {
-	stocks := tools.iptables
+	var stocks hostport.Store
+	if tools.mode != "" {
+		stocks = iptables.StoreOf(tools.mode)
+	}
 	if engine := r.engineOf(h, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
 		stocks = hostport.Nftables
 	}
@@ -74,8 +67,7 @@ func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostpo
 	case stocks == hostport.Nftables:
 		return ""
 	}
-	mode := map[hostport.Store]xtables.Mode{hostport.Legacy: xtables.Legacy, hostport.IptablesNFT: xtables.NFT}[stocks]
-	if second, _ := r.Site.Nodes[0].Iptables(mode).HasSecondChain(ctx, entry.Family, h.ID); second {
+	if second, _ := r.Site.Nodes[0].Iptables(tools.mode).HasSecondChain(ctx, entry.Family, h.ID); second {
 		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", h.ID.Interface)
 	}
 	return ""
@@ -95,16 +87,4 @@ func (r *run) engineOf(h *hostport.Holding, entry hostport.Entry) hostport.Engin
 		return h.Record.Request.Options.Engine
 	}
 	return ""
-}
-
-func portsIn(entry hostport.Entry) string {
-	var words []string
-	for i, run := range hostport.Runs(entry.Forwards) {
-		if i == namedRuns {
-			words = append(words, "...")
-			break
-		}
-		words = append(words, fmt.Sprintf("%s/%s", hostport.Span(run.Number, run.Count), run.Protocol))
-	}
-	return strings.Join(words, ", ")
 }

@@ -45,7 +45,10 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	defer cancel()
 	survey := r.Site.Survey(ctx)
 	r.nameStranded(ctx, survey)
-	return r.outcome(r.settleBinaries(survey, files, options.Purge))
+	if options.Purge {
+		return r.outcome(r.purgeUnlessNeeded(survey, files))
+	}
+	return r.outcome(r.keepBinaries())
 }
 
 func (r *run) rollBack(files []confFile, options Rollback) error {

@@ -3,6 +3,7 @@ package listing
 
 import (
 	"cmp"
+	"context"
 	"net/netip"
 	"slices"
 
@@ -45,7 +46,7 @@ type Row struct {
 }
 
 // Rows come in order of host port.
-func Rows(s *site.Site, survey *hostport.Survey) []Row {
+func Rows(ctx context.Context, s *site.Site, survey *hostport.Survey) []Row {
 	rows := []Row{}
 	shadows := survey.Shadows()
 	for _, h := range survey.Holdings {
@@ -59,6 +60,11 @@ func Rows(s *site.Site, survey *hostport.Survey) []Row {
 			}
 		}
 		state := map[sandbox.Life]State{sandbox.Alive: Live, sandbox.Dead: Dead, sandbox.Unknown: Unknown}[owner.Verdict.Life]
+		reason, missing := owner.Verdict.Reason, h.Missing()
+		// All its ports may have their rules, and a rule that all pods share be gone.
+		if damage, _ := survey.Examine(ctx, h); damage.NeedsRules() && missing == nil {
+			state, reason = Missing, damage.String()
+		}
 		for _, entry := range h.Entries {
 			rest := entry.Forwards
 			for _, shadow := range shadows {
@@ -68,9 +74,9 @@ func Rows(s *site.Site, survey *hostport.Survey) []Row {
 					add(entry.Store, Shadowed, s.OwnerOf(shadow.By).String()+" has the port too", lost)
 				}
 			}
-			add(entry.Store, state, owner.Verdict.Reason, rest)
+			add(entry.Store, state, reason, rest)
 		}
-		if missing := h.Missing(); missing != nil {
+		if missing != nil {
 			add(h.Record.Store, Missing, "its pod runs, and its rules are gone", missing)
 		}
 	}

@@ -179,8 +179,11 @@ func jump(chain string) term {
 }
 
 func familyName(family nfnetlink.Family) string {
-	if family == nfnetlink.IPv6 {
+	switch family {
+	case nfnetlink.IPv6:
 		return "ip6"
+	case nfnetlink.Inet:
+		return "inet"
 	}
 	return "ip"
 }

@@ -15,7 +15,7 @@ import (
 
 // Choice is where an ADD writes, and why.
 type Choice struct {
-	Store  hostport.Store `json:"store"`
+	Store  hostport.Store `json:"store,omitempty"`
 	Reason string         `json:"reason"`
 	// Forced is why iptables is passed over, when nftables only stands in for it.
 	Forced error `json:"-"`

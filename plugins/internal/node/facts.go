@@ -25,7 +25,7 @@ type Facts struct {
 
 // Probe gathers the facts for a network's rules in the families. It changes nothing.
 func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...xtables.Family) Facts {
-	facts := Facts{Demand: options.Engine, Nftables: n.nftables().KernelSupport()}
+	facts := Facts{Demand: options.Engine, Nftables: n.Nftables().KernelSupport()}
 	if facts.Demand == hostport.EngineNftables {
 		return facts
 	}
@@ -72,7 +72,7 @@ func (n *Node) Ready(ctx context.Context, options hostport.Options) (Choice, err
 func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xtables.Family, conditions []string) (Choice, error) {
 	choice, err := Choose(n.Probe(ctx, options, family))
 	if err == nil && choice.Store == hostport.Nftables && len(conditions) > 0 {
-		err = n.nftables().Program.Works(ctx)
+		err = n.Nftables().Program.Works(ctx)
 	}
 	return choice, err
 }

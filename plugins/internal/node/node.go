@@ -98,14 +98,15 @@ func (n *Node) Iptables(mode xtables.Mode) iptables.Backend {
 	return iptables.Backend{Mode: mode, Finder: n.Finder, Conn: &n.conn}
 }
 
-func (n *Node) nftables() nftables.Backend {
+// Nftables returns the native store.
+func (n *Node) Nftables() nftables.Backend {
 	return nftables.Backend{Conn: &n.conn, Program: nftables.Program{Host: n.Host}}
 }
 
 // Manager returns the manager of the node's host ports.
 func (n *Node) Manager() *hostport.Manager {
 	m := &hostport.Manager{
-		Backends: []hostport.Backend{n.nftables(), n.Iptables(xtables.NFT), n.Iptables(xtables.Legacy)},
+		Backends: []hostport.Backend{n.Nftables(), n.Iptables(xtables.NFT), n.Iptables(xtables.Legacy)},
 		State:    n.State, Conn: &n.conn, Host: n.Host, Log: n.Log,
 	}
 	m.Choose = n.chooser()

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -49,19 +50,23 @@ type pass struct {
 	Options
 	site   *site.Site
 	report func(Action)
+	// condemned are the whole IDs of the containers that --remove names.
+	condemned []string
 }
 
 // Run makes one pass, and reports each action as it ends. A failed action stops
 // no other. The error is for what kept it from looking, or from starting.
 func Run(ctx context.Context, s *site.Site, options Options, report func(Action)) error {
-	p := pass{options, s, report}
+	p := pass{Options: options, site: s, report: report}
 	survey := s.Survey(ctx)
-	condemned, err := p.condemned(survey)
-	if err != nil {
+	var err error
+	if p.condemned, err = p.resolve(survey); err != nil {
 		return errors.Join(survey.Err, err)
 	}
-	p.finishWrapped(ctx)
-	if p.removeAll(ctx, survey, condemned) && !p.DryRun {
+	if p.finishWrapped(ctx) && !p.DryRun {
+		survey = s.Survey(ctx) // a wrapped portmap has removed its rules
+	}
+	if p.removeAll(ctx, survey) && !p.DryRun {
 		survey = s.Survey(ctx) // the dead no longer contest any port
 	}
 	for _, h := range survey.Holdings {
@@ -97,11 +102,14 @@ func (p pass) do(ctx context.Context, action Action, work func(context.Context) 
 	p.report(action)
 }
 
-func (p pass) finishWrapped(ctx context.Context) {
+func (p pass) finishWrapped(ctx context.Context) (tried bool) {
 	for _, wrapper := range p.site.Wrappers() {
 		for _, mark := range wrapper.Pending() {
 			action := Action{Kind: Finish, Owner: site.OwnerOfMark(mark), What: "the teardown in " + mark.Delegate, Why: site.PendingFor(mark.Value.Since)}
-			switch {
+			switch tried = true; {
+			case mark.Usable() && slices.Contains(p.condemned, mark.Container):
+				action.Kind, action.Why = Discard, "--remove names it"
+				p.do(ctx, action, func(ctx context.Context) error { return wrapper.GiveUp(ctx, mark) })
 			case mark.Usable():
 				p.do(ctx, action, func(ctx context.Context) error { return wrapper.Finish(ctx, mark) })
 			case cause.Is(mark.Err, cause.VersionSkew):
@@ -117,9 +125,10 @@ func (p pass) finishWrapped(ctx context.Context) {
 			wrapper.Forget()
 		}
 	}
+	return tried
 }
 
-func (p pass) removeAll(ctx context.Context, survey *hostport.Survey, condemned map[*hostport.Holding]bool) (tried bool) {
+func (p pass) removeAll(ctx context.Context, survey *hostport.Survey) (tried bool) {
 	for _, h := range survey.Holdings {
 		owner := p.site.OwnerOf(h)
 		action := Action{Kind: Remove, Owner: owner, What: rulesFor(h.Forwards()), Why: owner.Verdict.Reason}
@@ -129,7 +138,7 @@ func (p pass) removeAll(ctx context.Context, survey *hostport.Survey, condemned 
 		switch {
 		case h.Pending != nil:
 			action.Kind, action.What, action.Why = Finish, "the teardown", site.PendingFor(h.Pending.Value.Since)
-		case condemned[h]:
+		case slices.Contains(p.condemned, owner.Container) && h.Verdict.Life != sandbox.Alive:
 			action.Why = "--remove names it"
 		case h.Verdict.Life == sandbox.Dead:
 		case owner.Verdict.Life == sandbox.Unknown:

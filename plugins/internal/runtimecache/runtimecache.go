@@ -22,6 +22,7 @@ const Dir = "/var/lib/cni/results"
 type Attachment struct {
 	Container string `json:"containerId"`
 	Network   string `json:"networkName"`
+	Interface string `json:"ifName"`
 	Netns     string `json:"netns"`
 	// Config is the conflist that the DEL will use.
 	Config []byte `json:"config"`
@@ -30,6 +31,8 @@ type Attachment struct {
 	Pod       string         `json:"-"`
 	Addresses []netip.Prefix `json:"-"`
 	Added     time.Time      `json:"-"`
+	// Runs is true if there is a file at Netns.
+	Runs bool `json:"-"`
 }
 
 // Read returns the host's attachments, but for those that cannot be read.
@@ -66,5 +69,7 @@ func read(path string) (Attachment, error) {
 	}
 	result, _ := config.ParseResult(file.Result) // without it there are no addresses
 	file.Pod, file.Addresses, file.Added = config.PodIn(strings.Join(args, ";")), result.Addresses(""), info.ModTime()
+	_, err = os.Stat(file.Netns)
+	file.Runs = err == nil
 	return file.Attachment, nil
 }

@@ -1,8 +1,9 @@
 package site
 
 import (
-	"os"
+	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
@@ -35,8 +36,9 @@ func (o Owner) String() string {
 	return "container " + o.ShortContainer()
 }
 
-// OwnerOf fills in what rules without a record do not say, from the conflists and
-// the runtime's cache. That cache can show a pod to be alive, but never to be dead.
+// OwnerOf fills in what rules without a record do not say, from the conflists,
+// the wrapper's pending teardowns and the runtime's cache. That cache can show a
+// pod to be alive, but never to be dead.
 func (s *Site) OwnerOf(h *hostport.Holding) Owner {
 	owner := Owner{Container: h.Name(), Pod: h.Pod(), Network: h.ID.Network, Verdict: h.Verdict}
 	if h.Record != nil || h.Pending != nil {
@@ -45,10 +47,19 @@ func (s *Site) OwnerOf(h *hostport.Holding) Owner {
 	if i := slices.IndexFunc(s.Lists, func(list conflist.List) bool { return h.Owner.Network.Names(list.Name) }); i >= 0 {
 		owner.Network = s.Lists[i].Name
 	}
+	for _, wrapper := range s.Wrappers() {
+		for _, mark := range wrapper.Pending() {
+			if h.Owner.MayBe(mark.Key) {
+				owner = OwnerOfMark(mark)
+				owner.Verdict = sandbox.Verdict{Life: sandbox.Dead, Reason: "its teardown in " + mark.Delegate + " is pending"}
+				return owner
+			}
+		}
+	}
 	for _, cached := range s.cache() {
 		if h.Owner.MayBe(hostport.ID{Network: cached.Network, Container: cached.Container}) {
 			owner.Container, owner.Pod, owner.Network = cached.Container, cached.Pod, cached.Network
-			if s.Nodes[0].Host.Do(func() error { _, err := os.Stat(cached.Netns); return err }) == nil {
+			if cached.Runs {
 				owner.Verdict = sandbox.Verdict{Life: sandbox.Alive, Reason: "the runtime has it, and " + cached.Netns + " exists"}
 			}
 			break
@@ -68,4 +79,13 @@ func PendingFor(since time.Time) string {
 		return "pending since a time that its damaged file no longer tells"
 	}
 	return "pending for " + max(0, time.Since(since)).Round(time.Second).String()
+}
+
+// Some joins the first items of a list, so that a message keeps to one screen.
+func Some(items []string) string {
+	const most = 5
+	if len(items) > most {
+		items = append(items[:most:most], fmt.Sprintf("and %d more", len(items)-most))
+	}
+	return strings.Join(items, "; ")
 }

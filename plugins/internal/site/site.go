@@ -6,14 +6,17 @@ package site
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
@@ -57,9 +60,11 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Site {
 	var all []config.Settings
 	for _, list := range s.Lists {
 		for _, plugin := range list.Plugins {
-			if plugin.MapsPorts() || plugin.Type == conflist.Wrapper {
-				settings, _ := s.SettingsOf(plugin.Request)
-				all = append(all, settings)
+			for _, p := range []conflist.Plugin{plugin, plugin.Inner()} {
+				if p.MapsPorts() || p.Type == conflist.Wrapper {
+					settings, _ := s.SettingsOf(p.Request)
+					all = append(all, settings)
+				}
 			}
 		}
 	}
@@ -80,12 +85,31 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Site {
 // an error they are usable.
 func (s *Site) SettingsOf(request *config.Request) (config.Settings, error) {
 	settings, bad := request.Settings()
-	// A network's hostRoot is a path in the runtime's container, where this process need not be.
-	if _, absent := os.Stat(settings.HostRoot); absent != nil || s.HostRoot != "" {
+	if s.HostRoot != "" || UnseenHostRoot(request) != "" {
 		settings.HostRoot = s.HostRoot
 	}
 	settings, unsafe := node.Vet(settings)
 	return settings, errors.Join(bad, unsafe)
+}
+
+// UnseenHostRoot says so if a network's hostRoot is not there. That may be a typing
+// mistake, or a path in the runtime's container, where this process need not be.
+func UnseenHostRoot(request *config.Request) string {
+	settings, _ := request.Settings()
+	if _, absent := os.Stat(settings.HostRoot); settings.HostRoot == "" || absent == nil {
+		return ""
+	}
+	return fmt.Sprintf("hostRoot %q does not exist here, and ADD fails unless it does where the runtime runs", settings.HostRoot)
+}
+
+// PlainIptables returns the iptables that a plugin finds on its own PATH.
+func (s *Site) PlainIptables(ctx context.Context) (verdict xtables.Verdict, found bool) {
+	for _, v := range s.Nodes[0].Finder.Survey(ctx, xtables.IPv4) {
+		if v.Namespace == s.Files() && filepath.Base(v.Path) == "iptables" {
+			return v, true
+		}
+	}
+	return xtables.Verdict{}, false
 }
 
 // Close closes the nodes.

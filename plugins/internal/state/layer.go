@@ -31,7 +31,9 @@ func (l layer) names() []string {
 	return names
 }
 
-// write does not sync. What a crash loses describes rules that it lost too.
+// write does not sync, which would cost more than the rest of a call. What a crash
+// loses describes rules that it lost too, and at worst an address that a wrapped
+// plugin had still to release.
 func (l layer) write(name string, text []byte) error {
 	if l.err != nil {
 		return l.err

@@ -1,0 +1,30 @@
+package nftables
+
+import (
+	"context"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// RemoveMasquerade removes the rules that bridge and ptp make for "ipMasq". Their
+// comments start with a hash of the network, and one of the interface and the container.
+func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
+	const from = "masq_checks"
+	hash := func(text string) string { return hostport.ChainHash(hostport.ID{Network: text})[:16] }
+	owner := hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
+	table := ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Inet, Name: "cni_plugins_masquerade"}
+	chain, err := table.Chain(ctx, from)
+	if chain == nil || err != nil {
+		return err
+	}
+	t := NewTransaction(table)
+	for _, rule := range chain.Rules {
+		if strings.HasPrefix(rule.Comment, owner) {
+			t.DeleteRule(from, rule.Handle)
+		}
+	}
+	return t.Commit(ctx)
+}
