@@ -25,14 +25,13 @@ func (s *soak) verifyStores(stores ...testbed.Store) {
 	}
 	present := map[*attachment]bool{}
 	for _, trace := range s.kernel.Traces {
-		a := s.owner(trace)
-		// A rule that only sets the mark names no address.
-		if a == nil && (trace.Address.IsValid() || !slices.ContainsFunc(s.kernel.Traces, func(other testbed.ListedTrace) bool {
-			return other.Container == trace.Container && other.Address.IsValid()
-		})) {
+		owners := s.mayOwn(trace)
+		if len(owners) == 0 {
 			s.Fatalf("the kernel has rules of no pod: %+v", trace)
 		}
-		present[a] = true
+		for _, a := range owners {
+			present[a] = present[a] || trace.Address.IsValid() || a.lingers
+		}
 	}
 	for _, a := range s.attachments {
 		switch {
@@ -44,6 +43,17 @@ func (s *soak) verifyStores(stores ...testbed.Store) {
 			a.lingers = present[a]
 		}
 	}
+}
+
+// mayOwn returns the attachments whose rule it may be. A rule that only sets the
+// mark names no address, nor does any in a family that has none of the pod's ports.
+func (s *soak) mayOwn(trace testbed.ListedTrace) []*attachment {
+	if a := s.owner(trace); a != nil {
+		return []*attachment{a}
+	} else if trace.Address.IsValid() {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(s.ofContainer(trace.Container)), func(a *attachment) bool { return a.hasEnded() && !a.lingers })
 }
 
 // verifyLive wants each of the attachment's families whole in one store, ahead of older pods.
