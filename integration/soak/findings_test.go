@@ -123,3 +123,16 @@ func TestRulesStayInTheirModeWhenThePlainNameChangesModeMidCall(t *testing.T) {
 		n.Client.Expect(TCP(8080).At(NodeV6), "web:80")
 	})
 }
+
+func TestRepairRemovesEarlierRulesOfAFamilyThatNowHasNoPort(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Add(pod, testbed.DualStack, testbed.Map(8080, 80))
+		n.Install(testbed.Empty)
+		n.Add(pod, testbed.DualStack, testbed.Map(8081, 80).On(testbed.NodeV4))
+		n.Install(testbed.LegacyDefault)
+		n.Command("repair").OK()
+		testbed.Equal(n, "legacy holds the pod", n.Holds(pod, testbed.Legacy), false)
+		n.Client.Expect(testbed.TCP(8081), "a:80")
+	})
+}

@@ -152,7 +152,7 @@ func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
 
 // Strays are a live pod's entries that its last ADD could not remove: those of a
 // family in which it has no address, and those in another store than its record
-// names, once that one has the family's rules.
+// names, once that one has the family's rules or needs none.
 func (h *Holding) Strays() []Entry {
 	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added {
 		return nil
@@ -162,7 +162,8 @@ func (h *Holding) Strays() []Entry {
 
 func (h *Holding) isStray(entry Entry) bool {
 	inPlace := func(e Entry) bool { return e.Store == h.Record.Store && e.Family == entry.Family }
-	return !slices.Contains(h.Record.Request.Families(), entry.Family) || !inPlace(entry) && slices.ContainsFunc(h.Entries, inPlace)
+	hasPorts := slices.ContainsFunc(h.Record.Request.Mappings, func(m Mapping) bool { return m.In(entry.Family) })
+	return !slices.Contains(h.Record.Request.Families(), entry.Family) || !inPlace(entry) && (!hasPorts || slices.ContainsFunc(h.Entries, inPlace))
 }
 
 // RemoveStrays removes what Strays returns.
