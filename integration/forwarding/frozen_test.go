@@ -47,3 +47,14 @@ func TestRulesOfTheFirstReleaseAreStillCheckedAndRemoved(t *testing.T) {
 		}
 	})
 }
+
+func TestSharedMarkRulesOfTheFirstReleaseAreStillCheckedAndRemoved(t *testing.T) {
+	Each(t, func(n *Node) {
+		web := n.Pod("web", 80, 81)
+		n.Sh(string(n.Store) + "-restore <" + CheckoutDir + "/integration/forwarding/testdata/frozen/format-1-shared-marks.iptables")
+		n.Client.Expect(TCP(8081), "web:81")
+		n.Call(Check, web, Map(8080, 80).Run(2)).OK()
+		n.Del(web)
+		expectGone(n, web)
+	}, Legacy, IptablesNFT)
+}

@@ -125,14 +125,14 @@ func TestRulesStayInTheirModeWhenThePlainNameChangesModeMidCall(t *testing.T) {
 }
 
 func TestRepairRemovesEarlierRulesOfAFamilyThatNowHasNoPort(t *testing.T) {
-	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+	On(t, Legacy, func(n *Node) {
 		pod := n.Pod("a")
-		n.Add(pod, testbed.DualStack, testbed.Map(8080, 80))
-		n.Install(testbed.Empty)
-		n.Add(pod, testbed.DualStack, testbed.Map(8081, 80).On(testbed.NodeV4))
-		n.Install(testbed.LegacyDefault)
+		n.Add(pod, DualStack, Map(8080, 80))
+		n.Install(Empty)
+		n.Add(pod, DualStack, Map(8081, 80).On(NodeV4))
+		n.Install(LegacyDefault)
 		n.Command("repair").OK()
-		testbed.Equal(n, "legacy holds the pod", n.Holds(pod, testbed.Legacy), false)
-		n.Client.Expect(testbed.TCP(8081), "a:80")
+		Equal(n, "legacy holds the pod", n.Holds(pod, Legacy), false)
+		n.Client.Expect(TCP(8081), "a:80")
 	})
 }

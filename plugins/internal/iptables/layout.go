@@ -135,9 +135,10 @@ func podRules(plan hostport.Plan, emit func(ruledump.Rule)) {
 }
 
 // mostWithOwnMarks is the most forwards that get mark rules of their own, which
-// stock's CHECK looks for with one process each. Beyond it they share them,
-// because nf_tables takes quadratic time to list a chain.
-const mostWithOwnMarks = 2048
+// stock's CHECK looks for with one process each. Beyond it they share them:
+// iptables 1.8.9 calls getaddrinfo for each --dport of UDP, and nf_tables takes
+// quadratic time to list a chain.
+const mostWithOwnMarks = 512
 
 // batchesOf yields the forwards that share their mark rules.
 func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
