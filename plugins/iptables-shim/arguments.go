@@ -81,7 +81,7 @@ func parseArguments(tool xtables.Tool, words []string) (a arguments) {
 func spellOut(words []string) (spelled []string) {
 	for _, word := range words {
 		name, value, attached := splitOption(word)
-		for attached && !strings.HasPrefix(word, "--") && !strings.Contains("fMtTwW", name[1:]) {
+		for attached && !strings.HasPrefix(word, "--") && !strings.ContainsAny(name, "fMtTwW") {
 			spelled, word = append(spelled, name), "-"+value
 			name, value, attached = splitOption(word)
 		}
