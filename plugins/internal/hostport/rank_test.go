@@ -92,7 +92,7 @@ func TestRulesAreStrayOnlyIfThePodCanDoWithoutThem(t *testing.T) {
 	} {
 		h := Holding{
 			Entries: c.entries, Verdict: sandbox.Verdict{Life: sandbox.Alive},
-			Record: &Record{Request: Attachment{Addresses: c.addresses}, Outcome: Added, Store: Legacy},
+			Record: &Record{Request: Attachment{Addresses: c.addresses, Mappings: Mappings{{Protocol: TCP, HostPort: 8080, ContainerPort: 80}}}, Outcome: Added, Store: Legacy},
 		}
 		if got := h.Strays(); !slices.EqualFunc(got, c.want, func(a, b Entry) bool { return a.Store == b.Store && a.Family == b.Family }) {
 			t.Errorf("of %v: got %v", c.entries, got)

@@ -62,7 +62,7 @@ func TestCommentsFitAndNameTheirOwnerAlone(t *testing.T) {
 
 func TestRulesAreReadAsTheyWereWrittenWhetherOrNotTheyShareMarks(t *testing.T) {
 	address := netip.MustParseAddr("192.0.2.1")
-	for ports, wantRules := range map[uint16]int{1: 1 + 3*3, 682: 1 + 3*2046, 690: 1 + 2070 + 2*2070/15} {
+	for ports, wantRules := range map[uint16]int{1: 1 + 3*3, 170: 1 + 3*510, 180: 1 + 540 + 2*540/15} {
 		var mappings hostport.Mappings
 		for port := range ports {
 			m := hostport.Mapping{Protocol: hostport.TCP, HostPort: 1 + 2*port, ContainerPort: 80}
