@@ -61,3 +61,17 @@ func TestASeccompFilterIsNotTakenForAMissingCapability(t *testing.T) {
 		})
 	})
 }
+
+func TestAKernelWithoutTheRawTableGetsOneWarningAndNoRepairs(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		n.WriteFile("/usr/sbin/iptables-restore", `#!/bin/bash
+			script=$(cat)
+			[[ $script != '*raw'* ]] || { echo "iptables-restore: unable to initialize table 'raw'" >&2; exit 2; }
+			exec `+ToolDir+`/iptables-legacy-restore "$@" <<<"$script"`, 0o755)
+		web := n.Pod("web")
+		n.Contains(n.Add(web, port80).Stderr, "kernel-unsupported", "no guard keeps pods on br0")
+
+		n.Call(Check, web, port80).OK()
+		n.Lacks(n.Command("repair").OK().Stdout, "restored")
+	})
+}

@@ -23,6 +23,7 @@ var iptablesDamage = []damage{
 	{`/-A POSTROUTING/d`, "POSTROUTING"},
 	{`/-j MASQUERADE/d`, "CNI-HOSTPORT-MASQ"},
 	{`/-j MARK/d`, "CNI-HOSTPORT-SETMARK"},
+	{`/-d 127.*loopback guard/d`, "no loopback guard on br0"},
 }
 
 var nftablesDamage = []damage{
@@ -37,6 +38,7 @@ var nftablesDamage = []damage{
 	{`/saddr 127.0.0.1.*masquerade/d`, "not masqueraded"},
 	{`/jump hostports_all/d`, "prerouting"},
 	{`/jump hostports$/d`, "hostports_all"},
+	{`/daddr 127.* drop/d`, "no loopback guard on br0"},
 }
 
 func TestCheckNamesEachKindOfDamageAndAddMendsIt(t *testing.T) {
@@ -75,5 +77,22 @@ func TestCheckComparesWithTheRequest(t *testing.T) {
 			n.Call(Check, web, request...).Refused(999, complaint)
 		}
 		Equal(n, "rules after CHECK", n.Rules(), before)
+	})
+}
+
+func TestCheckNoticesThatTheConditionsHaveChanged(t *testing.T) {
+	Each(t, func(n *Node) {
+		from := func(address string) Option {
+			return conditions("conditionsV4", inSyntaxOf(n, "-s ", "ip saddr ")+address)
+		}
+		web := n.Pod("web")
+		n.Add(web, Map(8080, 80), from(ClientV4))
+
+		n.Call(Check, web, Map(8080, 80), from(ClientV4)).OK()
+		n.Call(Check, web, Map(8080, 80), from("198.51.100.1")).Refused(999, "written with conditionsV4", ClientV4)
+		n.Call(Check, web, Map(8080, 80)).Refused(999, "written with conditionsV4", ClientV4)
+
+		n.Sh("rm -r " + DataDir)
+		n.Call(Check, web, Map(8080, 80), from(ClientV4)).OK()
 	})
 }

@@ -81,6 +81,12 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
 	}
 	root.AddCommand(a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"})
+	help.Args = func(_ *cobra.Command, topic []string) error {
+		_, _, err := root.Find(topic)
+		return err
+	}
 	root.InitDefaultCompletionCmd()
 	// cobra checks the arguments only of a command that can run.
 	completion, _, _ := root.Find([]string{"completion"})

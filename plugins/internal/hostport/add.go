@@ -24,6 +24,8 @@ type written struct {
 	replaced, rivals []Entry
 	// changed is true once a transaction was committed.
 	changed bool
+	// guarded is the interface that has a loopback guard for the attachment.
+	guarded string
 	// stranded is why the rules of a failed write could not be taken back.
 	stranded error
 }
@@ -95,7 +97,7 @@ func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod
 		return w, err
 	}
 	m.teardowns().Cancel(marks)
-	record.Outcome, record.Store = Added, w.store
+	record.Outcome, record.Store, record.Guarded = Added, w.store, w.guarded
 	m.records().Put(a.ID, record)
 	m.lookElsewhere(ctx, a, &w)
 	return w, nil
@@ -124,10 +126,8 @@ func (m *Manager) writeWhole(ctx context.Context, backend Backend, a Attachment,
 			break
 		}
 	}
-	for _, plan := range plans {
-		if err == nil {
-			err = m.openLocalhost(ctx, backend, plan)
-		}
+	if err == nil {
+		w.guarded, err = m.openLocalhost(ctx, backend, plans)
 	}
 	// A command that was killed at the deadline may have committed all the same.
 	if err != nil && (w.changed || len(w.replaced) == 0) {

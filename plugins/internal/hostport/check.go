@@ -16,7 +16,10 @@ func (m *Manager) Check(ctx context.Context, a Attachment) error {
 		return nil
 	}
 	for _, plan := range a.Plans() {
-		fault, err := m.faultIn(ctx, plan)
+		found, fault, err := m.faultIn(ctx, plan)
+		if found != nil && !found.IsStock() && err == nil {
+			fault, err = m.faultSinceAdd(ctx, plan, found.Store)
+		}
 		if err != nil {
 			return err
 		}
@@ -28,10 +31,24 @@ func (m *Manager) Check(ctx context.Context, a Attachment) error {
 	return nil
 }
 
-// faultIn returns nothing if some store carries the plan out.
-func (m *Manager) faultIn(ctx context.Context, plan Plan) (fault string, err error) {
-	if len(plan.Forwards) == 0 {
+// faultSinceAdd finds what takes the record to see: the kernel has conditions
+// only as compiled, and cannot tell a lost guard from one that it never allowed.
+func (m *Manager) faultSinceAdd(ctx context.Context, plan Plan, store Store) (string, error) {
+	record := m.record(plan.ID)
+	if record == nil || record.Outcome != Added || record.Store != store {
 		return "", nil
+	}
+	written, key := Plan{Attachment: record.Request, Family: plan.Family}.Conditions()
+	if wanted, _ := plan.Conditions(); !slices.Equal(written, wanted) {
+		return fmt.Sprintf("they were written with %s %q", key, written), nil
+	}
+	return m.guardFault(ctx, record, plan)
+}
+
+// faultIn returns the entry that carries the plan out, in whichever store, or else the fault.
+func (m *Manager) faultIn(ctx context.Context, plan Plan) (found *Entry, fault string, err error) {
+	if len(plan.Forwards) == 0 {
+		return nil, "", nil
 	}
 	fault = "there are none"
 	for _, backend := range m.Backends {
@@ -46,12 +63,12 @@ func (m *Manager) faultIn(ctx context.Context, plan Plan) (fault string, err err
 		}
 		if fault = difference(plan, own); fault == "" {
 			if fault, readErr = sharedFault(rules, plan); fault == "" {
-				return "", readErr
+				return &own[0], "", readErr
 			}
 		}
 		fault += " in " + string(backend.Store())
 	}
-	return fault, err
+	return nil, fault, err
 }
 
 // difference says how the entries fall short of the plan, if they do.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/internal/procfs"
 	"github.com/portmap-shim/portmap-shim/internal/route"
@@ -13,13 +14,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// localhostLink returns the interface that must route 127.0.0.0/8 for the plan;
+// localhostLink returns the interface that must route 127.0.0.0/8 for the plans;
 // empty if none must, or if there is no route to the pod.
-func localhostLink(plan Plan) string {
-	if !plan.servesLocalhost() {
+func localhostLink(plans ...Plan) string {
+	i := slices.IndexFunc(plans, Plan.servesLocalhost)
+	if i < 0 {
 		return ""
 	}
-	way, err := route.To(plan.Address.Addr())
+	way, err := route.To(plans[i].Address.Addr())
 	if err != nil || way.Local {
 		return ""
 	}
@@ -28,22 +30,25 @@ func localhostLink(plan Plan) string {
 
 // openLocalhost lets the node reach the pod at 127.0.0.1. That takes
 // route_localnet on the pod's interface, which by itself would let everything on
-// that link reach the node's loopback services, so a guard goes in first.
-func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plan Plan) error {
-	link := localhostLink(plan)
+// that link reach the node's loopback services, so a guard goes in first. It
+// returns the interface that has the guard.
+func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plans []Plan) (guarded string, err error) {
+	link := localhostLink(plans...)
 	if link == "" {
-		return nil
+		return "", nil
 	}
 	switch err := m.guard(ctx, backend, link); {
 	case cause.Is(err, cause.KernelUnsupported):
 		logging.Failure(m.Log, err).Warnf("no guard keeps pods on %s from the node's loopback services", link)
 	case err != nil:
-		return err
+		return "", err
+	default:
+		guarded = link
 	}
 
 	path := "/proc/sys/net/ipv4/conf/" + link + "/route_localnet"
 	if value, _ := procfs.Read(path); value == "1" {
-		return nil
+		return guarded, nil
 	}
 	set := func() error { return os.WriteFile(path, []byte("1"), 0) }
 	// A container's /proc/sys is often read-only. The host's shows the same network namespace.
@@ -51,16 +56,16 @@ func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plan Plan)
 		logging.Failure(m.Log, cause.Wrap(cause.PermissionDenied, err).WithRemedy(fmt.Sprintf("set route_localnet to 1 on %s", link))).
 			Warn("the ports will not work from 127.0.0.1")
 	}
-	return nil
+	return guarded, nil
 }
 
-// guardFault is empty if the plan needs no guard, or has one.
-func guardFault(ctx context.Context, backend Backend, plan Plan) (string, error) {
-	link := localhostLink(plan)
-	if link == "" {
+// guardFault is empty unless the plan still needs the guard that its ADD made, and that is gone.
+func (m *Manager) guardFault(ctx context.Context, record *Record, plan Plan) (string, error) {
+	link := record.Guarded
+	if link == "" || link != localhostLink(plan) {
 		return "", nil
 	}
-	if guards, err := backend.Guards(ctx); err != nil || guards.Has(link) {
+	if guards, err := m.backend(record.Store).Guards(ctx); err != nil || guards.Has(link) {
 		return "", err
 	}
 	return "no loopback guard on " + link, nil

@@ -55,6 +55,9 @@ type Record struct {
 	Uptime  time.Duration `json:"uptime"`
 	Outcome Outcome       `json:"outcome"`
 	Store   Store         `json:"store,omitempty"`
+	// Guarded is the interface whose loopback guard the pod needs. It is empty if
+	// it needs none, or if the kernel could not make one.
+	Guarded string `json:"guarded,omitempty"`
 }
 
 func uptime() time.Duration {

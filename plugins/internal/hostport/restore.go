@@ -47,7 +47,7 @@ func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Da
 		return Damage{}, nil
 	}
 	for _, plan := range h.Record.Request.Plans() {
-		fault, err := m.faultIn(ctx, plan)
+		_, fault, err := m.faultIn(ctx, plan)
 		if err != nil {
 			return Damage{}, err
 		}
@@ -60,7 +60,7 @@ func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Da
 			// port from a newer pod, even one that is being added right now.
 			plan.Last = !h.leads(rules.Entries())
 			damage.rewrite = append(damage.rewrite, plan)
-		} else if fault, err = guardFault(ctx, m.backend(h.Record.Store), plan); err != nil {
+		} else if fault, err = m.guardFault(ctx, h.Record, plan); err != nil {
 			return Damage{}, err
 		}
 		if fault != "" && damage.Fault == "" {
@@ -121,12 +121,8 @@ func (m *Manager) mend(ctx context.Context, h *Holding, backend Backend, rewrite
 			return err
 		}
 	}
-	for _, plan := range h.Record.Request.Plans() {
-		if err := m.openLocalhost(ctx, backend, plan); err != nil {
-			return err
-		}
-	}
-	return nil
+	_, err := m.openLocalhost(ctx, backend, h.Record.Request.Plans())
+	return err
 }
 
 // move puts a pod's rules where an ADD would, after their own store has failed.
