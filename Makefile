@@ -4,8 +4,8 @@ FUZZTIME ?= 30s
 export CGO_ENABLED := 0
 
 BINARIES := bin/portmap-shim bin/iptables-shim
-SOURCES := go.mod go.sum scripts/build.sh packaging/release.sh $(wildcard .git/logs/HEAD) \
-	$(shell find $(wildcard plugins pkg internal) -type d -o -name '*.go' ! -name '*_test.go')
+SOURCES := go.mod go.sum scripts/build.sh scripts/release.sh $(wildcard .git/logs/HEAD) \
+	$(shell find $(wildcard plugins pkg) -type d -o -name '*.go' ! -name '*_test.go')
 LINTER := .tools/golangci-lint-$(GOLANGCI_LINT)/golangci-lint
 
 .PHONY: build help tools packages demo test lint bench soak fuzz e2e dist distcheck install clean

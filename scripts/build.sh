@@ -3,8 +3,8 @@
 set -eu
 out=$(realpath -m "$1")
 cd "$(dirname "$0")/.."
-. packaging/release.sh
+. scripts/release.sh
 
-stamp=$(sed -n 's/^module //p' go.mod)/plugins/internal/release
+stamp=$(sed -n 's/^module //p' go.mod)/plugins/internal/plugin
 CGO_ENABLED=0 exec go build -trimpath -buildvcs=false -o "$out/" \
-	-ldflags "-s -w -X $stamp.version=$VERSION -X $stamp.commit=$COMMIT" ./plugins/portmap-shim ./plugins/iptables-shim
+	-ldflags "-s -w -X $stamp.buildVersion=$VERSION -X $stamp.buildCommit=$COMMIT" ./plugins/portmap-shim ./plugins/iptables-shim

@@ -5,7 +5,7 @@ set -eu
 umask 022
 out=$(realpath -m "${1:-$(dirname "$0")/../dist}")
 cd "$(dirname "$0")/.."
-. packaging/release.sh
+. scripts/release.sh
 unset GOOS GOARCH GOAMD64 GOARM64 GZIP TAR_OPTIONS
 export LC_ALL=C
 
@@ -33,10 +33,10 @@ for ARCH in ${ARCHES:-amd64 arm64}; do
 	gzip -n "$work/out/$name.tar"
 
 	# A package has its own copy of the binary, so its timer runs wherever the runtime keeps plugins.
-	cp packaging/*install.sh packaging/*remove.sh "$work/$name"
+	cp conf/packaging/*install.sh conf/packaging/*remove.sh "$work/$name"
 	sed -i 's|/opt/cni/bin/|/usr/bin/|' "$work/$name/systemd/portmap-shim-repair.service"
 	for format in deb rpm; do
-		(config=$PWD/packaging/nfpm.yaml && cd "$work/$name" &&
+		(config=$PWD/conf/packaging/nfpm.yaml && cd "$work/$name" &&
 			ARCH=$ARCH "$nfpm" package --config "$config" --packager $format --target "$work/out/$name.$format" >/dev/null)
 	done
 done

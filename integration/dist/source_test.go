@@ -36,7 +36,7 @@ unset VERSION COMMIT SOURCE_DATE_EPOCH
 export GIT_CONFIG_GLOBAL=/dev/null GIT_{AUTHOR,COMMITTER}_{NAME=test,EMAIL=test@localhost,DATE=2026-01-02T03:04:05Z}
 copy_source() {
 	mkdir -p "$1"
-	(cd "$CHECKOUT"; cp -R go.mod go.sum LICENSE Makefile conf internal packaging pkg plugins scripts "$1")
+	(cd "$CHECKOUT"; cp -R go.mod go.sum LICENSE Makefile conf pkg plugins scripts "$1")
 	cd "$1"
 }
 commit() { git init -q -b main; git add -A; git commit -q --allow-empty -m source; }
@@ -98,7 +98,7 @@ func TestBuildIsStampedWithItsReleaseAndCommit(t *testing.T) {
 		{"commit; echo >>LICENSE", "v1.2.0-rc1+1.gSHORT HEAD-dirty"},
 		{"export VERSION=v9.0.0 COMMIT=given", "v9.0.0 given"},
 	} {
-		got := mustOutside(t, "cd "+dir+"; "+step.change+`; . packaging/release.sh; head=$(git rev-parse HEAD)
+		got := mustOutside(t, "cd "+dir+"; "+step.change+`; . scripts/release.sh; head=$(git rev-parse HEAD)
 			echo $VERSION $COMMIT | sed "s/$head/HEAD/; s/${head:0:7}/SHORT/"`)
 		if got != step.want {
 			t.Errorf("after %q: got %q, want %q", step.change, got, step.want)

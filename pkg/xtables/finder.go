@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 )
 
 // Finder looks for iptables, and remembers what it saw. It is for one goroutine
@@ -129,7 +129,7 @@ func (f *Finder) noneUsable(mode Mode, family Family, rejections []*cause.Error)
 	wanted := fmt.Sprintf("no usable %s in %s mode", family.Command(), mode)
 	if len(rejections) == 0 {
 		return cause.New(cause.BinaryMissing, fmt.Sprintf("%s: there is none in %s (searched: %s)",
-			wanted, strings.Join(child.Folders(), ":"), strings.Trim(fmt.Sprint(f.namespaces()), "[]")))
+			wanted, strings.Join(proc.Folders(), ":"), strings.Trim(fmt.Sprint(f.namespaces()), "[]")))
 	}
 	// One that would have done, had it worked, says more than one of the wrong mode.
 	telling := max(0, slices.IndexFunc(rejections, func(r *cause.Error) bool { return r.Kind != cause.ModeMismatch }))
@@ -156,7 +156,7 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 	return func(yield func(*candidate) bool) {
 		var given []*candidate
 		for _, namespace := range f.namespaces() {
-			for _, folder := range child.Folders() {
+			for _, folder := range proc.Folders() {
 				for _, name := range names {
 					c := f.candidateAt(location{namespace, filepath.Join(folder, name)})
 					if c == nil || slices.ContainsFunc(given, c.isTwinOf) {

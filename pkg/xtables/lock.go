@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // Lock is the state of the lock file that iptables-legacy takes.
@@ -56,7 +56,7 @@ func InspectLock(namespace mountns.Namespace) Lock {
 	// /proc/locks leaves out holders in other PID namespaces. Only trying the lock shows those.
 	pid := flockHolder(lock.File)
 	if lock.Held = pid != 0 || unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil; lock.Held {
-		lock.Holder = child.Describe(pid)
+		lock.Holder = proc.Describe(pid)
 	}
 	return lock
 }

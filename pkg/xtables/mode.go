@@ -6,9 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
 
 // Decision is the node's mode, and the reason for thinking so.
@@ -44,7 +43,7 @@ type sighting struct {
 // the first iptables that works. It changes nothing, and runs a program only in
 // that last case.
 func (f *Finder) Mode(ctx context.Context) Decision {
-	var conn nfnetlink.Conn
+	var conn netfilter.Conn
 	defer conn.Close()
 	undecided := "no rules decide it"
 	for _, c := range clues {
@@ -84,14 +83,14 @@ func weigh(what string, legacy, nft sighting) (Decision, bool) {
 
 // HasRules reports whether the kernel holds any iptables rule in a mode.
 func HasRules(ctx context.Context, mode Mode) (bool, error) {
-	var conn nfnetlink.Conn
+	var conn netfilter.Conn
 	defer conn.Close()
 	seen := anyRule.look(ctx, &conn, mode)
 	return seen.found, seen.err
 }
 
-func (c clue) look(ctx context.Context, conn *nfnetlink.Conn, mode Mode) (seen sighting) {
-	for _, family := range []nfnetlink.Family{nfnetlink.IPv4, nfnetlink.IPv6} {
+func (c clue) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen sighting) {
+	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
 		for _, name := range c.tables {
 			table, err := openTable(ctx, conn, mode, family, name)
 			if err == nil {
@@ -108,7 +107,7 @@ func (c clue) look(ctx context.Context, conn *nfnetlink.Conn, mode Mode) (seen s
 	return seen
 }
 
-func (c clue) isIn(table ruledump.Table) (bool, error) {
+func (c clue) isIn(table netfilter.Table) (bool, error) {
 	if c.chains == nil {
 		return table.HasRules()
 	}
@@ -123,13 +122,13 @@ func (c clue) isIn(table ruledump.Table) (bool, error) {
 	return false, failures
 }
 
-func openTable(ctx context.Context, conn *nfnetlink.Conn, mode Mode, family nfnetlink.Family, name string) (ruledump.Table, error) {
+func openTable(ctx context.Context, conn *netfilter.Conn, mode Mode, family netfilter.Family, name string) (netfilter.Table, error) {
 	if mode == NFT {
-		return ruledump.NFT{Conn: conn, Family: family, Name: name}, nil
+		return netfilter.NFT{Conn: conn, Family: family, Name: name}, nil
 	}
 	// With no list of the legacy tables, asking for one might create it.
-	if _, err := ruledump.LegacyTables(family); err != nil {
+	if _, err := netfilter.LegacyTables(family); err != nil {
 		return nil, err
 	}
-	return ruledump.Legacy(ctx, family, name)
+	return netfilter.Legacy(ctx, family, name)
 }

@@ -12,11 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/capability"
-	"github.com/portmap-shim/portmap-shim/internal/child"
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // defaultTimeout bounds a command whose context has no deadline.
@@ -141,9 +140,9 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 	// In legacy mode a restore says of a missing capability what it says of a missing table.
 	if c.Mode == Legacy && failure.Kind == cause.KernelUnsupported {
 		switch {
-		case !capability.Has(unix.CAP_NET_ADMIN):
+		case !proc.HasCapability(unix.CAP_NET_ADMIN):
 			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_ADMIN")
-		case !capability.Has(unix.CAP_NET_RAW):
+		case !proc.HasCapability(unix.CAP_NET_RAW):
 			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_RAW")
 		}
 	}
@@ -172,17 +171,17 @@ func waitFlags(ctx context.Context, b Binary, tool Tool) []string {
 }
 
 func (f *Finder) exec(ctx context.Context, c *candidate, invocation Invocation) (Result, error) {
-	command := child.Command{
+	command := proc.Command{
 		Path: c.Path + string(invocation.Tool), Args: invocation.Args, Stdin: invocation.Stdin,
-		Env: child.ToolEnvironment(c.Namespace != mountns.Here()),
+		Env: proc.ToolEnvironment(c.Namespace != mountns.Here()),
 	}
 	if invocation.Tool == Plain || invocation.Tool == Restore && os.SameFile(c.file, c.restoreFile) {
 		command.File = c.multiCall
 	}
 	began := time.Now()
-	var result child.Result
+	var result proc.Result
 	err := c.Namespace.Do(func() (err error) {
-		result, err = child.Run(ctx, command)
+		result, err = proc.Run(ctx, command)
 		return err
 	})
 	if f.Trace != nil {

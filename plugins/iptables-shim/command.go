@@ -7,8 +7,8 @@ import (
 	"io"
 	"os"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -41,7 +41,7 @@ func commandNamed(name string) (command, bool) {
 }
 
 func (c command) run(words []string) int {
-	if os.Getenv(child.NestedVariable) != "" {
+	if os.Getenv(proc.NestedVariable) != "" {
 		return complain(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
 	}
 	settings, bad := delegate.CommandSettings()

@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/release"
 )
 
 const usage = `iptables-shim gives other programs an iptables that works on this node.
@@ -41,7 +40,7 @@ func run(name string, args []string) int {
 			plugin.Add: add, plugin.Del: del, plugin.Check: pass, plugin.GC: gc, plugin.Status: pass,
 		})
 	case asks("version", "--version"):
-		fmt.Println("iptables-shim", release.Current())
+		fmt.Println("iptables-shim", plugin.CurrentRelease())
 	case asks("help", "--help", "-h"):
 		fmt.Print(usage)
 	default:

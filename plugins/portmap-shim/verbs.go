@@ -10,7 +10,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 )
 
 // attachmentOf has the good parts of the request even with an error.
@@ -29,7 +28,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	warnOfIdleMappings(call, a)
-	store, err := call.Node.Manager().Add(ctx, a, sandbox.Observe(call.Netns, previous.NodeLinks()))
+	store, err := call.Node.Manager().Add(ctx, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
 	if err != nil {
 		return err
 	}

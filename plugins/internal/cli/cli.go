@@ -13,10 +13,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/release"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 )
 
 // The exit statuses.
@@ -30,7 +30,7 @@ var errReported = errors.New("reported")
 
 // app is what all commands share.
 type app struct {
-	site.Options
+	inventory.Options
 	json bool
 	out  screen
 	// started is true once the command line was accepted.
@@ -74,7 +74,7 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 	}
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	flags.StringVar(&a.ConfDir, "conf-dir", conflist.DefaultConfDir, "`folder` of the runtime's conflists")
+	flags.StringVar(&a.ConfDir, "conf-dir", netconf.DefaultConfDir, "`folder` of the runtime's conflists")
 	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: what the conflists say)")
 	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` where a container has the host's /; other paths are then the host's")
 	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
@@ -133,9 +133,9 @@ func (a *app) version() *cobra.Command {
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(*cobra.Command, []string) error {
 			if a.started = true; a.json {
-				return printJSON(a.out, release.Current())
+				return printJSON(a.out, plugin.CurrentRelease())
 			}
-			a.out.line("portmap-shim " + release.Current().String())
+			a.out.line("portmap-shim " + plugin.CurrentRelease().String())
 			return nil
 		},
 	}

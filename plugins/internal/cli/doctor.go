@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/doctor"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -32,7 +32,7 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
   # As a containerised runtime sees the node
   nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
 	}, func(ctx context.Context) error {
-		s := site.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		s := inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
 		defer cancel()
@@ -47,7 +47,7 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 		}
 		return nil
 	})
-	command.Flags().StringSliceVar(&binDirs, "bin-dir", []string{conflist.DefaultBinDir}, "`folders` of the runtime's plugins")
+	command.Flags().StringSliceVar(&binDirs, "bin-dir", []string{netconf.DefaultBinDir}, "`folders` of the runtime's plugins")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command
 }

@@ -13,10 +13,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -53,7 +53,7 @@ It is safe to run again, and to interrupt.`,
 	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions([]string{"bridge", "firewall", "flannel", "ptp"}, cobra.ShellCompDirectiveNoFileComp))
 	command.PreRunE = func(*cobra.Command, []string) error {
 		for i, name := range options.Wrap {
-			if options.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", conflist.Shim, conflist.Wrapper}, options.Wrap[i]) {
+			if options.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", netconf.Shim, netconf.Wrapper}, options.Wrap[i]) {
 				return fmt.Errorf("--wrap takes the types of other plugins, such as bridge,firewall, and not %q", name)
 			}
 		}
@@ -87,10 +87,10 @@ until --purge finds nothing that needs them.`,
 func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
 	var target install.Target
 	a.asRoot(command, func(ctx context.Context) (err error) {
-		if target.BinDir, err = filepath.Abs(cmp.Or(target.BinDir, conflist.DefaultBinDir)); err != nil {
+		if target.BinDir, err = filepath.Abs(cmp.Or(target.BinDir, netconf.DefaultBinDir)); err != nil {
 			return err
 		}
-		target.Site = site.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		target.Site = inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
 		defer target.Site.Close()
 		report := installReport{DryRun: target.DryRun, Actions: []install.Action{}}
 		target.Report = func(action install.Action) {
@@ -111,7 +111,7 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		}
 		return err
 	})
-	command.Flags().StringVar(&target.BinDir, "bin-dir", conflist.DefaultBinDir, "`folder` of the runtime's plugins")
+	command.Flags().StringVar(&target.BinDir, "bin-dir", netconf.DefaultBinDir, "`folder` of the runtime's plugins")
 	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, with a diff, and change nothing")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command

@@ -8,9 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/listing"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -29,7 +28,7 @@ States:
 		Example: `  portmap-shim list
   portmap-shim list --json | jq '.[] | select(.state != "live")'`,
 	}, func(ctx context.Context) error {
-		s := site.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
+		s := inventory.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
 		defer cancel()
@@ -37,7 +36,7 @@ States:
 		if survey.Err != nil {
 			return survey.Err
 		}
-		rows := listing.Rows(ctx, s, survey)
+		rows := inventory.Rows(ctx, s, survey)
 		if a.json {
 			return printJSON(a.out, rows)
 		}
@@ -46,12 +45,12 @@ States:
 	})
 }
 
-func (a *app) printMappings(mappings []listing.Row) {
+func (a *app) printMappings(mappings []inventory.Row) {
 	if len(mappings) == 0 {
 		a.out.line("No host port is mapped.")
 		return
 	}
-	tints := map[listing.State]colour{listing.Live: green, listing.Shadowed: yellow, listing.Dead: red, listing.Missing: red}
+	tints := map[inventory.State]colour{inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red}
 	rows := []row{{cells: []string{"HOST", "TARGET", "POD", "CONTAINER", "NETWORK", "STORE", "STATE"}}}
 	for _, m := range mappings {
 		rows = append(rows, row{[]string{

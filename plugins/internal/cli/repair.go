@@ -12,9 +12,9 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -113,7 +113,7 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 	if options.DryRun {
 		access = state.ReadOnly
 	}
-	s := site.Open(a.Options, access, log)
+	s := inventory.Open(a.Options, access, log)
 	defer s.Close()
 	if !options.DryRun {
 		s.Nodes[0].LogToFile()

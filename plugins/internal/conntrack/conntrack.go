@@ -8,10 +8,11 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/containernetworking/plugins/pkg/utils/sysctl"
+
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/procfs"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
@@ -33,14 +34,14 @@ type Flow struct {
 }
 
 // Purge reads a family's flows once, and removes those that are stale.
-func Purge(conn *nfnetlink.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
+func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
 	// A dump walks the whole hash table, some 9 ms, however empty that is.
-	if count, _ := procfs.Read("/proc/sys/net/netfilter/nf_conntrack_count"); count == "0" {
+	if count, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_count"); count == "0" {
 		return 0, nil
 	}
-	request := nfnetlink.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: messageGet, Family: nfnetlink.Family(family)}
-	var doomed []nfnetlink.Attributes
-	err = conn.Dump(request, func(item nfnetlink.Attributes, _ bool) bool {
+	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: messageGet, Family: netfilter.Family(family)}
+	var doomed []netfilter.Attributes
+	err = conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
 		original := item.Get(flowOriginal)
 		protocol := uint8(original.Get(tupleProtocol).Get(protocolNumber).Number())
 		if (protocol == unix.IPPROTO_UDP || protocol == unix.IPPROTO_SCTP) &&
@@ -49,7 +50,7 @@ func Purge(conn *nfnetlink.Conn, family xtables.Family, stale func(Flow) bool) (
 		}
 		return true
 	})
-	if errors.Is(err, nfnetlink.ErrInterrupted) {
+	if errors.Is(err, netfilter.ErrInterrupted) {
 		err = nil // flows come and go all the time, and new ones follow the new rules
 	}
 	request.Type = messageDelete
@@ -67,7 +68,7 @@ func Purge(conn *nfnetlink.Conn, family xtables.Family, stale func(Flow) bool) (
 }
 
 // end returns a tuple's source (0) or destination (1).
-func end(tuple nfnetlink.Attributes, family xtables.Family, which uint16) netip.AddrPort {
+func end(tuple netfilter.Attributes, family xtables.Family, which uint16) netip.AddrPort {
 	var source uint16 = sourceV4
 	if family == xtables.IPv6 {
 		source = sourceV6
@@ -77,8 +78,8 @@ func end(tuple nfnetlink.Attributes, family xtables.Family, which uint16) netip.
 }
 
 // identity names exactly this flow, and not a newer one between the same ports.
-func identity(flow nfnetlink.Attributes) nfnetlink.Attributes {
-	name := nfnetlink.Attributes{}.AddNested(flowOriginal, flow.Get(flowOriginal))
+func identity(flow netfilter.Attributes) netfilter.Attributes {
+	name := netfilter.Attributes{}.AddNested(flowOriginal, flow.Get(flowOriginal))
 	for _, kind := range []uint16{flowID, flowZone} {
 		if value := flow.Get(kind); value != nil {
 			name = name.Add(kind, value)

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -19,14 +19,14 @@ type holder struct {
 }
 
 func (m Manager) holders() (holders []holder) {
-	runs := func(pod sandbox.Sighting) bool { return pod.Judge(m.Node.Host).Life == sandbox.Alive }
+	runs := func(pod hostport.NetnsIdentity) bool { return pod.Judge(m.Node.Host).Life == hostport.Alive }
 	for _, file := range m.records().List(nil) {
 		holders = append(holders, holder{file.Key, file.Value.Addresses, file.Value.Time, runs(file.Value.Sandbox)})
 	}
 	for _, record := range m.Node.Manager().Records() {
 		holders = append(holders, holder{record.Request.ID, bare(record.Request.Addresses), record.Time, runs(record.Sandbox)})
 	}
-	for _, cached := range runtimecache.Read(m.Node.Host) {
+	for _, cached := range netconf.ReadCache(m.Node.Host) {
 		key := state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}
 		holders = append(holders, holder{key, bare(cached.Addresses), cached.Added, cached.Runs})
 	}

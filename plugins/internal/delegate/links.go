@@ -9,7 +9,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -22,7 +22,7 @@ const (
 func makeLinks(call Call) (dir string, err error) {
 	shim := call.Shim
 	if _, err := os.Stat(shim); err != nil {
-		moved, ok := conflist.Find(conflist.Wrapper, filepath.SplitList(call.Path))
+		moved, ok := netconf.Find(netconf.Wrapper, filepath.SplitList(call.Path))
 		if !ok {
 			return "", cause.Wrap(cause.BinaryMissing, err).WithRemedy("put iptables-shim back")
 		}

@@ -12,10 +12,10 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -28,9 +28,9 @@ type Manager struct {
 
 // Record says that a container and its addresses were handed out, and when.
 type Record struct {
-	Addresses []netip.Addr     `json:"addresses"`
-	Sandbox   sandbox.Sighting `json:"sandbox"`
-	Time      time.Time        `json:"time"`
+	Addresses []netip.Addr           `json:"addresses"`
+	Sandbox   hostport.NetnsIdentity `json:"sandbox"`
+	Time      time.Time              `json:"time"`
 }
 
 func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Node.State, "wrapped") }
@@ -39,7 +39,7 @@ func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Node
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
 	defer m.CatchUp(ctx)
 	marks, earlier := m.teardowns().Overlapping(key), m.records().Get(key)
-	record := Record{Addresses: call.Addresses, Sandbox: sandbox.Observe(netns, nil), Time: time.Now().UTC()}
+	record := Record{Addresses: call.Addresses, Sandbox: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
 	m.records().Put(key, record)
 	stdout, err := m.addLocked(ctx, key, netns, call)
 	switch {
@@ -119,7 +119,7 @@ func (m Manager) Unreadable() (failures []error) {
 // Living returns the attachments that were added and are not known to be gone.
 func (m Manager) Living() (keys []state.Key) {
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life != sandbox.Dead {
+		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life != hostport.Dead {
 			keys = append(keys, file.Key)
 		}
 	}
@@ -130,7 +130,7 @@ func (m Manager) Living() (keys []state.Key) {
 func (m Manager) Forget() {
 	sweepLinks(m.Node.State.Scratch())
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life == sandbox.Dead {
+		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life == hostport.Dead {
 			if unlock, ok := m.Node.State.TryLock(file.Lock()); ok {
 				if now := m.records().Get(file.Key); now == nil || now.Value.Time.Equal(file.Value.Time) {
 					m.records().Discard(file)

@@ -16,12 +16,12 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -57,7 +57,7 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	// The commands give up first, so that the delegate gets to do the rest of its work.
 	deadline, _ := ctx.Deadline()
 	deadline = deadline.Add(-time.Until(deadline) / 5)
-	env := child.Override(os.Environ(),
+	env := proc.Override(os.Environ(),
 		"CNI_COMMAND="+string(verb), "CNI_CONTAINERID="+key.Container, "CNI_IFNAME="+key.Interface, "CNI_NETNS="+netns,
 		"CNI_PATH="+call.Path, "CNI_ARGS="+call.Args,
 		modeVariable+"="+string(mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()))
@@ -70,9 +70,9 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 		}
 		found := false
 		_ = place.Do(func() error { // a place that cannot be entered has no plugin for us
-			program, ok := conflist.Find(call.Type, filepath.SplitList(call.Path))
+			program, ok := netconf.Find(call.Type, filepath.SplitList(call.Path))
 			if found = ok; found {
-				o = m.execute(ctx, program, call, child.Override(env, hostRootVariable+"="+hostRoot))
+				o = m.execute(ctx, program, call, proc.Override(env, hostRootVariable+"="+hostRoot))
 			}
 			return nil
 		})
@@ -91,8 +91,8 @@ func (m Manager) execute(ctx context.Context, program string, call Call, env []s
 		return outcome{failure: err}
 	}
 	report := filepath.Join(links, reportName)
-	env = child.Override(env, "PATH="+strings.Join(append([]string{links}, child.Folders()...), ":"), reportVariable+"="+report)
-	result, err := child.Run(ctx, child.Command{Path: program, Env: env, Stdin: call.Request})
+	env = proc.Override(env, "PATH="+strings.Join(append([]string{links}, proc.Folders()...), ":"), reportVariable+"="+report)
+	result, err := proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: call.Request})
 	_, _ = m.Stderr.Write(result.Stderr) // it is the delegate's log, and may be lost as that would
 
 	o.stdout = result.Stdout

@@ -11,8 +11,8 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -128,7 +128,7 @@ func (m Manager) removeByName(ctx context.Context, key state.Key) (err error) {
 	switch key.Delegate {
 	case "firewall":
 		return nil
-	case conflist.Stock, conflist.Shim:
+	case netconf.Stock, netconf.Shim:
 		return m.Node.Manager().RemoveRules(ctx, id)
 	}
 	err = m.Node.Nftables().RemoveMasquerade(ctx, id)

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -30,7 +30,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 		}
 		for _, plugin := range list.Plugins {
 			inner := plugin
-			if plugin.Type == conflist.Wrapper {
+			if plugin.Type == netconf.Wrapper {
 				e.checkWrapper(ctx, where, list, plugin)
 				if plugin.Wrapped == nil {
 					continue
@@ -38,7 +38,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 				inner = *plugin.Wrapped
 			}
 			ours := e.checkInstalled(ctx, where, list, inner)
-			if !ours && plugin.Type != conflist.Wrapper {
+			if !ours && plugin.Type != netconf.Wrapper {
 				e.checkUnwrapped(ctx, where, plugin)
 			}
 			// A wrapper's capabilities count, and its delegate's do not.
@@ -56,20 +56,20 @@ func (e *exam) checkConflists(ctx context.Context) {
 	}
 }
 
-func (e *exam) checkWrapper(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin) {
+func (e *exam) checkWrapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) {
 	e.checkInstalled(ctx, where, list, plugin)
 	e.checkKeys(where, plugin)
 	_, badSettings := e.site.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
-	if inner := plugin.Inner(); plugin.Wrapped != nil && inner.Type != conflist.Shim {
+	if inner := plugin.Inner(); plugin.Wrapped != nil && inner.Type != netconf.Shim {
 		if misplaced, _ := inner.Request.Settings(); misplaced.Mode != "" || misplaced.HostRoot != "" {
 			e.find(MistypedKey, Warning, where+`iptables-shim ignores "iptablesMode" and "hostRoot" inside "delegate"`, "move them out, beside the wrapper's type")
 		}
 	}
 }
 
-func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin, ours bool) {
+func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin, ours bool) {
 	e.checkKeys(where, plugin)
 	settings, badSettings := e.site.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
@@ -89,7 +89,7 @@ func (e *exam) checkMapper(ctx context.Context, where string, list conflist.List
 }
 
 // checkUnwrapped looks at the iptables that a plugin would find by itself.
-func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin conflist.Plugin) {
+func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin netconf.Plugin) {
 	if !plugin.RunsIptables() {
 		return
 	}
@@ -105,7 +105,7 @@ func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin conflist
 		return
 	}
 	remedy := "run `portmap-shim install --wrap " + plugin.Type + "`"
-	if plugin.Type == conflist.Stock {
+	if plugin.Type == netconf.Stock {
 		remedy = "run `portmap-shim install`"
 	}
 	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", where, plugin.Type, problem), remedy)

@@ -10,9 +10,9 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 )
 
 // Report is all that was seen.
@@ -44,7 +44,7 @@ func (r Report) Count(severity Severity) (count int) {
 // exam is a report in the making.
 type exam struct {
 	Report
-	site    *site.Site
+	site    *inventory.Site
 	node    *node.Node
 	binDirs []string
 	// verdicts are on the IPv4 candidates.
@@ -52,7 +52,7 @@ type exam struct {
 }
 
 // Examine looks at the node. Plugins are looked for in binDirs.
-func Examine(ctx context.Context, s *site.Site, binDirs []string) Report {
+func Examine(ctx context.Context, s *inventory.Site, binDirs []string) Report {
 	e := &exam{site: s, node: s.Nodes[0], binDirs: binDirs}
 	e.Report = Report{Decision: e.node.Mode(ctx), Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()

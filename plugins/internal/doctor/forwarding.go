@@ -8,15 +8,14 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/plugins/pkg/utils/sysctl"
+
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/procfs"
-	"github.com/portmap-shim/portmap-shim/internal/route"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 )
 
 var forwardingSysctl = map[xtables.Family]string{xtables.IPv4: "net.ipv4.ip_forward", xtables.IPv6: "net.ipv6.conf.all.forwarding"}
@@ -33,14 +32,14 @@ func (e *exam) checkForwarding(ctx context.Context, survey *hostport.Survey) {
 			}
 			packets = []packet{{owner: "a pod"}}
 		}
-		sysctl := forwardingSysctl[family]
-		if value, _ := procfs.Read("/proc/sys/" + strings.ReplaceAll(sysctl, ".", "/")); value == "0" {
-			e.find(ForwardingOff, severity, sysctl+" is 0, so no other machine reaches a host port", "run `sysctl -w "+sysctl+"=1`, and keep it in /etc/sysctl.d")
+		name := forwardingSysctl[family]
+		if value, _ := sysctl.Sysctl(name); value == "0" {
+			e.find(ForwardingOff, severity, name+" is 0, so no other machine reaches a host port", "run `sysctl -w "+name+"=1`, and keep it in /etc/sysctl.d")
 		}
 		for _, mode := range xtables.Modes() {
 			if dropped := e.dropped(ctx, mode, family, packets); dropped != nil {
 				command := family.Command() + "-" + string(mode)
-				e.find(ForwardDrop, severity, fmt.Sprintf("the FORWARD policy of %s is DROP, and no rule accepts a new connection to %s", command, site.Some(dropped)),
+				e.find(ForwardDrop, severity, fmt.Sprintf("the FORWARD policy of %s is DROP, and no rule accepts a new connection to %s", command, inventory.Some(dropped)),
 					"run `"+command+" -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT`, or accept the pods' subnet")
 			}
 		}
@@ -65,9 +64,9 @@ func (e *exam) packets(survey *hostport.Survey, family xtables.Family) (packets 
 		i := slices.IndexFunc(forwards, func(f hostport.Forward) bool {
 			return xtables.FamilyOf(f.Target.Addr()) == family && !f.HostIP.IsLoopback()
 		})
-		if i >= 0 && h.Verdict.Life != sandbox.Dead {
+		if i >= 0 && h.Verdict.Life != hostport.Dead {
 			f := forwards[i]
-			way, _ := route.To(f.Target.Addr())
+			way, _ := hostport.RouteTo(f.Target.Addr())
 			in := slices.DeleteFunc(slices.Clone(uplinks), func(name string) bool { return name == way.Link })
 			packets = append(packets, packet{fmt.Sprintf("%s at %s", e.site.OwnerOf(h), f.Target), f.Protocol, f.Target, way.Link, in})
 		}
@@ -79,7 +78,7 @@ func (e *exam) packets(survey *hostport.Survey, family xtables.Family) (packets 
 // for a container network's, as docker0 is, unless it has the default route.
 func uplinks(family xtables.Family) (names []string) {
 	faraway := map[xtables.Family]string{xtables.IPv4: "203.0.113.1", xtables.IPv6: "2001:db8:ffff::1"}[family]
-	usual, _ := route.To(netip.MustParseAddr(faraway))
+	usual, _ := hostport.RouteTo(netip.MustParseAddr(faraway))
 	links, _ := net.Interfaces()
 	socket, _ := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	defer unix.Close(socket)
@@ -111,21 +110,21 @@ func (e *exam) dropped(ctx context.Context, mode xtables.Mode, family xtables.Fa
 
 // isAccepted reports whether a rule in the chain, or below it, may accept the
 // packet. A match that is not understood is given the benefit of the doubt.
-func (p packet) isAccepted(ctx context.Context, table ruledump.Table, name string, visited map[string]bool) bool {
+func (p packet) isAccepted(ctx context.Context, table netfilter.Table, name string, visited map[string]bool) bool {
 	if visited[name] {
 		return false
 	}
 	visited[name] = true
 	chain, _ := table.Chain(ctx, name)
-	return chain != nil && slices.ContainsFunc(chain.Rules, func(rule ruledump.Rule) bool {
-		return p.mayMatch(rule.Match) && (rule.Target == ruledump.Accept || p.isAccepted(ctx, table, rule.Target, visited))
+	return chain != nil && slices.ContainsFunc(chain.Rules, func(rule netfilter.Rule) bool {
+		return p.mayMatch(rule.Match) && (rule.Target == netfilter.Accept || p.isAccepted(ctx, table, rule.Target, visited))
 	})
 }
 
-func (p packet) mayMatch(m ruledump.Match) bool {
+func (p packet) mayMatch(m netfilter.Match) bool {
 	pod, port := p.to.Addr(), p.to.Port()
 	switch {
-	case m.MarkBits != 0, m.States != 0 && m.States&(ruledump.StateNew|ruledump.StateDNAT) == 0:
+	case m.MarkBits != 0, m.States != 0 && m.States&(netfilter.StateNew|netfilter.StateDNAT) == 0:
 		return false
 	case !pod.IsValid():
 		return true

@@ -7,8 +7,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 )
 
 const runRepair = "run `portmap-shim repair`"
@@ -25,18 +24,18 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 			e.findPending(owner, "the teardown", h.Pending.Value.Since, h.Pending.Value.Attempts, h.Pending.Value.Cause)
 		case damage.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
-		case len(h.Entries) == 0 && owner.Verdict.Life == sandbox.Unknown:
+		case len(h.Entries) == 0 && owner.Verdict.Life == hostport.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, owner.Verdict.Reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
 		case len(h.Entries) == 0:
-		case owner.Verdict.Life == sandbox.Dead:
+		case owner.Verdict.Life == hostport.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(h.Forwards()), owner.Verdict.Reason), runRepair)
-		case owner.Verdict.Life == sandbox.Unknown:
+		case owner.Verdict.Life == hostport.Unknown:
 			unjudged = append(unjudged, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(h.Forwards()), owner.Verdict.Reason))
 		}
 	}
 	if len(unjudged) > 0 {
-		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+site.Some(unjudged),
+		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unjudged),
 			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
 	}
 	e.checkShadows(survey)
@@ -49,7 +48,7 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 		}
 		for _, mark := range wrapper.Pending() {
 			if mark.Usable() {
-				e.findPending(site.OwnerOfMark(mark), "the teardown in "+mark.Delegate, mark.Value.Since, mark.Value.Attempts, mark.Value.Cause)
+				e.findPending(inventory.OwnerOfMark(mark), "the teardown in "+mark.Delegate, mark.Value.Since, mark.Value.Attempts, mark.Value.Cause)
 			} else {
 				e.findUnreadable(mark.Err)
 			}
@@ -57,12 +56,12 @@ func (e *exam) checkHoldings(ctx context.Context, survey *hostport.Survey) {
 	}
 }
 
-func (e *exam) findPending(owner site.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
+func (e *exam) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
 	why, remedy := "its DEL was killed", runRepair
 	if failure != nil {
 		why, remedy = fmt.Sprintf("try %d met %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
 	}
-	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, site.PendingFor(since), why), remedy)
+	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy)
 }
 
 func (e *exam) findUnreadable(err error) {
@@ -76,7 +75,7 @@ func (e *exam) findUnreadable(err error) {
 func (e *exam) checkShadows(survey *hostport.Survey) {
 	for _, shadow := range survey.Shadows() {
 		loser, winner := e.site.OwnerOf(shadow.Holding), e.site.OwnerOf(shadow.By)
-		if loser.Verdict.Life == sandbox.Dead || !shadow.Hides() {
+		if loser.Verdict.Life == hostport.Dead || !shadow.Hides() {
 			continue
 		}
 		verb, remedy := "takes", "give one of the two pods another host port"
@@ -84,13 +83,13 @@ func (e *exam) checkShadows(survey *hostport.Survey) {
 			verb = "may take, from another store,"
 		}
 		switch {
-		case winner.Verdict.Life == sandbox.Dead:
+		case winner.Verdict.Life == hostport.Dead:
 			remedy = runRepair
-		case winner.Verdict.Life == sandbox.Unknown:
+		case winner.Verdict.Life == hostport.Unknown:
 			remedy = "if it is gone, run `portmap-shim repair --remove " + winner.ShortContainer() + "`"
-		case loser.Verdict.Life == sandbox.Unknown:
+		case loser.Verdict.Life == hostport.Unknown:
 			remedy = "if the second is gone, run `portmap-shim repair --remove " + loser.ShortContainer() + "`"
 		}
-		e.find(ShadowedPort, errorIf(loser.Verdict.Life == sandbox.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), loser), remedy)
+		e.find(ShadowedPort, errorIf(loser.Verdict.Life == hostport.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), loser), remedy)
 	}
 }

@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/capability"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
@@ -40,7 +40,7 @@ func (e *exam) checkPrivileges() {
 	if cause.Is(e.node.Nftables().KernelSupport(), cause.PermissionDenied) {
 		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
 	}
-	if !capability.Has(unix.CAP_NET_RAW) {
+	if !proc.HasCapability(unix.CAP_NET_RAW) {
 		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
 	}
 	if err := e.node.Host.Do(func() error { return nil }); err != nil {

@@ -6,13 +6,13 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // checkKeys looks for slips that validation cannot see. The plugin ignores what it does not know.
-func (e *exam) checkKeys(where string, plugin conflist.Plugin) {
-	if doubt := site.UnseenHostRoot(plugin.Request); doubt != "" {
+func (e *exam) checkKeys(where string, plugin netconf.Plugin) {
+	if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" {
 		e.find(BadValue, Warning, where+doubt, "correct it, or run doctor in the runtime's mount namespace")
 	}
 	known := append(config.Keys(), "type", "capabilities", "ipam", "dns")

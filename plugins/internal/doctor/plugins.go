@@ -6,16 +6,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // checkInstalled asks a plugin, and its IPAM plugin, which versions they speak.
 // It reports whether the plugin is portmap-shim, under either name.
-func (e *exam) checkInstalled(ctx context.Context, where string, list conflist.List, plugin conflist.Plugin) (ours bool) {
-	ours = plugin.Type == conflist.Shim
+func (e *exam) checkInstalled(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) (ours bool) {
+	ours = plugin.Type == netconf.Shim
 	_ = e.site.Files().Do(func() error { // a root that cannot be entered has its own finding
 		for _, name := range []string{plugin.Type, plugin.IPAM.Type} {
-			path, found := conflist.Find(name, e.binDirs)
+			path, found := netconf.Find(name, e.binDirs)
 			if !found {
 				if name != "" {
 					e.find(PluginMissing, Error, fmt.Sprintf("%sthere is no plugin %q in %s", where, name, strings.Join(e.binDirs, ", ")),
@@ -23,8 +23,8 @@ func (e *exam) checkInstalled(ctx context.Context, where string, list conflist.L
 				}
 				continue
 			}
-			ours = ours || name == conflist.Stock && conflist.IsShim(ctx, path)
-			switch spoken, err := conflist.Versions(ctx, path); {
+			ours = ours || name == netconf.Stock && netconf.IsShim(ctx, path)
+			switch spoken, err := netconf.Versions(ctx, path); {
 			case err != nil:
 				e.findCause(PluginMissing, Error, where, err)
 			case !slices.Contains(spoken, list.Version):

@@ -10,7 +10,6 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -32,7 +31,7 @@ type written struct {
 
 // Add makes the kernel forward the attachment's ports, in place of any that it
 // had, and ahead of any other pod's. It returns the store that it used.
-func (m *Manager) Add(ctx context.Context, a Attachment, pod sandbox.Sighting) (Store, error) {
+func (m *Manager) Add(ctx context.Context, a Attachment, pod NetnsIdentity) (Store, error) {
 	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
 		m.addNothing(ctx, a)
 		return "", nil
@@ -67,7 +66,7 @@ func (m *Manager) addNothing(ctx context.Context, a Attachment) {
 	})
 }
 
-func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod sandbox.Sighting) (written, error) {
+func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod NetnsIdentity) (written, error) {
 	marks := m.teardowns().Overlapping(a.ID)
 	unlock, err := m.State.Lock(ctx, a.ID.Lock())
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/internal/route"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -63,7 +62,7 @@ type localAddresses map[netip.Addr]bool
 func (known localAddresses) has(address netip.Addr) bool {
 	local, asked := known[address]
 	if !asked {
-		way, _ := route.To(address) // with no route it is not local
+		way, _ := RouteTo(address) // with no route it is not local
 		local, known[address] = way.Local, way.Local
 	}
 	return local

@@ -3,14 +3,12 @@ package hostport
 import (
 	"context"
 	"fmt"
-	"os"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/internal/procfs"
-	"github.com/portmap-shim/portmap-shim/internal/route"
+	"github.com/containernetworking/plugins/pkg/utils/sysctl"
+
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -21,7 +19,7 @@ func localhostLink(plans ...Plan) string {
 	if i < 0 {
 		return ""
 	}
-	way, err := route.To(plans[i].Address.Addr())
+	way, err := RouteTo(plans[i].Address.Addr())
 	if err != nil || way.Local {
 		return ""
 	}
@@ -46,11 +44,14 @@ func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plans []Pl
 		guarded = link
 	}
 
-	path := "/proc/sys/net/ipv4/conf/" + link + "/route_localnet"
-	if value, _ := procfs.Read(path); value == "1" {
+	name := "net/ipv4/conf/" + link + "/route_localnet"
+	if value, _ := sysctl.Sysctl(name); value == "1" {
 		return guarded, nil
 	}
-	set := func() error { return os.WriteFile(path, []byte("1"), 0) }
+	set := func() error {
+		_, err := sysctl.Sysctl(name, "1")
+		return err
+	}
 	// A container's /proc/sys is often read-only. The host's shows the same network namespace.
 	if err := set(); err != nil && m.Host.Do(set) != nil {
 		logging.Failure(m.Log, cause.Wrap(cause.PermissionDenied, err).WithRemedy(fmt.Sprintf("set route_localnet to 1 on %s", link))).
@@ -85,5 +86,5 @@ func (m *Manager) guard(ctx context.Context, backend Backend, link string) error
 		return err
 	}
 	// Where each pod has an interface of its own, guards would otherwise pile up.
-	return m.commit(ctx, backend, guards.Add(link, sandbox.LinkExists))
+	return m.commit(ctx, backend, guards.Add(link, LinkExists))
 }

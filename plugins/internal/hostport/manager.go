@@ -8,13 +8,12 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -26,7 +25,7 @@ type Manager struct {
 	// more, and returns another or an error.
 	Choose func(ctx context.Context, a Attachment, failure *Failure) (Store, error)
 	State  *state.Store
-	Conn   *nfnetlink.Conn
+	Conn   *netfilter.Conn
 	Host   mountns.Namespace
 	Log    *logrus.Entry
 }
@@ -48,9 +47,9 @@ const (
 
 // Record is what an ADD leaves for list, doctor and repair.
 type Record struct {
-	Request Attachment       `json:"request"`
-	Sandbox sandbox.Sighting `json:"sandbox"`
-	Time    time.Time        `json:"time"`
+	Request Attachment    `json:"request"`
+	Sandbox NetnsIdentity `json:"sandbox"`
+	Time    time.Time     `json:"time"`
 	// Uptime puts the ADDs of one boot in order, which a clock that is set cannot.
 	Uptime  time.Duration `json:"uptime"`
 	Outcome Outcome       `json:"outcome"`

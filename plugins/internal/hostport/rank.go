@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -106,5 +105,5 @@ func (s *Survey) inTheWayOf(h *Holding, entries []Entry) (movers []*Holding) {
 
 // canRewrite reports whether the entry is the holding's, and its record says what it should be.
 func (h *Holding) canRewrite(entry Entry) bool {
-	return h.Record != nil && h.Record.Outcome == Added && h.Record.Store == entry.Store && h.Verdict.Life != sandbox.Dead && h.selects(entry)
+	return h.Record != nil && h.Record.Outcome == Added && h.Record.Store == entry.Store && h.Verdict.Life != Dead && h.selects(entry)
 }

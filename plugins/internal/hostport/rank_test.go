@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 )
 
 // surveyOf reads rules such as "a12 c2", in the order in which they match: pod a
@@ -17,8 +16,8 @@ func surveyOf(rules string) (s *Survey, entries []Entry) {
 	s = &Survey{}
 	for _, name := range "xabcd" {
 		h := &Holding{ID: ID{Container: string(name)}, Record: &Record{Outcome: Added, Store: Legacy}}
-		if h.Verdict.Life = sandbox.Alive; name == 'x' {
-			h.Verdict.Life = sandbox.Dead
+		if h.Verdict.Life = Alive; name == 'x' {
+			h.Verdict.Life = Dead
 		}
 		s.Holdings = append(s.Holdings, h)
 	}
@@ -91,7 +90,7 @@ func TestRulesAreStrayOnlyIfThePodCanDoWithoutThem(t *testing.T) {
 		{dual[:1], []Entry{home4, home6, away6}, []Entry{home6, away6}},
 	} {
 		h := Holding{
-			Entries: c.entries, Verdict: sandbox.Verdict{Life: sandbox.Alive},
+			Entries: c.entries, Verdict: Liveness{Life: Alive},
 			Record: &Record{Request: Attachment{Addresses: c.addresses, Mappings: Mappings{{Protocol: TCP, HostPort: 8080, ContainerPort: 80}}}, Outcome: Added, Store: Legacy},
 		}
 		if got := h.Strays(); !slices.EqualFunc(got, c.want, func(a, b Entry) bool { return a.Store == b.Store && a.Family == b.Family }) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -43,7 +42,7 @@ func (d Damage) String() string { return cmp.Or(d.Fault, "an older pod's rules a
 
 // examine reads the kernel through m. The survey gives the other pods' ages.
 func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Damage, err error) {
-	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added || m.backend(h.Record.Store) == nil || m.State.Busy(h.ID.Lock()) {
+	if h.Verdict.Life != Alive || h.Record.Outcome != Added || m.backend(h.Record.Store) == nil || m.State.Busy(h.ID.Lock()) {
 		return Damage{}, nil
 	}
 	for _, plan := range h.Record.Request.Plans() {
@@ -150,7 +149,7 @@ func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
 // family in which it has no address, and those in another store than its record
 // names, once that one has the family's rules or needs none.
 func (h *Holding) Strays() []Entry {
-	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added {
+	if h.Verdict.Life != Alive || h.Record.Outcome != Added {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(h.Entries), func(e Entry) bool { return !h.isStray(e) })

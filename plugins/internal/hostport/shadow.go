@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 )
 
 // Shadow is forwards of one holding whose traffic another's rules take.
@@ -20,7 +19,7 @@ type Shadow struct {
 // Hides reports whether the shadow is worth telling of. Between stores each of
 // two pods may take the other's traffic, which matters to the one that runs.
 func (s Shadow) Hides() bool {
-	return s.Certain || s.Holding.Verdict.Life == sandbox.Alive || s.By.Verdict.Life != sandbox.Alive
+	return s.Certain || s.Holding.Verdict.Life == Alive || s.By.Verdict.Life != Alive
 }
 
 // Shadows compares every two entries that have a port in common.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -19,7 +18,7 @@ type Holding struct {
 	Entries []Entry
 	Record  *Record
 	Pending *state.File[state.Pending[Teardown]]
-	Verdict sandbox.Verdict
+	Verdict Liveness
 
 	// manager is the one whose data folder has the record or the teardown.
 	manager *Manager
@@ -126,7 +125,7 @@ func (s *Survey) readState(m *Manager) {
 		if i < 0 {
 			i, s.Holdings = len(s.Holdings), append(s.Holdings, &Holding{ID: mark.Key, manager: m})
 		}
-		s.Holdings[i].Pending, s.Holdings[i].Verdict = mark, sandbox.Verdict{Life: sandbox.Dead, Reason: "its teardown is pending"}
+		s.Holdings[i].Pending, s.Holdings[i].Verdict = mark, Liveness{Life: Dead, Reason: "its teardown is pending"}
 	}
 }
 
@@ -148,7 +147,7 @@ func (s *Survey) holdingOf(entry Entry, fallback *Manager) *Holding {
 	owner := entry.Owner
 	h := &Holding{
 		ID:    ID{Network: string(owner.Network), Container: string(owner.Container), Interface: string(owner.Interface)},
-		Owner: owner, Verdict: sandbox.Verdict{Reason: "there is no record of it"}, manager: fallback,
+		Owner: owner, Verdict: Liveness{Reason: "there is no record of it"}, manager: fallback,
 	}
 	s.Holdings = append(s.Holdings, h)
 	return h
@@ -163,7 +162,7 @@ func (h *Holding) selects(entry Entry) bool {
 
 // Missing returns the forwards that a live pod should have and no rule carries out.
 func (h *Holding) Missing() (missing []Forward) {
-	if h.Verdict.Life != sandbox.Alive || h.Record.Outcome != Added {
+	if h.Verdict.Life != Alive || h.Record.Outcome != Added {
 		return nil
 	}
 	have := indexOf(h.Forwards())

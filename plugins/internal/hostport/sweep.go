@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -61,7 +60,7 @@ func (m *Manager) evict(ctx context.Context, entry Entry) error {
 	var s Survey
 	s.readState(m)
 	h := s.holdingOf(entry, m)
-	if h.Verdict.Life == sandbox.Dead {
+	if h.Verdict.Life == Dead {
 		ctx, cancel := context.WithTimeout(ctx, evictionLimit)
 		defer cancel()
 		return h.Remove(ctx)
@@ -88,12 +87,12 @@ func (m *Manager) GC(ctx context.Context, network string, valid []ID) error {
 		log := m.Log.WithFields(h.ID.Fields())
 		switch listed := slices.ContainsFunc(valid, h.mayBe); {
 		case h.Pending != nil:
-		case valid == nil && h.Verdict.Life == sandbox.Unknown:
+		case valid == nil && h.Verdict.Life == Unknown:
 			log.WithField("reason", h.Verdict.Reason).Info("kept an attachment that cannot be judged")
 			continue
-		case valid == nil && h.Verdict.Life == sandbox.Alive, listed:
+		case valid == nil && h.Verdict.Life == Alive, listed:
 			continue
-		case h.Record != nil && h.Record.Uptime > began && h.Verdict.Life != sandbox.Dead:
+		case h.Record != nil && h.Record.Uptime > began && h.Verdict.Life != Dead:
 			continue // the list is older than this ADD
 		}
 		switch err := h.Remove(ctx); {

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // binaries are this release's. They are read before anything is replaced, since
@@ -27,8 +27,8 @@ func readBinaries() (b binaries, err error) {
 	if b.shim, err = os.ReadFile("/proc/self/exe"); err != nil {
 		return b, err
 	}
-	if b.wrapper, err = os.ReadFile(filepath.Join(filepath.Dir(self), conflist.Wrapper)); err != nil {
-		return b, cause.Wrap(cause.BinaryMissing, err).WithRemedy("put " + conflist.Wrapper + " beside " + self)
+	if b.wrapper, err = os.ReadFile(filepath.Join(filepath.Dir(self), netconf.Wrapper)); err != nil {
+		return b, cause.Wrap(cause.BinaryMissing, err).WithRemedy("put " + netconf.Wrapper + " beside " + self)
 	}
 	return b, nil
 }
@@ -58,7 +58,7 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 			if err := create(draft, content, 0o755); err != nil {
 				return err
 			}
-			if _, err := conflist.Versions(ctx, draft); err != nil {
+			if _, err := netconf.Versions(ctx, draft); err != nil {
 				return cmp.Or(context.Cause(ctx), error(cause.Of(err).WithRemedy("check that the file is whole, and that "+r.BinDir+" is not mounted noexec")))
 			}
 			return nil
@@ -69,18 +69,18 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 // takeStockName puts a copy of portmap-shim in stock's place. It is not a link,
 // through which an installer that brings stock back would overwrite ours.
 func (r *run) takeStockName(ctx context.Context, shim []byte) {
-	path := r.bin(conflist.Stock)
-	if isSameFile(path, r.bin(conflist.Shim)) {
+	path := r.bin(netconf.Stock)
+	if isSameFile(path, r.bin(netconf.Shim)) {
 		return // the operator's own link, which follows each upgrade
 	}
 	if isAbsent(path) || isOurs(path) || r.saveStock() {
-		r.place(ctx, conflist.Stock, shim)
+		r.place(ctx, netconf.Stock, shim)
 	}
 }
 
 // saveStock keeps stock's base name, by which a multi-call binary knows what to be.
 func (r *run) saveStock() bool {
-	path, saved := r.bin(conflist.Stock), r.own(conflist.Stock)
+	path, saved := r.bin(netconf.Stock), r.own(netconf.Stock)
 	return r.do(Action{Kind: Save, Path: path, Detail: "the original is " + saved}, func() error {
 		return duplicate(path, saved, func(target string) string { return "../" + target })
 	})
@@ -88,9 +88,9 @@ func (r *run) saveStock() bool {
 
 // restoreStock reports whether stock has its name, or would have after a dry run.
 func (r *run) restoreStock(files []confFile) bool {
-	path, saved := r.bin(conflist.Stock), r.own(conflist.Stock)
-	_, present := conflist.Find(conflist.Stock, []string{r.BinDir})
-	_, savedRuns := conflist.Find(conflist.Stock, []string{r.own("")})
+	path, saved := r.bin(netconf.Stock), r.own(netconf.Stock)
+	_, present := netconf.Find(netconf.Stock, []string{r.BinDir})
+	_, savedRuns := netconf.Find(netconf.Stock, []string{r.own("")})
 	switch {
 	case present && !isOurs(path):
 		if !isAbsent(saved) {

@@ -9,15 +9,14 @@ import (
 
 	"github.com/pmezard/go-difflib/difflib"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // confFile is a file from which a runtime takes plugins.
 type confFile struct {
 	// dir is the runtime's folder, through which it finds the file at path.
 	dir, path string
-	rewrite.Document
+	netconf.Document
 	// err is why it cannot be edited. The Document is then empty, and unparsed has its text.
 	err      error
 	unparsed []byte
@@ -40,7 +39,7 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 		return filepath.Join(dir, file.Network())
 	}
 	for _, dir := range dirs {
-		paths, err := conflist.Files(dir)
+		paths, err := netconf.Files(dir)
 		if err != nil {
 			return nil, err
 		}
@@ -49,7 +48,7 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 		}
 		for _, path := range paths {
 			// A runtime passes over a subfolder that it cannot read, too.
-			more, _ := conflist.Files(add(dir, path))
+			more, _ := netconf.Files(add(dir, path))
 			for _, path := range more {
 				if filepath.Ext(path) == ".conf" {
 					add(dir, path)
@@ -68,7 +67,7 @@ func (f *confFile) read() error {
 	if err != nil {
 		return err
 	}
-	if f.Document, err = rewrite.Parse(text, filepath.Ext(f.path) == ".conflist"); err != nil {
+	if f.Document, err = netconf.ParseDocument(text, filepath.Ext(f.path) == ".conflist"); err != nil {
 		f.unparsed = text
 	}
 	return err
@@ -82,12 +81,12 @@ func (f confFile) names(pluginType string) bool {
 	return slices.Contains(f.Types(), pluginType)
 }
 
-func (f confFile) namesOurs() bool { return f.names(conflist.Shim) || f.names(conflist.Wrapper) }
+func (f confFile) namesOurs() bool { return f.names(netconf.Shim) || f.names(netconf.Wrapper) }
 
-func (f confFile) mapsPorts() bool { return f.names(conflist.Shim) || f.names(conflist.Stock) }
+func (f confFile) mapsPorts() bool { return f.names(netconf.Shim) || f.names(netconf.Stock) }
 
 // edit gives the file a new text.
-func (r *run) edit(file *confFile, next rewrite.Document, details []string) bool {
+func (r *run) edit(file *confFile, next netconf.Document, details []string) bool {
 	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}
 	done := r.do(action, func() error {
 		// containerd reloads when a file in its folder goes, but it sees no edit behind

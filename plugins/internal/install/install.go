@@ -5,8 +5,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // Options say how the plugins are put in the runtime's way.
@@ -57,7 +56,7 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 			return err
 		}
 	}
-	wanted := make([][]rewrite.Change, len(files))
+	wanted := make([][]netconf.Change, len(files))
 	for i, file := range files {
 		wanted[i] = file.Wanted(!options.AsPortmap, options.Wrap)
 		r.journal.add(file, wanted[i])
@@ -66,11 +65,11 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 		return err
 	}
 
-	if !r.place(ctx, conflist.Wrapper, own.wrapper) || !r.place(ctx, conflist.Shim, own.shim) {
+	if !r.place(ctx, netconf.Wrapper, own.wrapper) || !r.place(ctx, netconf.Shim, own.shim) {
 		return nil
 	}
 	// A name that was taken earlier gets the upgrade too.
-	if options.AsPortmap || isOurs(r.bin(conflist.Stock)) {
+	if options.AsPortmap || isOurs(r.bin(netconf.Stock)) {
 		r.takeStockName(ctx, own.shim)
 	}
 
@@ -88,9 +87,9 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 }
 
 // describe puts changes into words: one phrase for a retyping, and one that follows a wrapped plugin's type.
-func describe(changes []rewrite.Change, retyped, wrapped string) (details []string) {
+func describe(changes []netconf.Change, retyped, wrapped string) (details []string) {
 	for _, change := range changes {
-		if change.Kind == rewrite.Retype {
+		if change.Kind == netconf.Retype {
 			details = append(details, retyped)
 		} else {
 			details = append(details, change.Type+wrapped)

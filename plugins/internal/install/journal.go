@@ -10,7 +10,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 const (
@@ -33,7 +33,7 @@ type editedFile struct {
 	Path string `json:"path"`
 	// Network finds the file again if it is renamed.
 	Network string           `json:"network,omitempty"`
-	Changes []rewrite.Change `json:"changes"`
+	Changes []netconf.Change `json:"changes"`
 }
 
 func (r *run) readJournal() error {
@@ -100,7 +100,7 @@ func (j *journal) entryOf(file confFile) *editedFile {
 	return &j.Files[i]
 }
 
-func (j *journal) add(file confFile, changes []rewrite.Change) {
+func (j *journal) add(file confFile, changes []netconf.Change) {
 	if len(changes) == 0 {
 		return
 	}
@@ -109,12 +109,12 @@ func (j *journal) add(file confFile, changes []rewrite.Change) {
 		j.Files = append(j.Files, editedFile{})
 		entry = &j.Files[len(j.Files)-1]
 	}
-	older := slices.DeleteFunc(entry.Changes, func(old rewrite.Change) bool { return slices.ContainsFunc(changes, old.Is) })
+	older := slices.DeleteFunc(entry.Changes, func(old netconf.Change) bool { return slices.ContainsFunc(changes, old.Is) })
 	*entry = editedFile{file.path, file.Network(), append(older, changes...)}
 }
 
 // find returns the journal's account of a change that a file shows.
-func (j *journal) find(file confFile, change rewrite.Change) (rewrite.Change, bool) {
+func (j *journal) find(file confFile, change netconf.Change) (netconf.Change, bool) {
 	if entry := j.entryOf(file); entry != nil {
 		if i := slices.IndexFunc(entry.Changes, change.Is); i >= 0 {
 			return entry.Changes[i], true

@@ -8,16 +8,16 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // checkAdd asks whether an ADD could succeed in each network that maps ports; if
 // there is none, in one that has no keys.
-func checkAdd(ctx context.Context, s *site.Site, wrap []string) error {
+func checkAdd(ctx context.Context, s *inventory.Site, wrap []string) error {
 	check := func(where string, request *config.Request) error {
 		var failures []error
 		for _, failure := range logging.Causes(ready(ctx, s, request)) {
@@ -52,7 +52,7 @@ func checkAdd(ctx context.Context, s *site.Site, wrap []string) error {
 	return check("on this node", &config.Request{})
 }
 
-func ready(ctx context.Context, s *site.Site, request *config.Request) error {
+func ready(ctx context.Context, s *inventory.Site, request *config.Request) error {
 	settings, badSettings := s.SettingsOf(request)
 	options, badOptions := request.Options()
 	if err := errors.Join(badSettings, badOptions); err != nil {
@@ -69,7 +69,7 @@ func ready(ctx context.Context, s *site.Site, request *config.Request) error {
 }
 
 // unwrapped returns a list's plugins, with each delegate in its wrapper's place.
-func unwrapped(list conflist.List) []conflist.Plugin {
+func unwrapped(list netconf.List) []netconf.Plugin {
 	plugins := slices.Clone(list.Plugins)
 	for i, plugin := range plugins {
 		plugins[i] = plugin.Inner()
@@ -80,12 +80,12 @@ func unwrapped(list conflist.List) []conflist.Plugin {
 // noteDoubts tells of what checkAdd cannot judge from here.
 func (r *run) noteDoubts() {
 	for _, list := range r.Site.Lists {
-		if list.Err == nil && !slices.ContainsFunc(unwrapped(list), func(p conflist.Plugin) bool { return !isAbsent(r.bin(p.Type)) }) &&
-			slices.ContainsFunc(unwrapped(list), conflist.Plugin.MapsPorts) {
+		if list.Err == nil && !slices.ContainsFunc(unwrapped(list), func(p netconf.Plugin) bool { return !isAbsent(r.bin(p.Type)) }) &&
+			slices.ContainsFunc(unwrapped(list), netconf.Plugin.MapsPorts) {
 			r.Report(Action{Kind: Note, Path: r.BinDir, Detail: "it has none of the plugins of " + list.Path + "; unless the runtime looks there, every ADD will fail"})
 		}
 		for _, plugin := range unwrapped(list) {
-			if doubt := site.UnseenHostRoot(plugin.Request); doubt != "" && plugin.MapsPorts() {
+			if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" && plugin.MapsPorts() {
 				r.Report(Action{Kind: Note, Path: list.Path, Detail: doubt})
 			}
 		}
@@ -109,7 +109,7 @@ func (r *run) checkWrap(types []string) error {
 		if slices.Contains(used, name) {
 			continue
 		}
-		if _, installed := conflist.Find(name, []string{r.BinDir}); !installed {
+		if _, installed := netconf.Find(name, []string{r.BinDir}); !installed {
 			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q is no plugin in %s or in the networks of %s, which have %q%s",
 				name, r.BinDir, r.Site.ConfDir, used, unread)).WithRemedy("correct that, and try again")
 		}

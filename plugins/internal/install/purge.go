@@ -6,20 +6,17 @@ import (
 	"os"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/runtimecache"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // ourTypes are the plugin types that lead to our binaries.
 func (r *run) ourTypes() []string {
-	ours := []string{conflist.Wrapper, conflist.Shim}
-	if !r.hasStock && isOurs(r.bin(conflist.Stock)) {
-		return slices.Insert(ours, 0, conflist.Stock)
+	ours := []string{netconf.Wrapper, netconf.Shim}
+	if !r.hasStock && isOurs(r.bin(netconf.Stock)) {
+		return slices.Insert(ours, 0, netconf.Stock)
 	}
 	return ours
 }
@@ -39,7 +36,7 @@ func (r *run) keepBinaries() error {
 
 // purgeUnlessNeeded removes the binaries, or says what still needs them.
 func (r *run) purgeUnlessNeeded(survey *hostport.Survey, files []confFile) error {
-	needs, cache := append(r.podsWithRecords(survey), r.wrappedPods()...), runtimecache.Read(r.Site.Nodes[0].Host)
+	needs, cache := append(r.podsWithRecords(survey), r.wrappedPods()...), netconf.ReadCache(r.Site.Nodes[0].Host)
 	return r.Site.Files().Do(func() error {
 		ours := r.ourTypes()
 		needs = append(needs, cachedPods(cache, ours)...)
@@ -52,7 +49,7 @@ func (r *run) purgeUnlessNeeded(survey *hostport.Survey, files []confFile) error
 		case len(needs) == 0 && !r.failed:
 			r.purge(binaries)
 		case len(needs) > 0 && len(binaries) > 0:
-			r.fail(Action{Kind: Remove, Path: r.bin(conflist.Shim)}, errors.New("the binaries are still needed: "+site.Some(needs)))
+			r.fail(Action{Kind: Remove, Path: r.bin(netconf.Shim)}, errors.New("the binaries are still needed: "+inventory.Some(needs)))
 		}
 		return nil
 	})
@@ -80,7 +77,7 @@ func (r *run) podsWithRecords(survey *hostport.Survey) (needs []string) {
 	for _, h := range survey.Holdings {
 		owner := r.Site.OwnerOf(h).String()
 		hasOurRules := slices.ContainsFunc(h.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
-		switch dead := h.Verdict.Life == sandbox.Dead; {
+		switch dead := h.Verdict.Life == hostport.Dead; {
 		case h.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
 		case hasOurRules, h.Record != nil && !dead:
@@ -93,22 +90,22 @@ func (r *run) podsWithRecords(survey *hostport.Survey) (needs []string) {
 func (r *run) wrappedPods() (needs []string) {
 	for _, wrapper := range r.Site.Wrappers() {
 		for _, mark := range wrapper.Pending() {
-			needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", site.OwnerOfMark(mark), mark.Delegate))
+			needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", inventory.OwnerOfMark(mark), mark.Delegate))
 		}
 		for _, key := range wrapper.Living() {
-			needs = including(needs, site.Owner{Container: key.Container}.String()+" was added by iptables-shim")
+			needs = including(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
 		}
 	}
 	return needs
 }
 
 // cachedPods finds pods without host ports too, of which we have no record.
-func cachedPods(cache []runtimecache.Attachment, ours []string) (needs []string) {
+func cachedPods(cache []netconf.CachedAttachment, ours []string) (needs []string) {
 	for _, cached := range cache {
-		document, err := rewrite.Parse(cached.Config, true)
+		document, err := netconf.ParseDocument(cached.Config, true)
 		if err == nil && slices.ContainsFunc(ours, confFile{Document: document}.names) {
-			owner := site.Owner{Container: cached.Container, Pod: cached.Pod}
-			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, runtimecache.Dir))
+			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
+			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDir))
 		}
 	}
 	return needs

@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 )
 
 // Kind is what an action does.
@@ -47,7 +47,7 @@ type Action struct {
 	Kind Kind   `json:"action"`
 	Path string `json:"path,omitempty"`
 	// Owner is set for Strand.
-	*site.Owner
+	*inventory.Owner
 	Detail string `json:"detail,omitempty"`
 	// Diff is set for Edit, in the unified format.
 	Diff string `json:"diff,omitempty"`
@@ -57,7 +57,7 @@ type Action struct {
 
 // Target is what both commands work on.
 type Target struct {
-	Site   *site.Site
+	Site   *inventory.Site
 	BinDir string
 	DryRun bool
 	// Report is told of each action as it ends.

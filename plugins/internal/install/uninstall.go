@@ -6,8 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conflist"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/install/rewrite"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -58,7 +57,7 @@ func (r *run) rollBack(files []confFile, options Rollback) error {
 		r.Report(Action{Kind: Note, Path: r.own(journalName), Detail: "there is no journal of install's changes, so every network goes back"})
 	}
 	if !r.DryRun {
-		for _, path := range []string{r.bin(conflist.Shim), r.bin(conflist.Wrapper), r.bin(conflist.Stock), r.own(conflist.Stock), r.own(journalName)} {
+		for _, path := range []string{r.bin(netconf.Shim), r.bin(netconf.Wrapper), r.bin(netconf.Stock), r.own(netconf.Stock), r.own(journalName)} {
 			discardDraft(path)
 		}
 	}
@@ -88,7 +87,7 @@ func (r *run) revert(file *confFile, options Rollback) bool {
 		}
 		return false
 	}
-	var undo, foreign []rewrite.Change
+	var undo, foreign []netconf.Change
 	for _, change := range file.Present() {
 		if change, known := r.journal.find(*file, change); known || options.All {
 			undo = append(undo, change)
@@ -101,7 +100,7 @@ func (r *run) revert(file *confFile, options Rollback) bool {
 			", which install did not do; --all undoes that too"})
 	}
 
-	done, retypes := true, func(change rewrite.Change) bool { return change.Kind == rewrite.Retype }
+	done, retypes := true, func(change netconf.Change) bool { return change.Kind == netconf.Retype }
 	if absent := "there is no stock portmap in " + r.BinDir; !r.hasStock && slices.ContainsFunc(undo, retypes) {
 		if options.Force {
 			r.Report(Action{Kind: Note, Path: file.path, Detail: absent + ", so pods start only if the runtime finds it elsewhere"})

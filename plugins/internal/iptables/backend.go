@@ -8,9 +8,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -19,7 +18,7 @@ import (
 type Backend struct {
 	Mode   xtables.Mode
 	Finder *xtables.Finder
-	Conn   *nfnetlink.Conn
+	Conn   *netfilter.Conn
 }
 
 // Store implements hostport.Backend.
@@ -34,30 +33,30 @@ func StoreOf(mode xtables.Mode) hostport.Store {
 }
 
 // Table opens one of the mode's tables for reading.
-func (b Backend) Table(ctx context.Context, family xtables.Family, name string) (ruledump.Table, error) {
+func (b Backend) Table(ctx context.Context, family xtables.Family, name string) (netfilter.Table, error) {
 	if b.Mode == xtables.Legacy {
-		return ruledump.Legacy(ctx, nfnetlink.Family(family), name)
+		return netfilter.Legacy(ctx, netfilter.Family(family), name)
 	}
-	return ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Family(family), Name: name}, nil
+	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: name}, nil
 }
 
 // extensions are what the rules for a TCP or UDP port need.
-var extensions = []ruledump.Extension{
+var extensions = []netfilter.Extension{
 	{Name: "addrtype"}, {Name: "comment"}, {Name: "multiport"},
-	{Name: ruledump.DNAT, Target: true}, {Name: ruledump.Mark, Target: true}, {Name: ruledump.Masquerade, Target: true},
+	{Name: netfilter.DNAT, Target: true}, {Name: netfilter.Mark, Target: true}, {Name: netfilter.Masquerade, Target: true},
 }
 
 // KernelSupport returns an error that names what the kernel is known to lack.
 func (b Backend) KernelSupport(family xtables.Family) error {
 	if b.Mode == xtables.NFT {
-		if err := ruledump.Nftables(b.Conn); err != nil {
+		if err := netfilter.CheckNftables(b.Conn); err != nil {
 			return err
 		}
 	}
 	var missing []string
 	for _, extension := range extensions {
-		if b.Mode == xtables.Legacy && ruledump.LegacyLacks(nfnetlink.Family(family), extension) ||
-			b.Mode == xtables.NFT && ruledump.NFTLacks(b.Conn, nfnetlink.Family(family), extension) {
+		if b.Mode == xtables.Legacy && netfilter.LegacyLacks(netfilter.Family(family), extension) ||
+			b.Mode == xtables.NFT && netfilter.NFTLacks(b.Conn, netfilter.Family(family), extension) {
 			missing = append(missing, extension.Name)
 		}
 	}
@@ -77,7 +76,7 @@ func (b Backend) CheckMarkChain(ctx context.Context, family xtables.Family, opti
 	return b.checkMarkChain(table, family, options)
 }
 
-func (b Backend) checkMarkChain(table ruledump.Table, family xtables.Family, options hostport.Options) error {
+func (b Backend) checkMarkChain(table netfilter.Table, family xtables.Family, options hostport.Options) error {
 	if options.MarkChain == "" || !options.SNAT {
 		return nil
 	}

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
@@ -25,7 +25,7 @@ type store struct {
 
 func eachStore(t *testing.T, story func(store)) {
 	testbed.Each(t, func(n *testbed.Node) {
-		conn := &nfnetlink.Conn{}
+		conn := &netfilter.Conn{}
 		defer conn.Close()
 		backend := map[testbed.Store]hostport.Backend{
 			testbed.Legacy:      iptables.Backend{Mode: xtables.Legacy, Finder: &xtables.Finder{}, Conn: conn},

@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -18,16 +18,16 @@ const (
 
 // guardRules drop what route_localnet would let in: packets for the node's
 // loopback services, and packets that claim to come from them.
-func guardRules(link string) []ruledump.Rule {
-	return []ruledump.Rule{
-		{Match: ruledump.Match{In: link, Source: hostport.Loopback}, Comment: guardComment, Target: ruledump.Drop},
-		{Match: ruledump.Match{In: link, Dest: hostport.Loopback}, Comment: guardComment, Target: ruledump.Drop},
+func guardRules(link string) []netfilter.Rule {
+	return []netfilter.Rule{
+		{Match: netfilter.Match{In: link, Source: hostport.Loopback}, Comment: guardComment, Target: netfilter.Drop},
+		{Match: netfilter.Match{In: link, Dest: hostport.Loopback}, Comment: guardComment, Target: netfilter.Drop},
 	}
 }
 
 type guards struct {
 	Backend
-	rules []ruledump.Rule
+	rules []netfilter.Rule
 }
 
 // Guards implements hostport.Backend.
@@ -48,8 +48,8 @@ func (b Backend) Guards(ctx context.Context) (hostport.Guards, error) {
 	return g, err
 }
 
-func (g guards) missing(link string) []ruledump.Rule {
-	return slices.DeleteFunc(guardRules(link), func(rule ruledump.Rule) bool { return slices.Contains(g.rules, rule) })
+func (g guards) missing(link string) []netfilter.Rule {
+	return slices.DeleteFunc(guardRules(link), func(rule netfilter.Rule) bool { return slices.Contains(g.rules, rule) })
 }
 
 func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }

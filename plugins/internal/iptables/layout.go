@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -82,40 +82,40 @@ func ownerInMarker(comment string) (owner hostport.Owner, ok bool) {
 // sharedRule is a rule that all pods need, and the chain that it is in.
 type sharedRule struct {
 	chain string
-	ruledump.Rule
+	netfilter.Rule
 	first bool
 }
 
 // sharedRules come in an order in which each one's target exists.
 func sharedRules(plan hostport.Plan) []sharedRule {
 	// Appended, so that kube-proxy's rules see a packet first.
-	toLocal := ruledump.Rule{Match: ruledump.Match{DestType: ruledump.Local}, Target: dnatChain}
+	toLocal := netfilter.Rule{Match: netfilter.Match{DestType: netfilter.Local}, Target: dnatChain}
 	rules := []sharedRule{{chain: "PREROUTING", Rule: toLocal}, {chain: "OUTPUT", Rule: toLocal}}
 	if plan.Options.SNAT && plan.Options.MarkChain == "" {
 		rules = append(rules,
-			sharedRule{chain: setMarkChain, Rule: ruledump.Rule{Comment: setMarkComment, Target: ruledump.Mark, SetBits: plan.Mark()}},
-			sharedRule{chain: masqChain, Rule: ruledump.Rule{Match: ruledump.Match{MarkBits: plan.Mark()}, Target: ruledump.Masquerade}},
-			sharedRule{chain: "POSTROUTING", Rule: ruledump.Rule{Comment: masqComment, Target: masqChain}, first: true})
+			sharedRule{chain: setMarkChain, Rule: netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: plan.Mark()}},
+			sharedRule{chain: masqChain, Rule: netfilter.Rule{Match: netfilter.Match{MarkBits: plan.Mark()}, Target: netfilter.Masquerade}},
+			sharedRule{chain: "POSTROUTING", Rule: netfilter.Rule{Comment: masqComment, Target: masqChain}, first: true})
 	}
 	return rules
 }
 
 // doesSame is loose on purpose: an operator may have narrowed a shared rule.
-func (s sharedRule) doesSame(found ruledump.Rule) bool {
+func (s sharedRule) doesSame(found netfilter.Rule) bool {
 	return found.Target == s.Target && found.SetBits == s.SetBits && (s.MarkBits == 0 || found.MarkBits == s.MarkBits)
 }
 
 // podRules yields the rules of the pod's chain.
-func podRules(plan hostport.Plan, emit func(ruledump.Rule)) {
+func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
 	owner := ownerOf(plan.ID)
 	// Only the node itself may reach a mapping at 127.0.0.0/8, and the kernel cannot forward ::1.
-	marker := ruledump.Rule{
-		Match:   ruledump.Match{Dest: hostport.Loopback, SourceType: ruledump.NotLocal},
+	marker := netfilter.Rule{
+		Match:   netfilter.Match{Dest: hostport.Loopback, SourceType: netfilter.NotLocal},
 		Comment: fmt.Sprintf(markerFormat, owner.Network, owner.Container, owner.Interface),
-		Target:  ruledump.Return,
+		Target:  netfilter.Return,
 	}
 	if plan.Family == xtables.IPv6 {
-		marker.Match = ruledump.Match{Dest: hostport.Only(netip.IPv6Loopback())}
+		marker.Match = netfilter.Match{Dest: hostport.Only(netip.IPv6Loopback())}
 	}
 	emit(marker)
 
@@ -124,12 +124,12 @@ func podRules(plan hostport.Plan, emit func(ruledump.Rule)) {
 		markChain = setMarkChain
 	}
 	for batch := range batchesOf(plan.Forwards) {
-		mark := ruledump.Rule{Match: matchOf(batch...), Target: markChain}
+		mark := netfilter.Rule{Match: matchOf(batch...), Target: markChain}
 		for _, mark.Source = range sources {
 			emit(mark)
 		}
 		for _, f := range batch {
-			emit(ruledump.Rule{Match: matchOf(f), Target: ruledump.DNAT, To: f.Target})
+			emit(netfilter.Rule{Match: matchOf(f), Target: netfilter.DNAT, To: f.Target})
 		}
 	}
 }
@@ -152,7 +152,7 @@ func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
 	return func(yield func([]hostport.Forward) bool) {
 		for rest := slices.SortedStableFunc(slices.Values(forwards), order); len(rest) > 0; {
 			size := 1
-			for size < min(len(rest), ruledump.MaxMultiport) && order(rest[0], rest[size]) == 0 {
+			for size < min(len(rest), netfilter.MaxMultiport) && order(rest[0], rest[size]) == 0 {
 				size++
 			}
 			if !yield(rest[:size]) {
@@ -164,9 +164,9 @@ func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
 }
 
 // matchOf takes forwards that have one protocol and one host address.
-func matchOf(forwards ...hostport.Forward) ruledump.Match {
+func matchOf(forwards ...hostport.Forward) netfilter.Match {
 	first := forwards[0]
-	match := ruledump.Match{Dest: hostport.Only(first.HostIP), Protocol: uint8(first.Protocol)}
+	match := netfilter.Match{Dest: hostport.Only(first.HostIP), Protocol: uint8(first.Protocol)}
 	if len(forwards) == 1 {
 		match.FirstPort, match.LastPort = first.Number, first.Number
 		return match
@@ -179,7 +179,7 @@ func matchOf(forwards ...hostport.Forward) ruledump.Match {
 
 // jumpRules list the request's ports in its order, whatever their family, which
 // is how stock's CHECK expects to find them.
-func jumpRules(plan hostport.Plan, chain string) (jumps []ruledump.Rule) {
+func jumpRules(plan hostport.Plan, chain string) (jumps []netfilter.Rule) {
 	comment := jumpComment(plan.ID)
 	for _, protocol := range hostport.Protocols {
 		var ports []uint16
@@ -188,8 +188,8 @@ func jumpRules(plan hostport.Plan, chain string) (jumps []ruledump.Rule) {
 				ports = append(ports, m.HostPort)
 			}
 		}
-		for some := range slices.Chunk(ports, ruledump.MaxMultiport) {
-			jump := ruledump.Rule{Match: ruledump.Match{Protocol: uint8(protocol)}, Comment: comment, Target: chain}
+		for some := range slices.Chunk(ports, netfilter.MaxMultiport) {
+			jump := netfilter.Rule{Match: netfilter.Match{Protocol: uint8(protocol)}, Comment: comment, Target: chain}
 			copy(jump.Multiport[:], some)
 			jumps = append(jumps, jump)
 		}

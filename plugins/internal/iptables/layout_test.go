@@ -8,7 +8,7 @@ import (
 
 	"github.com/containernetworking/plugins/pkg/utils"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -37,9 +37,9 @@ func planFor(id hostport.ID, mappings hostport.Mappings) hostport.Plan {
 	}.Plans()[0]
 }
 
-func readBack(plan hostport.Plan) (hostport.Entry, []ruledump.Rule) {
-	var rules []ruledump.Rule
-	podRules(plan, func(rule ruledump.Rule) { rules = append(rules, rule) })
+func readBack(plan hostport.Plan) (hostport.Entry, []netfilter.Rule) {
+	var rules []netfilter.Rule
+	podRules(plan, func(rule netfilter.Rule) { rules = append(rules, rule) })
 	name := chainNames(plan.ID)[0]
 	return readEntry(ownedChain{name: name, jumps: jumpRules(plan, name)}, rules), rules
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -15,11 +15,11 @@ type ruleset struct {
 	Backend
 	ctx    context.Context // that of the Read, whose rest Lacks does on demand
 	family xtables.Family
-	table  ruledump.Table
+	table  netfilter.Table
 	// dnat is CNI-HOSTPORT-DNAT; nil if there is none.
-	dnat *ruledump.Chain
+	dnat *netfilter.Chain
 	// shared has the other shared chains that were asked for.
-	shared map[string]*ruledump.Chain
+	shared map[string]*netfilter.Chain
 
 	entries []hostport.Entry
 	// chains are by the entries' Ref.
@@ -29,7 +29,7 @@ type ruleset struct {
 // ownedChain is a chain that belongs to one attachment, and the jumps that go with it.
 type ownedChain struct {
 	name  string
-	jumps []ruledump.Rule
+	jumps []netfilter.Rule
 	// pinned is true if somebody else's rule jumps to it, so that it cannot be deleted.
 	pinned bool
 }
@@ -40,7 +40,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
-	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*ruledump.Chain{}}
+	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*netfilter.Chain{}}
 	if r.dnat, err = table.Chain(ctx, dnatChain); err != nil {
 		return nil, err
 	}
@@ -67,9 +67,9 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	return r, nil
 }
 
-func isJump(rule ruledump.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
+func isJump(rule netfilter.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
 
-func (r *ruleset) dnatRules() []ruledump.Rule {
+func (r *ruleset) dnatRules() []netfilter.Rule {
 	if r.dnat == nil {
 		return nil
 	}
@@ -108,7 +108,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	}
 	wanted := slices.DeleteFunc(all, func(owned ownedChain) bool {
 		return !slices.Contains(named, owned.name) && !query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) &&
-			!slices.ContainsFunc(owned.jumps, func(jump ruledump.Rule) bool { return admitsAny(jump, query.Ports) })
+			!slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
 	})
 	for _, name := range named {
 		if _, hasJumps := position[name]; !hasJumps {
@@ -119,7 +119,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 }
 
 // portsOf yields the ports that a jump admits.
-func portsOf(jump ruledump.Rule, yield func(hostport.Port)) {
+func portsOf(jump netfilter.Rule, yield func(hostport.Port)) {
 	for _, number := range jump.Multiport {
 		if number != 0 {
 			yield(hostport.Port{Protocol: hostport.Protocol(jump.Protocol), Number: number})
@@ -130,17 +130,17 @@ func portsOf(jump ruledump.Rule, yield func(hostport.Port)) {
 	}
 }
 
-func admitsAny(jump ruledump.Rule, ports *hostport.PortSet) (found bool) {
+func admitsAny(jump netfilter.Rule, ports *hostport.PortSet) (found bool) {
 	portsOf(jump, func(port hostport.Port) { found = found || ports.Has(port) })
 	return found
 }
 
 // isPlain reports whether a jump has nothing but its protocol, comment and ports.
-func isPlain(jump ruledump.Rule) bool {
-	return jump.Match == ruledump.Match{Protocol: jump.Protocol, Multiport: jump.Multiport}
+func isPlain(jump netfilter.Rule) bool {
+	return jump.Match == netfilter.Match{Protocol: jump.Protocol, Multiport: jump.Multiport}
 }
 
-func readEntry(owned ownedChain, rules []ruledump.Rule) (entry hostport.Entry) {
+func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) {
 	var admitted hostport.PortSet
 	var comment string
 	admitsAll := false
@@ -152,16 +152,16 @@ func readEntry(owned ownedChain, rules []ruledump.Rule) (entry hostport.Entry) {
 	entry.Owner = ownerInJump(comment, owned.name)
 
 	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
-	var marks []ruledump.Rule
+	var marks []netfilter.Rule
 	for i, rule := range rules {
 		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr(), Target: rule.To}
 		switch {
-		case rule.Target == ruledump.Return:
+		case rule.Target == netfilter.Return:
 			if owner, ok := ownerInMarker(rule.Comment); ok {
 				entry.Owner = owner
 			}
-		case rule.Target != ruledump.DNAT:
-			if i > 0 && rules[i-1].Target == ruledump.DNAT {
+		case rule.Target != netfilter.DNAT:
+			if i > 0 && rules[i-1].Target == netfilter.DNAT {
 				marks = marks[:0]
 			}
 			marks = append(marks, rule)
@@ -173,7 +173,7 @@ func readEntry(owned ownedChain, rules []ruledump.Rule) (entry hostport.Entry) {
 	return entry
 }
 
-func markedSources(marks []ruledump.Rule, dnat ruledump.Match) (sources hostport.Sources) {
+func markedSources(marks []netfilter.Rule, dnat netfilter.Match) (sources hostport.Sources) {
 	for _, mark := range marks {
 		hasPort := mark.FirstPort == dnat.FirstPort || slices.Contains(mark.Multiport[:], dnat.FirstPort)
 		if hasPort && mark.Protocol == dnat.Protocol && mark.Dest == dnat.Dest {

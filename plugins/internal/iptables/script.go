@@ -7,8 +7,8 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -65,21 +65,21 @@ func (s *script) word(word string) {
 
 // rule writes a command about a rule. Matches are in the order of stock's, which
 // counts when iptables compares two rules.
-func (s *script) rule(r ruledump.Rule, conditions []string, command ...string) {
+func (s *script) rule(r netfilter.Rule, conditions []string, command ...string) {
 	s.words(command...)
 	s.match(r)
 	s.words(conditions...)
 	s.words("-j", r.Target)
 	switch r.Target {
-	case ruledump.DNAT:
+	case netfilter.DNAT:
 		s.text = append(r.To.AppendTo(append(s.text, "--to-destination "...)), ' ')
-	case ruledump.Mark:
+	case netfilter.Mark:
 		s.words("--set-xmark", fmt.Sprintf("%#x/%#[1]x", r.SetBits))
 	}
 	s.end()
 }
 
-func (s *script) match(r ruledump.Rule) {
+func (s *script) match(r netfilter.Rule) {
 	if r.Source.IsValid() {
 		s.text = append(r.Source.AppendTo(append(s.text, "-s "...)), ' ')
 	}
@@ -107,10 +107,10 @@ func (s *script) match(r ruledump.Rule) {
 		}
 		s.text[len(s.text)-1] = ' '
 	}
-	if r.SourceType == ruledump.NotLocal {
+	if r.SourceType == netfilter.NotLocal {
 		s.words("-m", "addrtype", "!", "--src-type", "LOCAL")
 	}
-	if r.DestType == ruledump.Local {
+	if r.DestType == netfilter.Local {
 		s.words("-m", "addrtype", "--dst-type", "LOCAL")
 	}
 	if r.MarkBits != 0 {

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
@@ -33,7 +33,7 @@ type transaction struct {
 // unhook deletes a chain's jumps. It goes by their text, because numbers shift
 // under concurrent calls.
 func (t *transaction) unhook(owned ownedChain) {
-	if slices.ContainsFunc(owned.jumps, func(jump ruledump.Rule) bool { return !isPlain(jump) }) {
+	if slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return !isPlain(jump) }) {
 		t.unspelled = append(t.unspelled, owned)
 		return
 	}

@@ -5,8 +5,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
@@ -28,7 +27,7 @@ func (r *ruleset) Put(plan hostport.Plan, old []hostport.Entry) (hostport.Transa
 		}
 	}
 	t.declare(name)
-	podRules(plan, func(rule ruledump.Rule) { t.rule(rule, nil, "-A", name) })
+	podRules(plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", name) })
 
 	jumps := jumpRules(plan, name)
 	if plan.Last {
@@ -96,7 +95,7 @@ func (r *ruleset) Remove(entries []hostport.Entry) hostport.Transaction {
 // removal goes over netlink in nft mode, where it works with no binary at all.
 func (b Backend) removal(family xtables.Family, from string, chains []ownedChain) hostport.Transaction {
 	if b.Mode == xtables.NFT {
-		t := nftables.NewTransaction(ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Family(family), Name: "nat"})
+		t := nftables.NewTransaction(netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: "nat"})
 		for _, owned := range chains {
 			for _, jump := range owned.jumps {
 				t.DeleteRule(from, jump.Handle)
@@ -133,7 +132,7 @@ func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id
 		return err
 	}
 	if hook != nil {
-		owned.jumps = slices.DeleteFunc(hook.Rules, func(rule ruledump.Rule) bool { return rule.Target != owned.name })
+		owned.jumps = slices.DeleteFunc(hook.Rules, func(rule netfilter.Rule) bool { return rule.Target != owned.name })
 	}
 	owned.pinned = chain.References > len(owned.jumps)
 	return b.removal(family, from, []ownedChain{owned}).Commit(ctx)

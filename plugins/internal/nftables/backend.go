@@ -3,15 +3,14 @@
 package nftables
 
 import (
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Backend is the native nftables store.
 type Backend struct {
-	Conn *nfnetlink.Conn
+	Conn *netfilter.Conn
 	// Program is needed only to write conditions, which are text in nft's language.
 	Program Program
 }
@@ -20,8 +19,8 @@ type Backend struct {
 func (Backend) Store() hostport.Store { return hostport.Nftables }
 
 // KernelSupport returns an error if the kernel has no nf_tables for this process.
-func (b Backend) KernelSupport() error { return ruledump.Nftables(b.Conn) }
+func (b Backend) KernelSupport() error { return netfilter.CheckNftables(b.Conn) }
 
-func (b Backend) table(family xtables.Family) ruledump.NFT {
-	return ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Family(family), Name: tableName}
+func (b Backend) table(family xtables.Family) netfilter.NFT {
+	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: tableName}
 }

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -16,14 +16,14 @@ var guardChain = chain{"loopback_guard", "filter", "prerouting", unix.NF_INET_PR
 
 // guardMatches drop what route_localnet would let in: packets for the node's
 // loopback services, and packets that claim to come from them.
-func guardMatches(link string) []ruledump.Match {
-	return []ruledump.Match{{In: link, Dest: hostport.Loopback}, {In: link, Source: hostport.Loopback}}
+func guardMatches(link string) []netfilter.Match {
+	return []netfilter.Match{{In: link, Dest: hostport.Loopback}, {In: link, Source: hostport.Loopback}}
 }
 
 type guards struct {
-	table ruledump.NFT
+	table netfilter.NFT
 	// chain is nil if it does not exist.
-	chain *ruledump.Chain
+	chain *netfilter.Chain
 }
 
 // Guards implements hostport.Backend.
@@ -33,18 +33,18 @@ func (b Backend) Guards(ctx context.Context) (hostport.Guards, error) {
 	return guards{table, chain}, err
 }
 
-func (g guards) rules() []ruledump.Rule {
+func (g guards) rules() []netfilter.Rule {
 	if g.chain == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(g.chain.Rules), func(rule ruledump.Rule) bool {
-		return rule.Target != ruledump.Drop || !slices.Contains(guardMatches(rule.In), rule.Match)
+	return slices.DeleteFunc(slices.Clone(g.chain.Rules), func(rule netfilter.Rule) bool {
+		return rule.Target != netfilter.Drop || !slices.Contains(guardMatches(rule.In), rule.Match)
 	})
 }
 
-func (g guards) missing(link string) []ruledump.Match {
-	return slices.DeleteFunc(guardMatches(link), func(match ruledump.Match) bool {
-		return slices.ContainsFunc(g.rules(), func(rule ruledump.Rule) bool { return rule.Match == match })
+func (g guards) missing(link string) []netfilter.Match {
+	return slices.DeleteFunc(guardMatches(link), func(match netfilter.Match) bool {
+		return slices.ContainsFunc(g.rules(), func(rule netfilter.Rule) bool { return rule.Match == match })
 	})
 }
 

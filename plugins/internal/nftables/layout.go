@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -60,7 +60,7 @@ func tag(name string) uint32 {
 	return uint32(number)
 }
 
-func ownerIn(rule *ruledump.Rule) hostport.Owner {
+func ownerIn(rule *netfilter.Rule) hostport.Owner {
 	owner := hostport.Owner{Container: hostport.Label(rule.Comment)}
 	if rule.Native != nil && len(rule.Native.Tags) >= 2 {
 		tags := rule.Native.Tags[len(rule.Native.Tags)-2:]
@@ -74,7 +74,7 @@ type group struct {
 	protocol hostport.Protocol
 	hostIP   netip.Addr
 	// ports are in ascending order.
-	ports []ruledump.PortPair
+	ports []netfilter.PortPair
 }
 
 func groupsOf(forwards []hostport.Forward) (groups []*group) {
@@ -89,17 +89,17 @@ func groupsOf(forwards []hostport.Forward) (groups []*group) {
 			g = &group{protocol: f.Protocol, hostIP: f.HostIP}
 			found[key{f.Protocol, f.HostIP}], groups = g, append(groups, g)
 		}
-		g.ports = append(g.ports, ruledump.PortPair{Key: f.Number, Value: f.Target.Port()})
+		g.ports = append(g.ports, netfilter.PortPair{Key: f.Number, Value: f.Target.Port()})
 	}
 	for _, g := range groups {
 		// Of two mappings of one port the first counts, as in iptables.
-		slices.SortStableFunc(g.ports, func(a, b ruledump.PortPair) int { return cmp.Compare(a.Key, b.Key) })
-		g.ports = slices.CompactFunc(g.ports, func(a, b ruledump.PortPair) bool { return a.Key == b.Key })
+		slices.SortStableFunc(g.ports, func(a, b netfilter.PortPair) int { return cmp.Compare(a.Key, b.Key) })
+		g.ports = slices.CompactFunc(g.ports, func(a, b netfilter.PortPair) bool { return a.Key == b.Key })
 	}
 	return groups
 }
 
-func isContiguous(ports []ruledump.PortPair) bool {
+func isContiguous(ports []netfilter.PortPair) bool {
 	return int(ports[len(ports)-1].Key-ports[0].Key) == len(ports)-1
 }
 
@@ -114,7 +114,7 @@ func podRules(plan hostport.Plan, scope term) (ports, masquerading []rule) {
 	conditions, _ := plan.Conditions()
 
 	// The ports come first, since they turn most packets away. The tags end the conditions.
-	match := func(g *group, some []ruledump.PortPair, more ...term) rule {
+	match := func(g *group, some []netfilter.PortPair, more ...term) rule {
 		terms := []term{portRange(g.protocol, some[0].Key, some[len(some)-1].Key)}
 		if len(conditions) > 0 {
 			terms = append(terms, verbatim(conditions))

@@ -6,8 +6,7 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -37,7 +36,7 @@ func TestRulesDoNotGrowWithARangeOfPorts(t *testing.T) {
 
 func TestNoPacketIsAsLongAsATag(t *testing.T) {
 	for _, name := range []string{"", "pods", "eth0", "eth1", strings.Repeat("n", 1000)} {
-		if tag(name)&ruledump.TagBit == 0 {
+		if tag(name)&netfilter.TagBit == 0 {
 			t.Errorf("%q has tag %d", name, tag(name))
 		}
 	}
@@ -46,7 +45,7 @@ func TestNoPacketIsAsLongAsATag(t *testing.T) {
 // The text is what the log shows, and what runs when there are conditions.
 func TestTransactionsTextDoesWhatItsMessagesDo(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		backend := Backend{Conn: &nfnetlink.Conn{}}
+		backend := Backend{Conn: &netfilter.Conn{}}
 		a := attachment(append(tcpPorts(100, 3, 2),
 			hostport.Mapping{Protocol: hostport.UDP, HostPort: 53, ContainerPort: 53}, hostport.Mapping{Protocol: hostport.UDP, HostPort: 54, ContainerPort: 53},
 			hostport.Mapping{Protocol: hostport.SCTP, HostPort: 90, ContainerPort: 90, HostIP: netip.MustParseAddr("127.0.0.1")},

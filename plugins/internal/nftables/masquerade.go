@@ -4,8 +4,7 @@ import (
 	"context"
 	"strings"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -15,7 +14,7 @@ func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
 	const from = "masq_checks"
 	hash := func(text string) string { return hostport.ChainHash(hostport.ID{Network: text})[:16] }
 	owner := hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
-	table := ruledump.NFT{Conn: b.Conn, Family: nfnetlink.Inet, Name: "cni_plugins_masquerade"}
+	table := netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}
 	chain, err := table.Chain(ctx, from)
 	if chain == nil || err != nil {
 		return err

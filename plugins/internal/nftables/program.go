@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 )
 
 // longestArgument is well under the kernel's limit for one.
@@ -28,16 +28,16 @@ func (p Program) Works(ctx context.Context) error { return p.run(ctx, []string{"
 
 // run passes over any nft that cannot start.
 func (p Program) run(ctx context.Context, args []string) error {
-	failure := cause.New(cause.BinaryMissing, "conditions in nftables syntax need the nft program, and there is none in "+strings.Join(child.Folders(), ":"))
+	failure := cause.New(cause.BinaryMissing, "conditions in nftables syntax need the nft program, and there is none in "+strings.Join(proc.Folders(), ":"))
 	for _, namespace := range slices.Compact([]mountns.Namespace{p.Host, mountns.Here()}) {
-		for _, folder := range child.Folders() {
-			command := child.Command{Path: filepath.Join(folder, "nft"), Args: args, Env: child.ToolEnvironment(namespace != mountns.Here())}
-			var result child.Result
+		for _, folder := range proc.Folders() {
+			command := proc.Command{Path: filepath.Join(folder, "nft"), Args: args, Env: proc.ToolEnvironment(namespace != mountns.Here())}
+			var result proc.Result
 			err := namespace.Do(func() (err error) {
 				if _, err = os.Stat(command.Path); err != nil {
 					return fs.ErrNotExist
 				}
-				result, err = child.Run(ctx, command)
+				result, err = proc.Run(ctx, command)
 				return err
 			})
 			evidence := cause.Evidence{Path: command.Path, Namespace: namespace.String(), ExitStatus: result.Status, Stderr: string(result.Stderr)}

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -13,9 +13,9 @@ import (
 // ruleset is one family's table.
 type ruleset struct {
 	Backend
-	table ruledump.NFT
+	table netfilter.NFT
 	// rules are by chain. An empty chain is not among them.
-	rules map[string][]*ruledump.Rule
+	rules map[string][]*netfilter.Rule
 
 	entries []hostport.Entry
 	// owned are by the entries' Ref.
@@ -24,7 +24,7 @@ type ruleset struct {
 
 type placedRule struct {
 	chain string
-	*ruledump.Rule
+	*netfilter.Rule
 }
 
 // Read implements hostport.Backend.
@@ -37,7 +37,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	for _, rules := range r.byOwner() {
 		owner := ownerIn(rules[0].Rule)
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule placedRule) bool {
-			return rule.Target == ruledump.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
+			return rule.Target == netfilter.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
 		}) {
 			continue
 		}
@@ -84,20 +84,20 @@ func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry host
 	// The sources that are masqueraded, by the mark that they need. Stock's rules need none.
 	masqueraded := map[uint32]hostport.Sources{}
 	for _, rule := range rules {
-		if rule.Target == ruledump.Masquerade {
+		if rule.Target == netfilter.Masquerade {
 			masqueraded[rule.MarkBits] |= hostport.SourcesIn(rule.Source)
 		}
 	}
 	var marks []placedRule
 	for _, rule := range rules {
 		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
-		if rule.Target == ruledump.Mark {
+		if rule.Target == netfilter.Mark {
 			marks = append(marks, rule)
 		}
-		if rule.Target != ruledump.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
+		if rule.Target != netfilter.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
 			continue
 		}
-		pairs := []ruledump.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
+		pairs := []netfilter.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
 		if rule.Native != nil && rule.Native.PortMap != "" {
 			if pairs, err = r.table.Ports(ctx, rule.Native.PortMap); err != nil {
 				return entry, err
@@ -181,5 +181,5 @@ func (r *ruleset) isDirect() bool {
 }
 
 func (r *ruleset) jumps(from, to string) bool {
-	return slices.ContainsFunc(r.rules[from], func(rule *ruledump.Rule) bool { return rule.Target == to })
+	return slices.ContainsFunc(r.rules[from], func(rule *netfilter.Rule) bool { return rule.Target == to })
 }

@@ -10,8 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -28,7 +27,7 @@ type term struct {
 	text        string
 	expressions []expr.Any
 	// ports, if set, are the anonymous set or map that lookup uses, and that ends the text.
-	ports  []ruledump.PortPair
+	ports  []netfilter.PortPair
 	lookup *expr.Lookup
 }
 
@@ -97,7 +96,7 @@ func portRange(protocol hostport.Protocol, first, last uint16) term {
 }
 
 // portIn narrows a portRange.
-func portIn(protocol hostport.Protocol, ports []ruledump.PortPair) term {
+func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) term {
 	if isContiguous(ports) {
 		return term{}
 	}
@@ -107,8 +106,8 @@ func portIn(protocol hostport.Protocol, ports []ruledump.PortPair) term {
 
 // address loads the source (0) or the destination (1), and names it.
 func address(like netip.Addr, which uint32) (name string, load expr.Any) {
-	family := nfnetlink.Family(xtables.FamilyOf(like))
-	offset, length := ruledump.AddressLayout(family)
+	family := netfilter.Family(xtables.FamilyOf(like))
+	offset, length := netfilter.AddressLayout(family)
 	return familyName(family) + []string{" saddr", " daddr"}[which],
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset + which*length, Len: length}
 }
@@ -159,7 +158,7 @@ func setMark(bit uint32) term {
 }
 
 // dnat looks the port up in a map, so that a packet costs the same however many there are.
-func dnat(protocol hostport.Protocol, pod netip.Addr, ports []ruledump.PortPair) term {
+func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair) term {
 	to := &expr.Immediate{Register: 1, Data: pod.AsSlice()}
 	translate := &expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(xtables.FamilyOf(pod)), RegAddrMin: 1, RegProtoMin: 2, Specified: true}
 	target := netip.AddrPortFrom(pod, ports[0].Value).String()
@@ -178,11 +177,11 @@ func jump(chain string) term {
 	return says("jump "+chain, &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})
 }
 
-func familyName(family nfnetlink.Family) string {
+func familyName(family netfilter.Family) string {
 	switch family {
-	case nfnetlink.IPv6:
+	case netfilter.IPv6:
 		return "ip6"
-	case nfnetlink.Inet:
+	case netfilter.Inet:
 		return "inet"
 	}
 	return "ip"

@@ -11,9 +11,8 @@ import (
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
-	"github.com/portmap-shim/portmap-shim/internal/ruledump"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
 
 const (
@@ -27,8 +26,8 @@ const (
 
 // Transaction is a batch of changes to one table.
 type Transaction struct {
-	table    ruledump.NFT
-	messages []nfnetlink.Message
+	table    netfilter.NFT
+	messages []netfilter.Message
 	// commands say the same as the messages, in nft's language.
 	commands []func() string
 	sets     uint32
@@ -38,11 +37,11 @@ type Transaction struct {
 }
 
 // NewTransaction returns an empty transaction.
-func NewTransaction(table ruledump.NFT) *Transaction { return &Transaction{table: table} }
+func NewTransaction(table netfilter.NFT) *Transaction { return &Transaction{table: table} }
 
 // send adds a request. The table's name is attribute 1 of every object.
-func (t *Transaction) send(kind uint8, flags uint16, attributes nfnetlink.Attributes) {
-	message := nfnetlink.Nftables(kind, t.table.Family, append(nfnetlink.Attributes{}.AddText(unix.NFTA_RULE_TABLE, t.table.Name), attributes...))
+func (t *Transaction) send(kind uint8, flags uint16, attributes netfilter.Attributes) {
+	message := netfilter.Nftables(kind, t.table.Family, append(netfilter.Attributes{}.AddText(unix.NFTA_RULE_TABLE, t.table.Name), attributes...))
 	message.Flags = flags
 	t.messages = append(t.messages, message)
 }
@@ -55,8 +54,8 @@ func (t *Transaction) say(verb string, rest func() string) {
 
 func fixed(text string) func() string { return func() string { return text } }
 
-func inChain(name string) nfnetlink.Attributes {
-	return nfnetlink.Attributes{}.AddText(unix.NFTA_RULE_CHAIN, name)
+func inChain(name string) netfilter.Attributes {
+	return netfilter.Attributes{}.AddText(unix.NFTA_RULE_CHAIN, name)
 }
 
 // DeleteRule deletes a rule by its handle.
@@ -74,7 +73,7 @@ func (t *Transaction) FlushChain(chain string) {
 // DeleteChain deletes an empty chain that nothing jumps to.
 func (t *Transaction) DeleteChain(chain string) {
 	t.say("delete chain", fixed(chain))
-	t.send(unix.NFT_MSG_DELCHAIN, 0, nfnetlink.Attributes{}.AddText(unix.NFTA_CHAIN_NAME, chain))
+	t.send(unix.NFT_MSG_DELCHAIN, 0, netfilter.Attributes{}.AddText(unix.NFTA_CHAIN_NAME, chain))
 }
 
 func (t *Transaction) addTable() {
@@ -83,10 +82,10 @@ func (t *Transaction) addTable() {
 }
 
 func (t *Transaction) addChain(c chain) {
-	text, attributes := c.name, nfnetlink.Attributes{}.AddText(unix.NFTA_CHAIN_NAME, c.name)
+	text, attributes := c.name, netfilter.Attributes{}.AddText(unix.NFTA_CHAIN_NAME, c.name)
 	if c.kind != "" {
 		text += fmt.Sprintf(" { type %s hook %s priority %d; }", c.kind, c.hookName, c.priority)
-		hook := nfnetlink.Attributes{}.AddUint32(unix.NFTA_HOOK_HOOKNUM, c.hook).AddUint32(unix.NFTA_HOOK_PRIORITY, uint32(c.priority))
+		hook := netfilter.Attributes{}.AddUint32(unix.NFTA_HOOK_HOOKNUM, c.hook).AddUint32(unix.NFTA_HOOK_PRIORITY, uint32(c.priority))
 		attributes = attributes.AddNested(unix.NFTA_CHAIN_HOOK, hook).AddText(unix.NFTA_CHAIN_TYPE, c.kind)
 	}
 	// Exclusive, so that a race with stock fails and is read again, rather than doubling the jumps.
@@ -100,7 +99,7 @@ func (t *Transaction) appendRule(chain string, r rule) {
 func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule", 0, chain, r) }
 
 func (t *Transaction) addRule(verb string, flags uint16, chain string, r rule) {
-	var list nfnetlink.Attributes
+	var list netfilter.Attributes
 	for _, term := range r.terms {
 		if term.lookup != nil {
 			t.addSet(term.lookup, term.ports)
@@ -120,11 +119,11 @@ func (t *Transaction) addRule(verb string, flags uint16, chain string, r rule) {
 }
 
 // addSet makes an anonymous set or map, which goes with its rule, and points the lookup at it.
-func (t *Transaction) addSet(lookup *expr.Lookup, ports []ruledump.PortPair) {
+func (t *Transaction) addSet(lookup *expr.Lookup, ports []netfilter.PortPair) {
 	t.sets++
 	lookup.SetID, lookup.SetName = t.sets, "__set%d" // the kernel numbers it
 	var flags uint32 = unix.NFT_SET_ANONYMOUS | unix.NFT_SET_CONSTANT
-	var set nfnetlink.Attributes
+	var set netfilter.Attributes
 	if lookup.IsDestRegSet {
 		lookup.SetName, flags = "__map%d", flags|unix.NFT_SET_MAP
 		set = set.AddUint32(unix.NFTA_SET_DATA_TYPE, portType).AddUint32(unix.NFTA_SET_DATA_LEN, 2)
@@ -132,11 +131,11 @@ func (t *Transaction) addSet(lookup *expr.Lookup, ports []ruledump.PortPair) {
 	t.send(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, set.
 		AddText(unix.NFTA_SET_NAME, lookup.SetName).AddUint32(unix.NFTA_SET_ID, lookup.SetID).AddUint32(unix.NFTA_SET_FLAGS, flags).
 		AddUint32(unix.NFTA_SET_KEY_TYPE, portType).AddUint32(unix.NFTA_SET_KEY_LEN, 2).
-		AddNested(unix.NFTA_SET_DESC, nfnetlink.Attributes{}.AddUint32(unix.NFTA_SET_DESC_SIZE, uint32(len(ports)))))
+		AddNested(unix.NFTA_SET_DESC, netfilter.Attributes{}.AddUint32(unix.NFTA_SET_DESC_SIZE, uint32(len(ports)))))
 
-	var element, value nfnetlink.Attributes
+	var element, value netfilter.Attributes
 	for some := range slices.Chunk(ports, elementsPerMessage) {
-		var list nfnetlink.Attributes
+		var list netfilter.Attributes
 		for _, pair := range some {
 			value = value[:0].Add(unix.NFTA_DATA_VALUE, wireOrder(pair.Key))
 			element = element[:0].AddNested(unix.NFTA_SET_ELEM_KEY, value)
@@ -145,7 +144,7 @@ func (t *Transaction) addSet(lookup *expr.Lookup, ports []ruledump.PortPair) {
 			}
 			list = list.AddNested(unix.NFTA_LIST_ELEM, element)
 		}
-		t.send(unix.NFT_MSG_NEWSETELEM, unix.NLM_F_CREATE, nfnetlink.Attributes{}.
+		t.send(unix.NFT_MSG_NEWSETELEM, unix.NLM_F_CREATE, netfilter.Attributes{}.
 			AddText(unix.NFTA_SET_ELEM_LIST_SET, lookup.SetName).AddUint32(unix.NFTA_SET_ELEM_LIST_SET_ID, lookup.SetID).
 			AddNested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
 	}

@@ -5,8 +5,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/capability"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -33,7 +33,7 @@ func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...
 	switch {
 	case cause.Is(facts.Nftables, cause.PermissionDenied):
 		facts.Iptables = facts.Nftables
-	case facts.Mode.Mode == xtables.Legacy && !capability.Has(unix.CAP_NET_RAW):
+	case facts.Mode.Mode == xtables.Legacy && !proc.HasCapability(unix.CAP_NET_RAW):
 		facts.Iptables = cause.New(cause.PermissionDenied, "iptables-legacy needs CAP_NET_RAW")
 	default:
 		facts.Binary, facts.Iptables = n.probeIptables(ctx, facts.Mode.Mode, families)

@@ -8,9 +8,9 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/portmap-shim/portmap-shim/internal/nfnetlink"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -29,7 +29,7 @@ type Node struct {
 	State    *state.Store
 	Finder   *xtables.Finder
 
-	conn nfnetlink.Conn
+	conn netfilter.Conn
 	mode xtables.Decision
 	// warned is true once a faulty binary was logged.
 	warned bool

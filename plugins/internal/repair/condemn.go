@@ -7,8 +7,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 )
 
 // resolve returns the whole IDs for --remove. One wrong ID refuses them all.
@@ -20,7 +19,7 @@ func (p pass) resolve(survey *hostport.Survey) (all []string, err error) {
 		whole, begun := p.named(survey, id)
 		switch {
 		case len(whole) > 0:
-		case len(begun) == 0 || len(id) < site.ShortID:
+		case len(begun) == 0 || len(id) < inventory.ShortID:
 			return nil, refuse("no rule or record is that container's", "take the ID from `portmap-shim list`")
 		case len(begun) > 1:
 			return nil, refuse("several containers' IDs start so", "take the whole ID from `portmap-shim list --json`")
@@ -28,7 +27,7 @@ func (p pass) resolve(survey *hostport.Survey) (all []string, err error) {
 			whole = begun
 		}
 		for _, h := range survey.Holdings {
-			if h.Verdict.Life == sandbox.Alive && slices.Contains(whole, h.Name()) {
+			if h.Verdict.Life == hostport.Alive && slices.Contains(whole, h.Name()) {
 				return nil, refuse("that container is running: "+h.Verdict.Reason, "stop it through its runtime")
 			}
 		}

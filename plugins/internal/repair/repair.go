@@ -11,8 +11,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/sandbox"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/site"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -32,7 +31,7 @@ const (
 // Action is one thing that was done or tried; in a dry run, one that would be.
 type Action struct {
 	Kind Kind `json:"action"`
-	site.Owner
+	inventory.Owner
 	// What is the object of the action, and Why the reason for it.
 	What    string       `json:"what"`
 	Why     string       `json:"why"`
@@ -48,7 +47,7 @@ type Options struct {
 
 type pass struct {
 	Options
-	site   *site.Site
+	site   *inventory.Site
 	report func(Action)
 	// condemned are the whole IDs of the containers that --remove names.
 	condemned []string
@@ -56,7 +55,7 @@ type pass struct {
 
 // Run makes one pass, and reports each action as it ends. A failed action stops
 // no other. The error is for what kept it from looking, or from starting.
-func Run(ctx context.Context, s *site.Site, options Options, report func(Action)) error {
+func Run(ctx context.Context, s *inventory.Site, options Options, report func(Action)) error {
 	p := pass{Options: options, site: s, report: report}
 	survey := s.Survey(ctx)
 	var err error
@@ -105,7 +104,7 @@ func (p pass) do(ctx context.Context, action Action, work func(context.Context) 
 func (p pass) finishWrapped(ctx context.Context) (tried bool) {
 	for _, wrapper := range p.site.Wrappers() {
 		for _, mark := range wrapper.Pending() {
-			action := Action{Kind: Finish, Owner: site.OwnerOfMark(mark), What: "the teardown in " + mark.Delegate, Why: site.PendingFor(mark.Value.Since)}
+			action := Action{Kind: Finish, Owner: inventory.OwnerOfMark(mark), What: "the teardown in " + mark.Delegate, Why: inventory.PendingFor(mark.Value.Since)}
 			switch tried = true; {
 			case mark.Usable() && slices.Contains(p.condemned, mark.Container):
 				action.Kind, action.Why = Discard, "--remove names it"
@@ -137,11 +136,11 @@ func (p pass) removeAll(ctx context.Context, survey *hostport.Survey) (tried boo
 		}
 		switch {
 		case h.Pending != nil:
-			action.Kind, action.What, action.Why = Finish, "the teardown", site.PendingFor(h.Pending.Value.Since)
-		case slices.Contains(p.condemned, owner.Container) && h.Verdict.Life != sandbox.Alive:
+			action.Kind, action.What, action.Why = Finish, "the teardown", inventory.PendingFor(h.Pending.Value.Since)
+		case slices.Contains(p.condemned, owner.Container) && h.Verdict.Life != hostport.Alive:
 			action.Why = "--remove names it"
-		case h.Verdict.Life == sandbox.Dead:
-		case owner.Verdict.Life == sandbox.Unknown:
+		case h.Verdict.Life == hostport.Dead:
+		case owner.Verdict.Life == hostport.Unknown:
 			action.Kind, action.Why = Keep, fmt.Sprintf("%s; if it is gone, use --remove %s", action.Why, owner.ShortContainer())
 			p.report(action)
 			continue

@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/internal/child"
-	"github.com/portmap-shim/portmap-shim/internal/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // Every lock is one byte of one file, taken with fcntl. So there are no files to
@@ -100,7 +100,7 @@ func (s *Store) Lock(ctx context.Context, lock Lock) (unlock func(), err error) 
 	}
 	region, _ := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
 	return nil, cause.New(cause.LockTimeout, fmt.Sprintf("%s in %s/%s was still held by %s after %s",
-		lock.name, RunDir, lockFile, child.Describe(int(region.Pid)), time.Since(began).Round(100*time.Millisecond)))
+		lock.name, RunDir, lockFile, proc.Describe(int(region.Pid)), time.Since(began).Round(100*time.Millisecond)))
 }
 
 // Busy reports whether another process holds the lock now.

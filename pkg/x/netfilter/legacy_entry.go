@@ -1,0 +1,106 @@
+package netfilter
+
+import (
+	"bytes"
+)
+
+// entry is a struct ipt_entry or ip6t_entry, with its matches and its target.
+type entry struct {
+	info
+	*entryLayout
+}
+
+type entryLayout struct {
+	family Family
+	// address is the length of the four addresses and masks that come first.
+	address int
+	// The rest are offsets, but for the flag that says no more than "has a protocol".
+	protocol, flags, targetOffset, matches int
+	protocolFlag                           uint8
+}
+
+var (
+	layoutV4 = entryLayout{family: IPv4, address: 4, protocol: 80, flags: 82, targetOffset: 88, matches: 112}
+	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: 168, protocolFlag: 1}
+)
+
+const invertedIn, invertedOut, invertedSource, invertedDest = 0x01, 0x02, 0x08, 0x10
+
+// An extension starts with its size, name and revision.
+const (
+	extensionHeader = 32
+	interfaceLength = 16
+)
+
+// entry returns the entry at an offset; an empty one if it does not fit.
+func (t legacyTable) entry(offset int) entry {
+	layout := &layoutV4
+	if t.family == IPv6 {
+		layout = &layoutV6
+	}
+	rest := t.entries[offset:]
+	target, length := int(rest.u16(layout.targetOffset)), int(rest.u16(layout.targetOffset+2))
+	if target < layout.matches || length < target+extensionHeader || length > len(rest) {
+		return entry{nil, layout}
+	}
+	return entry{rest[:length], layout}
+}
+
+func (e entry) target() info { return e.info[e.u16(e.targetOffset):] }
+
+func (e entry) chainHead() (name string, ok bool) {
+	if !bytes.HasPrefix(e.target()[2:], []byte("ERROR\x00")) {
+		return "", false
+	}
+	return e.target().text(extensionHeader, 30), true
+}
+
+// verdict reads the nameless standard target: an offset to jump to, or a negative verdict.
+func (e entry) verdict() (verdict int, ok bool) {
+	return int(int32(e.target().u32(extensionHeader))), e.target().u8(2) == 0
+}
+
+func (e entry) rule(chainAt map[int]string) Rule {
+	var r Rule
+	size := e.address
+	source, sourceOK := prefix(e.at(0, size), e.at(2*size, size))
+	dest, destOK := prefix(e.at(size, size), e.at(3*size, size))
+	inverted := e.u8(e.flags + 1)
+	r.More = !sourceOK || !destOK || inverted != 0 || e.u8(e.flags)&^e.protocolFlag != 0 // goto or fragments
+	if inverted&invertedSource == 0 {
+		r.Source = source
+	}
+	if inverted&invertedDest == 0 {
+		r.Dest = dest
+	}
+	if inverted&invertedIn == 0 {
+		r.In = e.text(4*size, interfaceLength)
+	}
+	if inverted&invertedOut == 0 {
+		r.Out = e.text(4*size+interfaceLength, interfaceLength)
+	}
+	r.Protocol = uint8(e.u16(e.protocol))
+
+	for matches := e.info[e.matches:e.u16(e.targetOffset)]; len(matches) > 0; {
+		length := int(matches.u16(0))
+		if length < extensionHeader || length > len(matches) {
+			break
+		}
+		r.matchExtension(matches.text(2, 29), matches.u8(31), matches[extensionHeader:length])
+		matches = matches[length:]
+	}
+
+	switch verdict, standard := e.verdict(); {
+	case !standard:
+		r.targetExtension(e.family, e.target().text(2, 29), e.target().u8(31), e.target()[extensionHeader:])
+	case verdict == -1:
+		r.Target = Drop
+	case verdict == -2:
+		r.Target = Accept
+	case verdict == -5:
+		r.Target = Return
+	default:
+		r.Target = chainAt[verdict]
+	}
+	return r
+}

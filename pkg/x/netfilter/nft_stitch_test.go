@@ -1,0 +1,150 @@
+package netfilter
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+)
+
+// busyTable is a model of the kernel's dump: it comes in parts, resumes by
+// count, and others commit between the parts.
+type busyTable struct {
+	*rand.Rand
+	chains  [3][]uint64
+	handles uint64
+}
+
+func (b *busyTable) insert() {
+	chain := &b.chains[b.IntN(len(b.chains))]
+	b.handles++
+	*chain = slices.Insert(*chain, b.IntN(len(*chain)+1), b.handles)
+}
+
+func (b *busyTable) commit() {
+	for range 1 + b.IntN(6) {
+		if chain := &b.chains[b.IntN(len(b.chains))]; b.IntN(2) == 0 && len(*chain) > 0 {
+			at := b.IntN(len(*chain))
+			*chain = slices.Delete(*chain, at, at+1)
+		} else {
+			b.insert()
+		}
+	}
+}
+
+func (b *busyTable) items() (items []Attributes) {
+	for name, chain := range b.chains {
+		var before uint64
+		for _, handle := range chain {
+			items = append(items, Attributes{}.AddText(unix.NFTA_RULE_CHAIN, fmt.Sprint(name)).
+				AddUint64(unix.NFTA_RULE_HANDLE, handle).AddUint64(unix.NFTA_RULE_POSITION, before))
+			before = handle
+		}
+	}
+	return items
+}
+
+func (b *busyTable) dumpInto(s *stitcher) (whole bool) {
+	s.restart()
+	whole = true
+	for sent, seam := 0, false; ; {
+		items := b.items()
+		if sent >= len(items) {
+			return whole && !seam
+		}
+		for _, item := range items[sent:min(sent+1+b.IntN(12), len(items))] {
+			whole, seam, sent = s.add(item, seam) && whole, false, sent+1
+		}
+		if seam = b.IntN(2) == 0; seam {
+			b.commit()
+		}
+	}
+}
+
+func TestStitchedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
+	for seed := range uint64(3000) {
+		table := busyTable{Rand: rand.New(rand.NewPCG(seed, 0))}
+		for range table.IntN(50) {
+			table.insert()
+		}
+		var s stitcher
+		first := table.handles
+		for whole := false; !whole; {
+			whole = table.dumpInto(&s)
+		}
+		for name, chain := range table.chains {
+			lasting := slices.DeleteFunc(slices.Clone(chain), func(handle uint64) bool { return handle > first })
+			var got []uint64
+			for _, l := range s.list {
+				if l.chain == fmt.Sprint(name) && slices.Contains(lasting, l.Handle) {
+					got = append(got, l.Handle)
+				}
+			}
+			if !slices.Equal(got, lasting) {
+				t.Fatalf("seed %d, chain %d: got %v, want %v", seed, name, got, lasting)
+			}
+		}
+	}
+}
+
+// fill makes a table whose chain "ours" has rules with the comments 0, 1 and so on.
+func fill(n *testbed.Node, rules int) NFT {
+	n.Helper()
+	n.Sh(fmt.Sprintf(`nft 'add table ip t; add chain ip t ahead; add chain ip t ours'
+		seq -f 'add rule ip t ours counter comment "%%g";' 0 %d | xargs -d '\n' -n 200 nft`, rules-1))
+	return NFT{&Conn{}, IPv4, "t"}
+}
+
+func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		const lasting = 1000
+		table := fill(n, lasting)
+		writer := n.Spawn([]string{"bash", "-ec", `while :; do
+			handle=$(nft --echo --handle insert rule ip t ours counter | awk '/counter/ { print $NF }')
+			nft "` + strings.Repeat("add rule ip t ahead counter;", 20) + `"
+			nft delete rule ip t ours handle $handle
+			nft flush chain ip t ahead
+		done`})
+		defer writer.Kill()
+
+		// Until enough dumps were cut into, however slow the writer is.
+		for cut := 0; cut < 40 && !n.Failed(); {
+			s := stitcher{family: table.Family}
+			n.Must(table.dump(n.Context(), table.request(unix.NFT_MSG_GETRULE), s.restart, func(item Attributes, seam bool) bool {
+				if seam {
+					cut++
+				}
+				return s.add(item, seam)
+			}))
+			kept := slices.DeleteFunc(s.list, func(l *link) bool { return l.Comment == "" })
+			testbed.Equal(n, "lasting rules", len(kept), lasting)
+			for i, l := range kept {
+				if l.Comment != fmt.Sprint(i) {
+					n.Fatalf("rule %s is in place %d", l.Comment, i)
+				}
+			}
+			testbed.Equal(n, "the writer runs", n.Running("while :; do"), true)
+		}
+	})
+}
+
+func TestLongDumpEndsAtTheDeadline(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		table := fill(n, itemsPerLook+1)
+		ended, cancel := context.WithCancel(n.Context())
+		cancel()
+
+		_, err := table.Chain(ended, "ours")
+		testbed.Equal(n, "a timeout", cause.Is(err, cause.CommandTimeout), true)
+		chain, err := table.Chain(n.Context(), "ours")
+		n.Must(err)
+		testbed.Equal(n, "rules in the next dump", len(chain.Rules), itemsPerLook+1)
+	})
+}

@@ -1,0 +1,107 @@
+package inventory
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// State is what becomes of traffic to a row's ports.
+type State string
+
+// The states.
+const (
+	// Live ports reach a running pod.
+	Live State = "live"
+	// Shadowed ports are taken by another pod's rules.
+	Shadowed State = "shadowed"
+	// Dead ports have rules whose pod is gone.
+	Dead State = "dead"
+	// Missing ports have a running pod and no rules.
+	Missing State = "missing"
+	// Unknown ports have rules whose pod cannot be judged.
+	Unknown State = "unknown"
+)
+
+// Row is Count mappings on consecutive ports.
+type Row struct {
+	// HostIP is 0.0.0.0 or :: for every local address.
+	HostIP        netip.Addr        `json:"hostIP"`
+	HostPort      uint16            `json:"hostPort"`
+	Protocol      hostport.Protocol `json:"protocol"`
+	PodIP         netip.Addr        `json:"podIP"`
+	ContainerPort uint16            `json:"containerPort"`
+	Count         int               `json:"count"`
+	Owner
+	Store  hostport.Store `json:"store"`
+	State  State          `json:"state"`
+	Reason string         `json:"reason"`
+}
+
+// Rows come in order of host port.
+func Rows(ctx context.Context, s *Site, survey *hostport.Survey) []Row {
+	rows := []Row{}
+	shadows := survey.Shadows()
+	for _, h := range survey.Holdings {
+		owner := s.OwnerOf(h)
+		add := func(store hostport.Store, state State, reason string, forwards []hostport.Forward) {
+			for _, run := range hostport.Runs(forwards) {
+				rows = append(rows, Row{
+					cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol,
+					run.Target.Addr(), run.Target.Port(), run.Count, owner, store, state, reason,
+				})
+			}
+		}
+		state := map[hostport.Life]State{hostport.Alive: Live, hostport.Dead: Dead, hostport.Unknown: Unknown}[owner.Verdict.Life]
+		reason, missing := owner.Verdict.Reason, h.Missing()
+		// All its ports may have their rules, and a rule that all pods share be gone.
+		if damage, _ := survey.Examine(ctx, h); damage.NeedsRules() && missing == nil {
+			state, reason = Missing, damage.String()
+		}
+		for _, entry := range h.Entries {
+			rest := entry.Forwards
+			for _, shadow := range shadows {
+				if state != Dead && shadow.Holding == h && shadow.Store == entry.Store && shadow.Family == entry.Family && shadow.Hides() {
+					var lost []hostport.Forward
+					lost, rest = part(rest, shadow.Forwards)
+					add(entry.Store, Shadowed, s.OwnerOf(shadow.By).String()+" has the port too", lost)
+				}
+			}
+			add(entry.Store, state, reason, rest)
+		}
+		if missing != nil {
+			add(h.Record.Store, Missing, "its pod runs, and its rules are gone", missing)
+		}
+	}
+	slices.SortStableFunc(rows, func(a, b Row) int {
+		return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP))
+	})
+	return rows
+}
+
+func unspecified(like netip.Addr) netip.Addr {
+	if xtables.FamilyOf(like) == xtables.IPv6 {
+		return netip.IPv6Unspecified()
+	}
+	return netip.IPv4Unspecified()
+}
+
+// part splits forwards into those that are among some others, and the rest.
+func part(forwards, some []hostport.Forward) (among, rest []hostport.Forward) {
+	set := map[hostport.Forward]bool{}
+	for _, f := range some {
+		set[f] = true
+	}
+	for _, f := range forwards {
+		if set[f] {
+			among = append(among, f)
+		} else {
+			rest = append(rest, f)
+		}
+	}
+	return among, rest
+}

@@ -1,0 +1,23 @@
+package netconf
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"unicode/utf8"
+)
+
+// Locate adds the line and the column to an error from decoding a file's text.
+func Locate(text []byte, err error) error {
+	syntax, isSyntax := errors.AsType[*json.SyntaxError](err)
+	switch {
+	case !isSyntax:
+		return errors.New("it is not a JSON object")
+	case bytes.HasPrefix(text, []byte("\ufeff")), bytes.HasPrefix(text, []byte("\xff\xfe")), bytes.HasPrefix(text, []byte("\xfe\xff")):
+		return errors.New("line 1, column 1: it starts with a byte order mark, which runtimes refuse; save it as UTF-8 without one")
+	}
+	before := text[:max(syntax.Offset-1, 0)]
+	column := 1 + utf8.RuneCount(before[bytes.LastIndexByte(before, '\n')+1:])
+	return fmt.Errorf("line %d, column %d: %w", 1+bytes.Count(before, []byte("\n")), column, err)
+}
