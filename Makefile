@@ -3,7 +3,7 @@ FUZZTIME ?= 30s
 
 export CGO_ENABLED := 0
 
-BINARIES := bin/portmap-shim bin/iptables-shim
+BINARIES := $(patsubst plugins/%/main.go,bin/%,$(wildcard plugins/*/main.go))
 SOURCES := go.mod go.sum scripts/build.sh scripts/release.sh $(wildcard .git/logs/HEAD) \
 	$(shell find $(wildcard plugins pkg) -type d -o -name '*.go' ! -name '*_test.go')
 LINTER := .tools/golangci-lint-$(GOLANGCI_LINT)/golangci-lint
@@ -19,7 +19,7 @@ $(BINARIES) &: $(SOURCES)
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-# cnitool and the reference plugins, at the versions in go.mod.
+# cnitool and the reference plugins, at the versions in go.mod. Go links only those that are outdated.
 tools: .tools/cni/cnitool
 .tools/cni/cnitool: go.mod
 	go build -trimpath -o .tools/cni/ tool

@@ -113,11 +113,12 @@ func (n *Node) HoldLock() (release func()) {
 }
 
 // ReloadFirewall drops every rule in every store, as a firewall's reload does.
+// Each table is emptied in one step, so a repair that runs meanwhile cannot make it fail.
 func (n *Node) ReloadFirewall() {
 	n.Helper()
 	n.Sh(`nft flush ruleset
 		for family in ip ip6; do for table in $(cat /proc/net/${family}_tables_names); do
-			${family}tables-legacy -t $table -F; ${family}tables-legacy -t $table -X
+			printf '*%s\nCOMMIT\n' $table | ${family}tables-legacy-restore --wait
 		done; done`)
 }
 
