@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coreos/go-iptables/iptables"
+
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
@@ -38,4 +40,23 @@ func Example() {
 	}
 	fmt.Println(strings.Fields(string(result.Stdout))[0])
 	// Output: ip6tables
+}
+
+// A program that is written for go-iptables keeps its calls, and gains the
+// node's own binary and a deadline. The output is the node's, so it is not checked.
+func ExampleFinder_WithIPTables() {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	finder := xtables.Finder{Host: mountns.Host()}
+
+	var chains []string
+	err := finder.WithIPTables(ctx, finder.Mode(ctx).Mode, xtables.IPv4, func(handle *iptables.IPTables) (err error) {
+		chains, err = handle.ListChains("nat")
+		return err
+	})
+	if err != nil {
+		fmt.Println(err)
+		return
+	}
+	fmt.Println(chains)
 }

@@ -62,6 +62,8 @@ func inspect(where location) *candidate {
 	return c
 }
 
+func (c *candidate) name(tool Tool) string { return filepath.Base(c.Path) + string(tool) }
+
 func (c *candidate) isPlain() bool { return !strings.Contains(filepath.Base(c.Path), "-") }
 
 func (c *candidate) isTwinOf(other *candidate) bool {
@@ -123,7 +125,7 @@ func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (string, *
 	defer cancel()
 
 	result, err := f.exec(ctx, c, Invocation{Tool: tool, Args: []string{"--version"}})
-	name := filepath.Base(c.Path) + string(tool)
+	name := c.name(tool)
 	var failure *cause.Error
 	switch _, _, ok := parseBanner(string(result.Stdout)); {
 	case err != nil && ctx.Err() != nil:

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"strconv"
 	"time"
 
@@ -54,6 +53,25 @@ func mayWait(ctx context.Context) bool { return ctx.Value(noWaitKey{}) == nil }
 // Unless the command exits 0, the error is a [*cause.Error]. The result is that
 // of the last try.
 func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation Invocation) (Result, error) {
+	return f.do(ctx, mode, family, job{
+		tool: invocation.Tool,
+		// Each table commits by itself, so a script with two may be half applied.
+		repeatable: !invocation.OwnWait && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1,
+		attempt: func(ctx context.Context, c *candidate) (Result, *cause.Error) {
+			return f.runOnce(ctx, c, invocation)
+		},
+	})
+}
+
+// job is work for one of a binary's tools.
+type job struct {
+	tool       Tool
+	repeatable bool
+	attempt    func(context.Context, *candidate) (Result, *cause.Error)
+}
+
+// do gives a job to the best binary, and to the next if that one cannot start.
+func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Result, error) {
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, defaultTimeout)
@@ -64,7 +82,7 @@ func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation I
 		if err != nil {
 			return Result{}, err
 		}
-		result, failure := f.runPatiently(ctx, c, invocation)
+		result, failure := j.retry(ctx, c)
 		if failure == nil {
 			return result, nil
 		}
@@ -78,24 +96,28 @@ func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation I
 	}
 }
 
-func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invocation) (result Result, failure *cause.Error) {
+// retry repeats the job while it meets contention.
+func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *cause.Error) {
 	began := time.Now()
-	// Each table commits by itself, so a script with two may be half applied.
-	repeatable := mayWait(ctx) && !invocation.OwnWait && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
 	for range retry.Attempts(ctx) {
-		latest, outcome := f.runOnce(ctx, c, invocation)
+		// From 1.8.8, iptables waits for the lock even when it is not told to.
+		if c.Mode == Legacy && !mayWait(ctx) && InspectLock(c.Namespace).Held {
+			failure = cause.New(cause.LockTimeout, c.name(j.tool)+" met a busy lock")
+			break
+		}
+		latest, outcome := j.attempt(ctx, c)
 		if failure != nil && outcome != nil && outcome.Kind == cause.CommandTimeout {
-			break // the time went on contention, and this try merely met the end of it
+			break // the time went on contention, and this attempt merely met the end of it
 		}
 		result, failure = latest, outcome
-		if failure == nil || failure.Kind != cause.LockTimeout || !repeatable {
+		if failure == nil || failure.Kind != cause.LockTimeout || !j.repeatable || !mayWait(ctx) {
 			break
 		}
 	}
 	if failure == nil {
 		return result, nil
 	}
-	failure.Evidence = c.evidence(invocation.Tool, result)
+	failure.Evidence = c.evidence(j.tool, result)
 	if c.Mode == Legacy && (failure.Kind == cause.LockTimeout || failure.Kind == cause.CommandTimeout) {
 		if lock := InspectLock(c.Namespace); lock.Held {
 			return result, cause.New(cause.LockTimeout, fmt.Sprintf("%s was still held by %s after %s",
@@ -106,16 +128,13 @@ func (f *Finder) runPatiently(ctx context.Context, c *candidate, invocation Invo
 }
 
 func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocation) (Result, *cause.Error) {
-	name := filepath.Base(c.Path) + string(invocation.Tool)
 	lockFor := invocation.Tool == Restore && !c.Version.atLeast(Version{1, 6, 2}) && !c.restoreLocks
 	release, free := func() {}, true
 	if lockFor {
 		release, free = takeLock(ctx, c.Binary)
-	} else if c.Mode == Legacy && !mayWait(ctx) {
-		free = !InspectLock(c.Namespace).Held // from 1.8.8 it waits even when it is not told to
 	}
 	if !free {
-		return Result{}, cause.New(cause.LockTimeout, name+" met a busy lock")
+		return Result{}, cause.New(cause.LockTimeout, c.name(Restore)+" met a busy lock")
 	}
 	waiting := invocation
 	if !invocation.OwnWait {
@@ -129,30 +148,43 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 	case err == nil && result.Status == 0:
 		return result, nil
 	case err != nil && ctx.Err() != nil:
-		failure := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was killed when the time was up, after %s", name, time.Since(began).Round(time.Millisecond)))
-		failure.Err = ctx.Err()
-		return result, failure
+		return result, c.killed(ctx, invocation.Tool, began)
 	case lockFor && sawLockFile(result):
 		c.restoreLocks = true
 		return f.runOnce(ctx, c, invocation)
 	}
-	failure := classify(name, result, err)
+	return result, c.diagnose(invocation.Tool, result, err)
+}
+
+func (c *candidate) killed(ctx context.Context, tool Tool, began time.Time) *cause.Error {
+	failure := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was killed when the time was up, after %s", c.name(tool), time.Since(began).Round(time.Millisecond)))
+	failure.Err = ctx.Err()
+	return failure
+}
+
+// diagnose adds to classify what the command's output cannot tell.
+func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Error {
+	failure := classify(c.name(tool), result, startErr)
 	// In legacy mode a restore says of a missing capability what it says of a missing table.
 	if c.Mode == Legacy && failure.Kind == cause.KernelUnsupported {
 		switch {
 		case !proc.HasCapability(unix.CAP_NET_ADMIN):
-			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_ADMIN")
+			failure = cause.New(cause.PermissionDenied, c.name(tool)+" needs CAP_NET_ADMIN")
 		case !proc.HasCapability(unix.CAP_NET_RAW):
-			failure = cause.New(cause.PermissionDenied, name+" needs CAP_NET_RAW")
+			failure = cause.New(cause.PermissionDenied, c.name(tool)+" needs CAP_NET_RAW")
 		}
 	}
-	return result, failure
+	return failure
+}
+
+func secondsLeft(ctx context.Context) int {
+	deadline, _ := ctx.Deadline()
+	return max(1, int(math.Ceil(time.Until(deadline).Seconds())))
 }
 
 // waitFlags makes the tool wait for the lock, as well as its version can.
 func waitFlags(ctx context.Context, b Binary, tool Tool) []string {
-	deadline, _ := ctx.Deadline()
-	seconds := strconv.Itoa(max(1, int(math.Ceil(time.Until(deadline).Seconds()))))
+	seconds := strconv.Itoa(secondsLeft(ctx))
 	switch {
 	case b.Mode == NFT || tool == Save || !mayWait(ctx):
 		return nil

@@ -181,3 +181,11 @@ func Describe(pid int) string {
 		return fmt.Sprintf("PID %d (%s)", pid, bytes.TrimSpace(name))
 	}
 }
+
+// Status is the exit status, or 128 plus the number of the signal that ended the program.
+func Status(state *os.ProcessState) int {
+	if status := state.Sys().(syscall.WaitStatus); status.Signaled() {
+		return 128 + int(status.Signal())
+	}
+	return state.ExitCode()
+}

@@ -98,7 +98,7 @@ func TestOverrideReplacesWholeNamesOnly(t *testing.T) {
 
 func TestALockHolderIsDescribedAsFarAsItCanBeSeen(t *testing.T) {
 	for pid, want := range map[int]string{
-		os.Getpid(): fmt.Sprintf("PID %d (child.test)", os.Getpid()),
+		os.Getpid(): fmt.Sprintf("PID %d (proc.test)", os.Getpid()),
 		0:           "a process in another PID namespace",
 		1 << 23:     "a child of PID 8388608",
 	} {
