@@ -23,7 +23,7 @@ func (e *exam) checkInstalled(ctx context.Context, where string, list netconf.Li
 				}
 				continue
 			}
-			ours = ours || name == netconf.Stock && netconf.IsShim(ctx, path)
+			ours = ours || name == netconf.Stock && netconf.IsShim(path)
 			switch spoken, err := netconf.Versions(ctx, path); {
 			case err != nil:
 				e.findCause(PluginMissing, Error, where, err)

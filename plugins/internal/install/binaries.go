@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"slices"
 	"strings"
 
@@ -31,15 +30,6 @@ func readBinaries() (b binaries, err error) {
 		return b, cause.Wrap(cause.BinaryMissing, err).WithRemedy("put " + netconf.Wrapper + " beside " + self)
 	}
 	return b, nil
-}
-
-// isOurs reports whether a file is some release of portmap-shim. It goes by what
-// the linker wrote there: to ask the program could time out, and a wrong "no"
-// would put our binary in the place of the original.
-func isOurs(path string) bool {
-	info, _ := debug.ReadBuildInfo()
-	content, _ := os.ReadFile(path)
-	return bytes.Contains(content, []byte("path\t"+info.Path+"\nmod\t"))
 }
 
 // place puts a binary in the folder of plugins, once it has been seen to run there.
@@ -73,7 +63,7 @@ func (r *run) takeStockName(ctx context.Context, shim []byte) {
 	if isSameFile(path, r.bin(netconf.Shim)) {
 		return // the operator's own link, which follows each upgrade
 	}
-	if isAbsent(path) || isOurs(path) || r.saveStock() {
+	if isAbsent(path) || netconf.IsShim(path) || r.saveStock() {
 		r.place(ctx, netconf.Stock, shim)
 	}
 }
@@ -92,7 +82,7 @@ func (r *run) restoreStock(files []confFile) bool {
 	_, present := netconf.Find(netconf.Stock, []string{r.BinDir})
 	_, savedRuns := netconf.Find(netconf.Stock, []string{r.own("")})
 	switch {
-	case present && !isOurs(path):
+	case present && !netconf.IsShim(path):
 		if !isAbsent(saved) {
 			r.do(Action{Kind: Remove, Path: saved, Detail: "stock portmap is back already"}, func() error { return os.Remove(saved) })
 		}

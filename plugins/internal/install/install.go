@@ -69,7 +69,7 @@ func (r *run) install(ctx context.Context, own binaries, options Options) (err e
 		return nil
 	}
 	// A name that was taken earlier gets the upgrade too.
-	if options.AsPortmap || isOurs(r.bin(netconf.Stock)) {
+	if options.AsPortmap || netconf.IsShim(r.bin(netconf.Stock)) {
 		r.takeStockName(ctx, own.shim)
 	}
 

@@ -15,7 +15,7 @@ import (
 // ourTypes are the plugin types that lead to our binaries.
 func (r *run) ourTypes() []string {
 	ours := []string{netconf.Wrapper, netconf.Shim}
-	if !r.hasStock && isOurs(r.bin(netconf.Stock)) {
+	if !r.hasStock && netconf.IsShim(r.bin(netconf.Stock)) {
 		return slices.Insert(ours, 0, netconf.Stock)
 	}
 	return ours

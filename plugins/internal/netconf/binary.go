@@ -3,11 +3,13 @@ package netconf
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"time"
+
+	"github.com/containernetworking/cni/pkg/invoke"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
@@ -15,37 +17,41 @@ import (
 
 // Find returns the path of a plugin, as a runtime finds it.
 func Find(pluginType string, folders []string) (path string, ok bool) {
-	for _, folder := range folders {
-		path = filepath.Join(folder, pluginType)
-		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && filepath.Base(path) == pluginType {
-			return path, true
-		}
-	}
-	return "", false
+	path, err := invoke.FindInPath(pluginType, folders)
+	return path, err == nil
 }
 
-// Versions asks a plugin which CNI versions it speaks.
+// Versions asks a plugin which CNI versions it supports.
 func Versions(ctx context.Context, path string) ([]string, error) {
-	result, err := ask(ctx, proc.Command{Path: path, Env: []string{"CNI_COMMAND=VERSION"}, Stdin: []byte(`{"cniVersion":"1.1.0"}`)})
-	var answer struct{ SupportedVersions []string }
-	if err == nil && (result.Status != 0 || json.Unmarshal(result.Stdout, &answer) != nil) {
-		err = fmt.Errorf("it printed %.80q", result.Stdout)
-	}
-	if err != nil {
-		return nil, cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s does not answer VERSION: %w", filepath.Base(path), err)).
-			WithEvidence(cause.Evidence{Path: path, ExitStatus: result.Status, Stderr: string(result.Stderr)})
-	}
-	return answer.SupportedVersions, nil
-}
-
-// IsShim reports whether a plugin is some release of portmap-shim, whatever its name.
-func IsShim(ctx context.Context, path string) bool {
-	result, _ := ask(ctx, proc.Command{Path: path, Args: []string{"version"}})
-	return bytes.HasPrefix(result.Stdout, []byte(Shim+" "))
-}
-
-func ask(ctx context.Context, command proc.Command) (proc.Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	return proc.Run(ctx, command)
+	var exec boundedExec
+	info, err := invoke.GetVersionInfo(ctx, path, &exec)
+	if err != nil {
+		return nil, cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s does not answer VERSION: %w", filepath.Base(path), err)).
+			WithEvidence(cause.Evidence{Path: path, ExitStatus: exec.result.Status, Stderr: string(exec.result.Stderr)})
+	}
+	return info.SupportedVersions(), nil
+}
+
+// IsShim reports whether a file is some release of portmap-shim, whatever its name.
+// It goes by what the linker wrote there, because asking the program could time
+// out, and after a wrong "no" install would save our binary as the original.
+func IsShim(path string) bool {
+	info, _ := debug.ReadBuildInfo()
+	content, _ := os.ReadFile(path)
+	return bytes.Contains(content, []byte("path\t"+info.Main.Path+"/plugins/"+Shim+"\nmod\t"))
+}
+
+// boundedExec replaces invoke's own, which waits past its deadline for a script's children.
+type boundedExec struct {
+	invoke.DefaultExec
+	result proc.Result
+}
+
+func (e *boundedExec) ExecPlugin(ctx context.Context, path string, stdin []byte, env []string) (_ []byte, err error) {
+	if e.result, err = proc.Run(ctx, proc.Command{Path: path, Env: env, Stdin: stdin}); err == nil && e.result.Status != 0 {
+		err = fmt.Errorf("it printed %.80q", e.result.Stdout)
+	}
+	return e.result.Stdout, err
 }

@@ -1,72 +1,106 @@
 package netconf
 
 import (
+	"cmp"
 	"encoding/json"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
+	"github.com/containernetworking/cni/libcni"
+
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 )
 
-// CacheDir is libcni's default folder.
+// CacheDir is where libcni keeps a file for each attachment.
 const CacheDir = "/var/lib/cni/results"
 
-// CachedAttachment is one cached ADD.
+// CachedAttachment is one ADD that a runtime has cached. The file outlives a
+// reboot, so it does not prove that the pod runs.
 type CachedAttachment struct {
-	Container string `json:"containerId"`
-	Network   string `json:"networkName"`
-	Interface string `json:"ifName"`
-	Netns     string `json:"netns"`
-	// Config is the conflist that the DEL will use.
-	Config []byte `json:"config"`
-
-	// Pod is "namespace/name", as far as CNI_ARGS told.
-	Pod       string         `json:"-"`
-	Addresses []netip.Prefix `json:"-"`
-	Added     time.Time      `json:"-"`
+	Container, Network, Interface, Netns string
+	// Args is the value of CNI_ARGS, and Pod is the "namespace/name" in it.
+	Args, Pod string
+	// Config is the text of the conflist that the ADD used, and List is its content.
+	Config []byte
+	List   List
+	// Result is empty if it cannot be read.
+	Result    config.Result
+	Addresses []netip.Prefix
+	Added     time.Time
 	// Runs is true if there is a file at Netns.
-	Runs bool `json:"-"`
+	Runs bool
+
+	capabilityArgs map[string]any
 }
 
-// ReadCache returns the host's attachments, but for those that cannot be read.
+// ReadCache returns the host's attachments, except those whose file cannot be read.
 func ReadCache(host mountns.Namespace) (attachments []CachedAttachment) {
 	_ = host.Do(func() error { // a host that cannot be entered has none to show
-		entries, _ := os.ReadDir(CacheDir)
-		for _, entry := range entries {
-			if attachment, err := read(filepath.Join(CacheDir, entry.Name())); err == nil && attachment.Container != "" {
-				attachments = append(attachments, attachment)
-			}
-		}
+		attachments = readCache(CacheDir)
 		return nil
 	})
 	return attachments
 }
 
-func read(path string) (CachedAttachment, error) {
-	var file struct {
-		CachedAttachment
-		Args   [][2]string     `json:"cniArgs"`
-		Result json.RawMessage `json:"result"`
+func readCache(dir string) (attachments []CachedAttachment) {
+	all, _ := libcni.NewCNIConfigWithCacheDir(nil, filepath.Dir(dir), nil).GetCachedAttachments("")
+	for _, cached := range all {
+		var args []string
+		for _, pair := range cached.CniArgs {
+			args = append(args, pair[0]+"="+pair[1])
+		}
+		a := CachedAttachment{
+			Container: cached.ContainerID, Network: cached.Network, Interface: cached.IfName, Netns: cached.NetNS,
+			Args: strings.Join(args, ";"), Config: cached.Config, List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
+		}
+		a.Result, a.Added = readResult(filepath.Join(dir, a.Network+"-"+a.Container+"-"+a.Interface))
+		for _, link := range a.Result.Interfaces {
+			a.Netns = cmp.Or(a.Netns, link.Sandbox) // older runtimes name it only there
+		}
+		_, err := os.Stat(a.Netns)
+		a.Pod, a.Addresses, a.Runs = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
+		attachments = append(attachments, a)
 	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return CachedAttachment{}, err
-	}
+	return attachments
+}
+
+// readResult avoids libcni's reader, which converts the result and panics on a null in it.
+func readResult(path string) (result config.Result, written time.Time) {
+	var file struct{ Result json.RawMessage }
 	text, _ := os.ReadFile(path)
-	if err := json.Unmarshal(text, &file); err != nil {
-		return CachedAttachment{}, err
+	if info, err := os.Stat(path); err == nil && json.Unmarshal(text, &file) == nil {
+		result, _ = config.ParseResult(file.Result)
+		written = info.ModTime()
 	}
-	var args []string
-	for _, pair := range file.Args {
-		args = append(args, pair[0]+"="+pair[1])
+	return result, written
+}
+
+// Request returns what the runtime would send to a plugin of List, with the cached
+// result as prevResult. For a wrapper, it is what the wrapper's delegate would get.
+func (a CachedAttachment) Request(p Plugin) (*config.Request, error) {
+	runtimeConfig := maps.Clone(a.capabilityArgs)
+	maps.DeleteFunc(runtimeConfig, func(capability string, _ any) bool { return !p.Capabilities[capability] })
+	conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: p.Inner().Request.Text}, map[string]any{
+		"name": a.Network, "cniVersion": a.List.Version, "prevResult": json.RawMessage(a.Result.Text), "runtimeConfig": runtimeConfig,
+	})
+	if err != nil {
+		return nil, err
 	}
-	result, _ := config.ParseResult(file.Result) // without it there are no addresses
-	file.Pod, file.Addresses, file.Added = config.PodIn(strings.Join(args, ";")), result.Addresses(""), info.ModTime()
-	_, err = os.Stat(file.Netns)
-	file.Runs = err == nil
-	return file.CachedAttachment, nil
+	return config.Parse(conf.Bytes)
+}
+
+// PortMapRequest is Request for the plugin that maps ports; nil if List has none.
+func (a CachedAttachment) PortMapRequest() *config.Request {
+	for _, p := range a.List.Plugins {
+		if p.Inner().MapsPorts() {
+			request, _ := a.Request(p)
+			return request
+		}
+	}
+	return nil
 }

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// value is a JSON value and its place in a text that is known to be valid.
-type value struct {
+// span is a JSON value and its place in a text that is known to be valid.
+type span struct {
 	start, end int
 	raw        []byte
 	// key and keyStart are set for a member of an object.
@@ -16,23 +16,23 @@ type value struct {
 	keyStart int
 }
 
-func rootOf(text []byte) value {
+func rootSpan(text []byte) span {
 	raw := bytes.TrimSpace(text)
 	start := bytes.Index(text, raw)
-	return value{start: start, end: start + len(raw), raw: raw}
+	return span{start: start, end: start + len(raw), raw: raw}
 }
 
-func (v value) exists() bool { return v.raw != nil }
+func (v span) exists() bool { return v.raw != nil }
 
 // children returns an object's members or an array's elements, whichever the
 // opening bracket asks for. Any other value has none.
-func (v value) children(opening json.Delim) (children []value) {
+func (v span) children(opening json.Delim) (children []span) {
 	decoder := json.NewDecoder(bytes.NewReader(v.raw))
 	if first, _ := decoder.Token(); first != opening {
 		return nil
 	}
 	for decoder.More() {
-		var child value
+		var child span
 		if opening == '{' {
 			at := int(decoder.InputOffset())
 			key, _ := decoder.Token()
@@ -47,8 +47,8 @@ func (v value) children(opening json.Delim) (children []value) {
 	return children
 }
 
-// exactly finds one of a list's own keys. Of repeated ones the last counts.
-func (v value) exactly(key string) (found value) {
+// listMember finds one of a list's own keys. Of repeated ones the last counts.
+func (v span) listMember(key string) (found span) {
 	for _, member := range v.children('{') {
 		if member.key == key {
 			found = member
@@ -57,9 +57,9 @@ func (v value) exactly(key string) (found value) {
 	return found
 }
 
-// member finds one of a plugin's keys, in any letter case. libcni sorts a
+// pluginMember finds one of a plugin's keys, in any letter case. libcni sorts a
 // plugin's keys before it decodes them, so the spelling that sorts last counts.
-func (v value) member(key string) (found value) {
+func (v span) pluginMember(key string) (found span) {
 	for _, member := range v.children('{') {
 		if strings.EqualFold(member.key, key) && member.key >= found.key {
 			found = member
@@ -69,13 +69,13 @@ func (v value) member(key string) (found value) {
 }
 
 // text is empty unless the value is a string.
-func (v value) text() (text string) {
+func (v span) text() (text string) {
 	_ = json.Unmarshal(v.raw, &text)
 	return text
 }
 
 // compact is empty for a value that does not exist.
-func (v value) compact() string {
+func (v span) compact() string {
 	var line bytes.Buffer
 	_ = json.Compact(&line, v.raw)
 	return line.String()
@@ -88,9 +88,9 @@ func splice(text []byte, start, end int, with string) []byte {
 // withMember returns the text of an object that has other members too, with one
 // member set to the JSON, or taken out if that is empty.
 func withMember(object []byte, key, json string) []byte {
-	root := rootOf(object)
-	members, old := root.children('{'), root.member(key)
-	i := slices.IndexFunc(members, func(member value) bool { return member.start == old.start })
+	root := rootSpan(object)
+	members, old := root.children('{'), root.pluginMember(key)
+	i := slices.IndexFunc(members, func(member span) bool { return member.start == old.start })
 	switch {
 	case i < 0 && json == "":
 		return object

@@ -8,10 +8,13 @@ import (
 	"unicode/utf8"
 )
 
-// Locate adds the line and the column to an error from decoding a file's text.
-func Locate(text []byte, err error) error {
+// checkSyntax refuses text that is not a JSON object, and gives the line and column.
+func checkSyntax(text []byte) error {
+	err := json.Unmarshal(text, &struct{}{})
 	syntax, isSyntax := errors.AsType[*json.SyntaxError](err)
 	switch {
+	case err == nil:
+		return nil
 	case !isSyntax:
 		return errors.New("it is not a JSON object")
 	case bytes.HasPrefix(text, []byte("\ufeff")), bytes.HasPrefix(text, []byte("\xff\xfe")), bytes.HasPrefix(text, []byte("\xfe\xff")):
@@ -20,4 +23,12 @@ func Locate(text []byte, err error) error {
 	before := text[:max(syntax.Offset-1, 0)]
 	column := 1 + utf8.RuneCount(before[bytes.LastIndexByte(before, '\n')+1:])
 	return fmt.Errorf("line %d, column %d: %w", 1+bytes.Count(before, []byte("\n")), column, err)
+}
+
+// describeTypeError names the key, where the decoder would name a Go type.
+func describeTypeError(err error) error {
+	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mistyped.Field != "" {
+		return fmt.Errorf("a plugin's %q has a JSON %s, which is the wrong type", mistyped.Field, mistyped.Value)
+	}
+	return err
 }

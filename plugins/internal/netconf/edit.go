@@ -2,7 +2,6 @@ package netconf
 
 import (
 	"bytes"
-	"encoding/json"
 	"slices"
 	"strings"
 )
@@ -22,11 +21,11 @@ const (
 type Change struct {
 	Kind ChangeKind `json:"kind"`
 	// Type is the plugin's before any change, and Nth counts from 0 among those of
-	// that type. Unlike a position, they outlast the adding of other plugins.
+	// that type. Unlike a position, they stay valid when other plugins are added.
 	Type string `json:"type"`
 	Nth  int    `json:"nth"`
-	// Lifted has the JSON of the keys that were copied to the wrapper.
-	Lifted map[string]string `json:"lifted,omitempty"`
+	// Copied has the JSON of the keys that were copied to the wrapper.
+	Copied map[string]string `json:"lifted,omitempty"`
 }
 
 // Is reports whether both do the same to the same plugin.
@@ -43,9 +42,8 @@ type Document struct {
 
 // ParseDocument refuses what is not a JSON object, and says where.
 func ParseDocument(text []byte, isList bool) (Document, error) {
-	var keys map[string]json.RawMessage
-	if err := json.Unmarshal(text, &keys); err != nil {
-		return Document{}, Locate(text, err)
+	if err := checkSyntax(text); err != nil {
+		return Document{}, err
 	}
 	return Document{text, isList}, nil
 }
@@ -53,21 +51,21 @@ func ParseDocument(text []byte, isList bool) (Document, error) {
 // Network is the network's name; empty if the document has none.
 func (d Document) Network() string {
 	if d.isList {
-		return rootOf(d.Text).exactly("name").text()
+		return rootSpan(d.Text).listMember("name").text()
 	}
-	return rootOf(d.Text).member("name").text()
+	return rootSpan(d.Text).pluginMember("name").text()
 }
 
 // HasSubfolder reports whether a runtime looks for more plugins in a folder
 // that has the network's name.
 func (d Document) HasSubfolder() bool {
-	return d.isList && d.Network() != "" && rootOf(d.Text).exactly("loadOnlyInlinedPlugins").compact() != "true"
+	return d.isList && d.Network() != "" && rootSpan(d.Text).listMember("loadOnlyInlinedPlugins").compact() != "true"
 }
 
 // Types lists those of all plugins, wrappers and their delegates alike.
 func (d Document) Types() (types []string) {
 	for _, p := range d.plugins() {
-		types = append(types, p.inner.member("type").text())
+		types = append(types, p.inner.pluginMember("type").text())
 		if p.wrapper.exists() {
 			types = append(types, Wrapper)
 		}
@@ -75,26 +73,26 @@ func (d Document) Types() (types []string) {
 	return types
 }
 
-// plugin is one link of the chain.
-type plugin struct {
-	wrapper, inner value
+// pluginSpan is where one entry of the list is in the text.
+type pluginSpan struct {
+	wrapper, inner span
 	// original is the type without our changes, and nth is as in Change.
 	original string
 	nth      int
 }
 
-func (d Document) plugins() (plugins []plugin) {
-	objects := []value{rootOf(d.Text)}
+func (d Document) plugins() (plugins []pluginSpan) {
+	objects := []span{rootSpan(d.Text)}
 	if d.isList {
-		objects = objects[0].exactly("plugins").children('[')
+		objects = objects[0].listMember("plugins").children('[')
 	}
 	seen := map[string]int{}
 	for _, object := range objects {
-		p := plugin{inner: object}
-		if delegate := object.member("delegate"); object.member("type").text() == Wrapper && delegate.member("type").text() != "" {
+		p := pluginSpan{inner: object}
+		if delegate := object.pluginMember("delegate"); object.pluginMember("type").text() == Wrapper && delegate.pluginMember("type").text() != "" {
 			p.wrapper, p.inner = object, delegate
 		}
-		if p.original = p.inner.member("type").text(); p.original == Shim {
+		if p.original = p.inner.pluginMember("type").text(); p.original == Shim {
 			p.original = Stock
 		}
 		p.nth = seen[p.original]
@@ -104,23 +102,23 @@ func (d Document) plugins() (plugins []plugin) {
 	return plugins
 }
 
-// liftedKeys are those that a runtime reads from a plugin's object itself, and so
+// copiedKeys are those that a runtime reads from a plugin's object itself, and so
 // would not find in a delegate.
-func (d Document) liftedKeys() []string {
+func (d Document) copiedKeys() []string {
 	if d.isList {
 		return []string{"capabilities"}
 	}
 	return []string{"cniVersion", "name", "capabilities"}
 }
 
-func (d Document) change(kind ChangeKind, p plugin) Change {
+func (d Document) change(kind ChangeKind, p pluginSpan) Change {
 	c := Change{Kind: kind, Type: p.original, Nth: p.nth}
-	for _, key := range d.liftedKeys() {
-		if member := p.inner.member(key); kind == Wrap && member.exists() {
-			if c.Lifted == nil {
-				c.Lifted = map[string]string{}
+	for _, key := range d.copiedKeys() {
+		if member := p.inner.pluginMember(key); kind == Wrap && member.exists() {
+			if c.Copied == nil {
+				c.Copied = map[string]string{}
 			}
-			c.Lifted[key] = member.compact()
+			c.Copied[key] = member.compact()
 		}
 	}
 	return c
@@ -130,7 +128,7 @@ func (d Document) change(kind ChangeKind, p plugin) Change {
 // other stock portmap. A plugin that is wrapped already stays as it is.
 func (d Document) Wanted(retype bool, wrap []string) (changes []Change) {
 	for _, p := range d.plugins() {
-		switch name := p.inner.member("type").text(); {
+		switch name := p.inner.pluginMember("type").text(); {
 		case p.wrapper.exists():
 		case slices.Contains(wrap, name):
 			changes = append(changes, d.change(Wrap, p))
@@ -144,7 +142,7 @@ func (d Document) Wanted(retype bool, wrap []string) (changes []Change) {
 // Present returns the changes that the document shows, whoever made them.
 func (d Document) Present() (changes []Change) {
 	for _, p := range d.plugins() {
-		if p.inner.member("type").text() == Shim {
+		if p.inner.pluginMember("type").text() == Shim {
 			changes = append(changes, d.change(Retype, p))
 		}
 		if p.wrapper.exists() {
@@ -154,12 +152,12 @@ func (d Document) Present() (changes []Change) {
 	return changes
 }
 
-func (d Document) pluginOf(c Change) plugin {
+func (d Document) pluginOf(c Change) pluginSpan {
 	plugins := d.plugins()
-	return plugins[slices.IndexFunc(plugins, func(p plugin) bool { return p.original == c.Type && p.nth == c.Nth })]
+	return plugins[slices.IndexFunc(plugins, func(p pluginSpan) bool { return p.original == c.Type && p.nth == c.Nth })]
 }
 
-// suffix ends our type's string, and is all that tells it from stock's.
+// suffix turns the JSON string of stock's type into ours.
 const suffix = `-shim"`
 
 // Apply makes changes that Wanted returned.
@@ -167,13 +165,13 @@ func (d Document) Apply(changes []Change) Document {
 	for _, c := range changes {
 		p := d.pluginOf(c)
 		if c.Kind == Retype {
-			end := p.inner.member("type").end
+			end := p.inner.pluginMember("type").end
 			d.Text = splice(d.Text, end-1, end, suffix)
 			continue
 		}
 		members := []string{`"type": "` + Wrapper + `"`}
-		for _, key := range d.liftedKeys() {
-			if json, lifted := c.Lifted[key]; lifted {
+		for _, key := range d.copiedKeys() {
+			if json, copied := c.Copied[key]; copied {
 				members = append(members, `"`+key+`": `+json)
 			}
 		}
@@ -183,16 +181,16 @@ func (d Document) Apply(changes []Change) Document {
 	return d
 }
 
-// Undo takes back changes that are among those that Present returns. A lifted
-// key that was edited on the wrapper since goes down to the plugin.
+// Undo reverts changes that Present returned. A copied
+// key that was edited on the wrapper since moves to the plugin.
 func (d Document) Undo(changes []Change) Document {
 	for _, c := range changes {
 		p := d.pluginOf(c)
-		switch name := p.inner.member("type"); {
+		switch name := p.inner.pluginMember("type"); {
 		case c.Kind == Wrap:
 			object := p.inner.raw
-			for _, key := range d.liftedKeys() {
-				if now := p.wrapper.member(key).compact(); now != c.Lifted[key] {
+			for _, key := range d.copiedKeys() {
+				if now := p.wrapper.pluginMember(key).compact(); now != c.Copied[key] {
 					object = withMember(object, key, now)
 				}
 			}
