@@ -24,7 +24,6 @@ func TestDelCleansUpWhateverElseIsWrongWithItsRequest(t *testing.T) {
 		"bad mappings":                            {Config(`"runtimeConfig": {"portMappings": [{"hostPort": -1}, 7]}`)},
 		"a bad result":                            {Config(`"prevResult": {"ips": "many"}`)},
 		"bad CNI_ARGS":                            {Env("CNI_ARGS", ";;=;x")},
-		"JSON that breaks off":                    {Stdin(named + `"runtimeConfig": {"portM`)},
 		"an oversize request":                     {Stdin(named + `"x": "` + strings.Repeat("x", 33<<20) + `"}`)},
 		"a closed stderr":                         {Config(`"logLevel": 1`), Via("sh", "-c", `exec "$@" 2>&- >&-`, "-")},
 		"a stderr that nobody reads":              {Config(`"logLevel": 1`), deafStderr},
@@ -54,7 +53,7 @@ func TestDelThatCannotTellWhatToRemoveSaysSoAndRemovesNothing(t *testing.T) {
 		web := n.Ghost("web")
 		n.Add(web, port80)
 		for _, options := range [][]Option{
-			{Stdin("")}, {Stdin("{")}, {Stdin("[1]")}, {Stdin("null")}, {Stdin("\x00\xff")}, {Stdin(`{"name": 7}`)},
+			{Stdin("")}, {Stdin("{")}, {Stdin("[1]")}, {Stdin("null")}, {Stdin("\x00\xff")}, {Stdin(`{"name": 7}`)}, {Stdin(`{"name": "pods", "x`)},
 			{Env("CNI_CONTAINERID", "")}, {Stdin(""), Via("env", "-i", "CNI_COMMAND=DEL")}, {Via("sh", "-c", `exec "$@" <&-`, "-")},
 		} {
 			n.Contains(n.Del(web, options...).Stderr, "cannot tell what to remove", "invalid-config")
@@ -64,17 +63,9 @@ func TestDelThatCannotTellWhatToRemoveSaysSoAndRemovesNothing(t *testing.T) {
 	})
 }
 
-func TestAStdinThatNeverClosesHoldsUpNoVerb(t *testing.T) {
+func TestDelEndsAndSaysWhyIfStdinNeverCloses(t *testing.T) {
 	Run(t, func(n *Node) {
-		web := n.Ghost("web")
-		n.Add(web, port80, openStdin)
-		n.Del(web, openStdin)
-		expectIn(n, web, nowhere)
-
-		n.Add(web, port80)
-		half := Stdin(`{"name": "pods", "teardownTimeout": "4s", "runtimeConfig": {`)
-		inTime(n, n.Del(web, half, openStdin), 4*time.Second)
-		expectIn(n, web, nowhere)
+		n.Contains(inTime(n, n.Del(n.Ghost("web"), openStdin), 10*time.Second).Stderr, "DEL ran out of time", "stdin")
 	})
 }
 

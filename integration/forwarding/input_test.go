@@ -68,14 +68,9 @@ func TestBadValueIsNamedAndChangesNothing(t *testing.T) {
 func TestDelCleansUpWhateverIsWrongWithItsRequest(t *testing.T) {
 	Run(t, func(n *Node) {
 		web := n.Pod("web")
-		const head = `{"cniVersion": "1.1.0", "name": "pods", "x": `
-		requests := with(Stdin(head), Stdin(head+strings.Repeat("[", 10000)+strings.Repeat("]", 10000)+"}"))
 		for members := range badInput {
-			requests = append(requests, Config(members))
-		}
-		for _, request := range requests {
 			n.Add(web, Map(8080, 80))
-			n.Del(web, request)
+			n.Del(web, Config(members))
 			n.Client.Expect(TCP(8080), Nobody)
 		}
 	})

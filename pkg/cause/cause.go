@@ -40,7 +40,7 @@ func Kinds() []Kind {
 	}
 }
 
-// Remedy is what usually mends a failure of this kind.
+// Remedy is what usually fixes a failure of this kind.
 func (k Kind) Remedy() string {
 	switch k {
 	case BinaryMissing:
@@ -80,8 +80,8 @@ type Evidence struct {
 	Stderr string `json:"stderr,omitempty"`
 }
 
-// longestQuote keeps a program that floods stderr from burying the remedy.
-const longestQuote = 1000
+// maxQuotedStderr keeps a program that floods stderr from burying the remedy.
+const maxQuotedStderr = 1000
 
 // String puts the evidence on one line, with the start of a long stderr.
 func (e Evidence) String() string {
@@ -95,8 +95,8 @@ func (e Evidence) String() string {
 	if e.ExitStatus != 0 {
 		parts = append(parts, fmt.Sprintf("exit status %d", e.ExitStatus))
 	}
-	if said := strings.TrimSpace(e.Stderr); len(said) > longestQuote {
-		parts = append(parts, fmt.Sprintf("stderr %q and %d bytes more", said[:longestQuote], len(said)-longestQuote))
+	if said := strings.TrimSpace(e.Stderr); len(said) > maxQuotedStderr {
+		parts = append(parts, fmt.Sprintf("stderr %q and %d bytes more", said[:maxQuotedStderr], len(said)-maxQuotedStderr))
 	} else if said != "" {
 		parts = append(parts, fmt.Sprintf("stderr %q", said))
 	}

@@ -17,18 +17,18 @@ import (
 // enlarge the socket. Nothing was committed.
 var ErrTooLarge = errors.New("the transaction is too large for netlink")
 
-// symptom is what iptables prints for a cause. Its exit status tells little:
+// pattern is what iptables prints for a cause. Its exit status tells little:
 // 4 is the lock, a missing capability and any refusal by nf_tables.
-type symptom struct {
-	kind cause.Kind
-	says string
+type pattern struct {
+	kind    cause.Kind
+	summary string
 	// remedy is empty where the kind's usual one fits.
 	remedy  string
 	phrases []string
 }
 
-// The first symptom that matches wins.
-var symptoms = []symptom{
+// The first pattern that matches wins.
+var patterns = []pattern{
 	{cause.BinaryBroken, "cannot run", "", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
 	{cause.LockTimeout, "met a busy lock", "", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
 	{cause.PermissionDenied, "cannot open its lock file", "run as root, with that file's folder present and writable", []string{"can't open lock file"}},
@@ -67,9 +67,9 @@ func classify(name string, result Result, startErr error) *cause.Error {
 	if strings.Contains(stderr, "Message too long") {
 		return cause.Wrap(cause.Unknown, fmt.Errorf("%s failed: %w", name, ErrTooLarge))
 	}
-	for _, s := range symptoms {
+	for _, s := range patterns {
 		if slices.ContainsFunc(s.phrases, func(phrase string) bool { return strings.Contains(stderr, phrase) }) {
-			return cause.New(s.kind, name+" "+s.says).WithRemedy(cmp.Or(s.remedy, s.kind.Remedy()))
+			return cause.New(s.kind, name+" "+s.summary).WithRemedy(cmp.Or(s.remedy, s.kind.Remedy()))
 		}
 	}
 	if result.Status == 111 {

@@ -16,7 +16,7 @@ import (
 )
 
 // Finder looks for iptables, and remembers what it saw. It is for one goroutine
-// and one piece of work: make a new one to see binaries that were mended since.
+// and one piece of work: make a new one to see binaries that were fixed since.
 // The zero value looks in this process's own mount namespace only.
 type Finder struct {
 	// Host is searched before this process's own namespace. Its iptables wrote
@@ -115,7 +115,7 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 		}
 	}
 	if best == nil {
-		return nil, f.noneUsable(mode, family, rejections)
+		return nil, f.noUsableBinary(mode, family, rejections)
 	}
 	for _, rejection := range rejections {
 		if f.PassedOver != nil && rejection.Kind != cause.ModeMismatch {
@@ -125,20 +125,20 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 	return best, nil
 }
 
-func (f *Finder) noneUsable(mode Mode, family Family, rejections []*cause.Error) error {
+func (f *Finder) noUsableBinary(mode Mode, family Family, rejections []*cause.Error) error {
 	wanted := fmt.Sprintf("no usable %s in %s mode", family.Command(), mode)
 	if len(rejections) == 0 {
 		return cause.New(cause.BinaryMissing, fmt.Sprintf("%s: there is none in %s (searched: %s)",
 			wanted, strings.Join(proc.Folders(), ":"), strings.Trim(fmt.Sprint(f.namespaces()), "[]")))
 	}
 	// One that would have done, had it worked, says more than one of the wrong mode.
-	telling := max(0, slices.IndexFunc(rejections, func(r *cause.Error) bool { return r.Kind != cause.ModeMismatch }))
-	failure := *rejections[telling]
-	var said []string
-	for _, other := range slices.Delete(rejections, telling, telling+1) {
-		said = append(said, other.Detail())
+	relevant := max(0, slices.IndexFunc(rejections, func(r *cause.Error) bool { return r.Kind != cause.ModeMismatch }))
+	failure := *rejections[relevant]
+	var details []string
+	for _, other := range slices.Delete(rejections, relevant, relevant+1) {
+		details = append(details, other.Detail())
 	}
-	failure.Summary = wanted + ": " + strings.Join(append(said, failure.Summary), ", and ")
+	failure.Summary = wanted + ": " + strings.Join(append(details, failure.Summary), ", and ")
 	return &failure
 }
 
@@ -159,7 +159,7 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 			for _, folder := range proc.Folders() {
 				for _, name := range names {
 					c := f.candidateAt(location{namespace, filepath.Join(folder, name)})
-					if c == nil || slices.ContainsFunc(given, c.isTwinOf) {
+					if c == nil || slices.ContainsFunc(given, c.isSameFileAs) {
 						continue
 					}
 					given = append(given, c)

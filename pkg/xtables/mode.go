@@ -16,24 +16,24 @@ type Decision struct {
 	Reason string `json:"reason"`
 }
 
-// clue is a sign that a mode is in use. With no chains, any rule is the sign.
-type clue struct {
+// indicator is a sign that a mode is in use. With no chains, any rule is the sign.
+type indicator struct {
 	what   string
 	tables []string
 	chains []string
 }
 
-// clues come strongest first.
-var clues = []clue{
+// indicators come strongest first.
+var indicators = []indicator{
 	{"kubelet's hint chain", []string{"mangle"}, []string{"KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"}},
 	{"CNI-HOSTPORT-DNAT", []string{"nat"}, []string{"CNI-HOSTPORT-DNAT"}},
 	anyRule,
 }
 
-var anyRule = clue{"rules", []string{"nat", "filter", "mangle", "raw", "security"}, nil}
+var anyRule = indicator{"rules", []string{"nat", "filter", "mangle", "raw", "security"}, nil}
 
-// sighting is the result of looking for a clue on one side.
-type sighting struct {
+// lookup is the result of looking for an indicator on one side.
+type lookup struct {
 	found bool
 	err   error
 }
@@ -46,9 +46,9 @@ func (f *Finder) Mode(ctx context.Context) Decision {
 	var conn netfilter.Conn
 	defer conn.Close()
 	undecided := "no rules decide it"
-	for _, c := range clues {
+	for _, c := range indicators {
 		legacy, nft := c.look(ctx, &conn, Legacy), c.look(ctx, &conn, NFT)
-		if decision, ok := weigh(c.what, legacy, nft); ok {
+		if decision, ok := decideBy(c.what, legacy, nft); ok {
 			return decision
 		}
 		if err := cmp.Or(legacy.err, nft.err); err != nil {
@@ -65,8 +65,8 @@ func (f *Finder) Mode(ctx context.Context) Decision {
 	return Decision{NFT, undecided + ", and no iptables works"}
 }
 
-// weigh decides if exactly one side has the clue.
-func weigh(what string, legacy, nft sighting) (Decision, bool) {
+// decideBy decides if exactly one side has the indicator.
+func decideBy(what string, legacy, nft lookup) (Decision, bool) {
 	mode, other := NFT, legacy
 	if legacy.found {
 		mode, other = Legacy, nft
@@ -89,7 +89,7 @@ func HasRules(ctx context.Context, mode Mode) (bool, error) {
 	return seen.found, seen.err
 }
 
-func (c clue) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen sighting) {
+func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen lookup) {
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
 		for _, name := range c.tables {
 			table, err := openTable(ctx, conn, mode, family, name)
@@ -97,7 +97,7 @@ func (c clue) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen s
 				seen.found, err = c.isIn(table)
 			}
 			if seen.found {
-				return sighting{found: true}
+				return lookup{found: true}
 			}
 			if seen.err == nil {
 				seen.err = err
@@ -107,7 +107,7 @@ func (c clue) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen s
 	return seen
 }
 
-func (c clue) isIn(table netfilter.Table) (bool, error) {
+func (c indicator) isIn(table netfilter.Table) (bool, error) {
 	if c.chains == nil {
 		return table.HasRules()
 	}

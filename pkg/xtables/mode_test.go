@@ -6,9 +6,9 @@ import (
 )
 
 func TestAClueDecidesOnlyIfExactlyOneSideHasIt(t *testing.T) {
-	found, absent, unreadable := sighting{found: true}, sighting{}, sighting{err: errors.New("no entry")}
+	found, absent, unreadable := lookup{found: true}, lookup{}, lookup{err: errors.New("no entry")}
 	for _, row := range []struct {
-		legacy, nft sighting
+		legacy, nft lookup
 		want        Decision
 	}{
 		{found, absent, Decision{Legacy, "only legacy holds rules"}},
@@ -19,7 +19,7 @@ func TestAClueDecidesOnlyIfExactlyOneSideHasIt(t *testing.T) {
 		{absent, absent, Decision{}},
 		{unreadable, absent, Decision{}},
 	} {
-		if got, decided := weigh("rules", row.legacy, row.nft); got != row.want || decided != (row.want != Decision{}) {
+		if got, decided := decideBy("rules", row.legacy, row.nft); got != row.want || decided != (row.want != Decision{}) {
 			t.Errorf("%+v against %+v: got %+v, %t", row.legacy, row.nft, got, decided)
 		}
 	}

@@ -66,7 +66,7 @@ func (c *candidate) name(tool Tool) string { return filepath.Base(c.Path) + stri
 
 func (c *candidate) isPlain() bool { return !strings.Contains(filepath.Base(c.Path), "-") }
 
-func (c *candidate) isTwinOf(other *candidate) bool {
+func (c *candidate) isSameFileAs(other *candidate) bool {
 	if c.Namespace != other.Namespace {
 		return false
 	}
@@ -92,13 +92,13 @@ func (f *Finder) probe(ctx context.Context, c *candidate) *cause.Error {
 }
 
 func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
-	if !f.recall(c) {
+	if !f.loadVersion(c) {
 		banner, failure := f.banner(ctx, c, Plain)
 		if failure != nil {
 			return failure
 		}
 		c.Version, c.Mode, _ = parseBanner(banner)
-		f.remember(c, banner)
+		f.cacheVersion(c, banner)
 	}
 	switch {
 	case c.restoreFile == nil:
@@ -148,7 +148,7 @@ func (c *candidate) cacheName() string {
 	return fmt.Sprintf("version-%x-%x-%x-%x", stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())
 }
 
-func (f *Finder) recall(c *candidate) (ok bool) {
+func (f *Finder) loadVersion(c *candidate) (ok bool) {
 	if f.Cache != nil {
 		banner, _ := f.Cache.ReadFile(c.cacheName())
 		if strings.HasSuffix(string(banner), "\n") { // else it is absent or half written
@@ -158,15 +158,15 @@ func (f *Finder) recall(c *candidate) (ok bool) {
 	return ok
 }
 
-// remember keeps the answer of iptables' own multi-call binaries only. A script
+// cacheVersion keeps the answer of iptables' own multi-call binaries only. A script
 // or a wrapper may answer otherwise tomorrow without changing.
-func (f *Finder) remember(c *candidate, banner string) {
+func (f *Finder) cacheVersion(c *candidate, banner string) {
 	if f.Cache != nil && c.multiCall != "" {
 		_ = f.Cache.WriteFile(c.cacheName(), []byte(banner), 0o600) // without it, the next call probes again
 	}
 }
 
-func (f *Finder) forget(c *candidate) {
+func (f *Finder) dropCachedVersion(c *candidate) {
 	if f.Cache != nil {
 		_ = f.Cache.Remove(c.cacheName()) // it need not be there
 	}

@@ -87,7 +87,7 @@ func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Resul
 			return result, nil
 		}
 		if failure.Kind == cause.BinaryBroken || failure.Kind == cause.CommandTimeout {
-			f.forget(c)
+			f.dropCachedVersion(c)
 		}
 		if !neverStarted(result, failure) {
 			return result, failure

@@ -42,12 +42,12 @@ func commandNamed(name string) (command, bool) {
 
 func (c command) run(words []string) int {
 	if os.Getenv(proc.NestedVariable) != "" {
-		return complain(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
+		return fail(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
 	}
 	settings, bad := delegate.CommandSettings()
 	settings, unsafe := node.Vet(settings)
 	if err := errors.Join(bad, unsafe); err != nil {
-		return complain(badUsage, err)
+		return fail(badUsage, err)
 	}
 	args := parseArguments(c.tool, words)
 	stdin, stdout, err := args.open()
@@ -64,7 +64,7 @@ func (c command) run(words []string) int {
 	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
 	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
 	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
-		return complain(1, unwritten)
+		return fail(1, unwritten)
 	}
 	return c.status(result, err)
 }
@@ -77,14 +77,14 @@ func (c command) status(result xtables.Result, err error) int {
 	delegate.Report(c.family, cause.Of(err))
 	switch {
 	case cause.Is(err, cause.LockTimeout, cause.CommandTimeout):
-		return complain(busy, err)
+		return fail(busy, err)
 	case result.Status != 0:
-		return complain(result.Status, err)
+		return fail(result.Status, err)
 	}
-	return complain(unusable, err)
+	return fail(unusable, err)
 }
 
-func complain(status int, err error) int {
+func fail(status int, err error) int {
 	fmt.Fprintln(os.Stderr, "iptables-shim:", delegate.InCommandTerms(logging.Message(err)))
 	return status
 }

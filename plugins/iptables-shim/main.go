@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 )
@@ -22,30 +25,40 @@ As a command, it stands in for iptables, ip6tables and their -save and -restore:
   iptables-shim iptables -t nat -S
 `
 
-func main() { os.Exit(run(os.Args[0], os.Args[1:])) }
-
-func run(name string, args []string) int {
+func main() {
 	// The name comes first: a delegate's commands inherit its CNI_COMMAND.
-	if c, ok := commandNamed(filepath.Base(name)); ok {
-		return c.run(args)
+	args := os.Args[1:]
+	if c, ok := commandNamed(filepath.Base(os.Args[0])); ok {
+		os.Exit(c.run(args))
 	}
 	if len(args) > 0 {
 		if c, ok := commandNamed(args[0]); ok {
-			return c.run(args[1:])
+			os.Exit(c.run(args[1:]))
 		}
 	}
-	switch asks := func(words ...string) bool { return len(args) == 1 && slices.Contains(words, args[0]) }; {
-	case plugin.Requested():
-		return plugin.Main(plugin.Handlers{
-			plugin.Add: add, plugin.Del: del, plugin.Check: pass, plugin.GC: gc, plugin.Status: pass,
-		})
-	case asks("version", "--version"):
+	if !plugin.Requested() {
+		os.Exit(describe(args))
+	}
+	p := plugin.Start()
+	p.Exit(skel.PluginMainFuncsWithError(skel.CNIFuncs{
+		Add:    p.Serve(add),
+		Del:    p.ServeDel(del),
+		Check:  p.Serve(pass),
+		GC:     p.Serve(gc),
+		Status: p.Serve(pass),
+	}, version.All, ""))
+}
+
+// describe prints the version or the usage, and returns the exit status.
+func describe(args []string) int {
+	switch strings.Join(args, " ") {
+	case "version", "--version":
 		fmt.Println("iptables-shim", plugin.CurrentRelease())
-	case asks("help", "--help", "-h"):
+	case "help", "--help", "-h":
 		fmt.Print(usage)
 	default:
 		fmt.Fprint(os.Stderr, usage)
-		return 2
+		return badUsage
 	}
 	return 0
 }

@@ -5,6 +5,9 @@ package main
 import (
 	"os"
 
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/version"
+
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cli"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 )
@@ -13,7 +16,12 @@ func main() {
 	if !plugin.Requested() {
 		os.Exit(cli.Main(os.Args[1:]))
 	}
-	os.Exit(plugin.Main(plugin.Handlers{
-		plugin.Add: add, plugin.Del: del, plugin.Check: check, plugin.GC: gc, plugin.Status: status,
-	}))
+	p := plugin.Start()
+	p.Exit(skel.PluginMainFuncsWithError(skel.CNIFuncs{
+		Add:    p.Serve(add),
+		Del:    p.ServeDel(del),
+		Check:  p.Serve(check),
+		GC:     p.Serve(gc),
+		Status: p.Serve(status),
+	}, version.All, ""))
 }

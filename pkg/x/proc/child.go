@@ -1,4 +1,7 @@
-// Package proc runs a program so that it cannot outlast its deadline or this process.
+// Package proc runs a program so that neither it nor its children outlast their
+// deadline or this process, which os/exec promises for neither.
+//
+// It is shared with the plugins, and has no compatibility promise.
 package proc
 
 import (
@@ -7,11 +10,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"os"
+	"os/exec"
 	"runtime"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -40,133 +43,64 @@ type Result struct {
 // Run runs the program to its end, and then ends what it left running. The error
 // is ctx's if that ended it, or else says why it could not start.
 //
-// It does without os/exec, whose goroutines and trial fork add a tenth to a
-// plugin's whole run, and which kills no group after a normal exit.
+// All three streams are pipes. SELinux gives a confined program /dev/null in place
+// of a file that it may not use, and iptables-restore succeeds on no input.
 func Run(ctx context.Context, command Command) (Result, error) {
 	// The kernel sends Pdeathsig when the forking thread ends, not the process.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	if err := ctx.Err(); err != nil {
-		return Result{}, err
-	}
-	stdin, err := memoryFile(command.Stdin)
+	childEnd, ourEnd, err := os.Pipe()
 	if err != nil {
 		return Result{}, err
 	}
-	defer stdin.Close()
-	stdout, err := memoryFile(nil)
-	if err != nil {
+	defer childEnd.Close()
+	defer ourEnd.Close()
+
+	var stdout bytes.Buffer
+	var stderr limitedBuffer
+	cmd := exec.CommandContext(ctx, cmp.Or(command.File, command.Path), command.Args...)
+	cmd.Path, cmd.Err, cmd.Args[0] = cmd.Args[0], nil, command.Path
+	cmd.Env, cmd.ExtraFiles = append([]string{}, command.Env...), []*os.File{childEnd}
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(command.Stdin), &stdout, &stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	cmd.WaitDelay = time.Second // for a daemon that has left the group and kept a stream
+	if err := cmd.Start(); err != nil {
 		return Result{}, err
 	}
-	defer stdout.Close()
-	var stderr, lifeline [2]int
-	if err := unix.Pipe2(lifeline[:], unix.O_CLOEXEC); err != nil {
+	killGroupOnClose(childEnd, cmd.Process.Pid)
+
+	// The child is reaped last, so that its number is not another group's when that is killed.
+	for errors.Is(unix.Waitid(unix.P_PID, cmd.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
+		continue
+	}
+	_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL) // the group may be empty
+	if err := cmd.Wait(); cmd.ProcessState == nil {
 		return Result{}, err
 	}
-	defer unix.Close(lifeline[0])
-	defer unix.Close(lifeline[1])
-	if err := unix.Pipe2(stderr[:], unix.O_CLOEXEC); err != nil {
-		return Result{}, err
+	result := Result{Stdout: stdout.Bytes(), Stderr: stderr, Status: Status(cmd.ProcessState)}
+	if !cmd.ProcessState.Exited() {
+		return result, ctx.Err()
 	}
-	defer unix.Close(stderr[0])
-
-	files := []uintptr{stdin.Fd(), stdout.Fd(), uintptr(stderr[1]), uintptr(lifeline[0])}
-	pid, err := syscall.ForkExec(cmp.Or(command.File, command.Path), append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
-		Env: command.Env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
-	})
-	unix.Close(stderr[1])
-	if err != nil {
-		return Result{}, &fs.PathError{Op: "exec", Path: command.Path, Err: err}
-	}
-
-	process(pid).tieTo(lifeline[0])
-	said, status := process(pid).finish(ctx, stderr[0])
-	result := Result{Stderr: said, Status: status.ExitStatus()}
-	if size, _ := stdout.Seek(0, io.SeekEnd); size > 0 {
-		result.Stdout = make([]byte, size)
-		_, err = stdout.ReadAt(result.Stdout, 0)
-	}
-	if status.Signaled() {
-		result.Status, err = 128+int(status.Signal()), ctx.Err()
-	}
-	return result, err
+	return result, nil
 }
 
-func memoryFile(content []byte) (*os.File, error) {
-	fd, err := unix.MemfdCreate("stream", unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, err
-	}
-	file := os.NewFile(uintptr(fd), "stream")
-	if _, err := file.WriteAt(content, 0); err != nil {
-		file.Close()
-		return nil, err
-	}
-	return file, nil
-}
-
-// process is a child that leads its own group.
-type process int
-
-// tieTo has the kernel kill the whole group when this process ends, however it
-// does. Pdeathsig reaches only the child, and the iptables that a script has
-// started would go on waiting for the lock, to write rules that nobody wants any
-// more. The group inherits a pipe's read end, whose "ready" signal is SIGKILL;
-// it becomes ready when the write end, which only this process has, is closed.
-func (p process) tieTo(pipe int) {
-	for _, setting := range [][2]int{{unix.F_SETOWN, -int(p)}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
-		_, _ = unix.FcntlInt(uintptr(pipe), setting[0], setting[1]) // Pdeathsig still holds
+// killGroupOnClose has the kernel kill a process group when the other end of a
+// pipe closes, as it does however this process ends. Pdeathsig reaches only the
+// child, and the iptables that a script has started would go on waiting for the
+// lock, to write rules that nobody wants any more.
+func killGroupOnClose(pipe *os.File, group int) {
+	for _, setting := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+		_, _ = unix.FcntlInt(pipe.Fd(), setting[0], setting[1]) // Pdeathsig still holds
 	}
 }
 
-// finish reaps the child last, so that its number cannot be another group's when that is killed.
-func (p process) finish(ctx context.Context, stderr int) (said []byte, status unix.WaitStatus) {
-	killed := make(chan struct{})
-	spare := context.AfterFunc(ctx, func() {
-		p.killGroup()
-		close(killed)
-	})
-	said = p.listen(stderr)
-	for !p.hasEnded(0) {
-		continue // a signal cut the wait short
-	}
-	if !spare() {
-		<-killed
-	}
-	p.killGroup()
-	_, _ = unix.Wait4(int(p), &status, 0, nil) // it has ended, so this cannot wait or fail
-	return said, status
-}
+// limitedBuffer keeps the first stderrLimit bytes.
+type limitedBuffer []byte
 
-func (p process) killGroup() { _ = unix.Kill(-int(p), unix.SIGKILL) } // it may be empty
-
-func (p process) hasEnded(flags int) bool {
-	var info unix.Siginfo
-	err := unix.Waitid(unix.P_PID, int(p), &info, unix.WEXITED|unix.WNOWAIT|flags, nil)
-	return info.Signo != 0 || err != nil && !errors.Is(err, unix.EINTR)
-}
-
-// listen reads until the pipe closes, or the child has ended and left it to a grandchild.
-func (p process) listen(pipe int) (said []byte) {
-	const pollMilliseconds = 50
-	var buffer [1024]byte
-	for ended := false; ; ended = p.hasEnded(unix.WNOHANG) {
-		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(pipe), Events: unix.POLLIN}}, pollMilliseconds)
-		if ended && (ready == 0 || len(said) == stderrLimit) {
-			return said
-		}
-		if ready > 0 {
-			size, _ := unix.Read(pipe, buffer[:])
-			if size <= 0 {
-				return said
-			}
-			said = append(said, buffer[:min(size, stderrLimit-len(said))]...)
-		}
-		if ended {
-			p.killGroup()
-		}
-	}
+func (b *limitedBuffer) Write(text []byte) (int, error) {
+	*b = append(*b, text[:min(len(text), stderrLimit-len(*b))]...)
+	return len(text), nil
 }
 
 // Describe names any process for a message: "PID 812 (kube-proxy)".

@@ -1,4 +1,7 @@
-// Package retry paces the repetition of work that met contention.
+// Package retry paces the repetition of work that met contention. The pauses are
+// cenkalti/backoff's; this only lets them be a plain loop instead of a callback.
+//
+// It is shared with the plugins, and has no compatibility promise.
 package retry
 
 import (

@@ -15,8 +15,8 @@ import (
 // starts another command.
 
 const (
-	longestCondition = 1000
-	mostConditions   = 200
+	maxConditionLength = 1000
+	maxConditionWords  = 200
 )
 
 // conditions returns the words, and the engine whose language they are in.
@@ -25,28 +25,28 @@ func (v value) conditions(key string) ([]string, hostport.Engine, error) {
 	if len(words) == 0 {
 		return nil, "", err
 	}
-	engine, objection := hostport.EngineNftables, objectToNft
+	engine, checkSyntax := hostport.EngineNftables, checkNft
 	if strings.HasPrefix(words[0], "-") || strings.HasPrefix(words[0], "!") {
-		engine, objection = hostport.EngineIptables, objectToIptables
+		engine, checkSyntax = hostport.EngineIptables, checkIptables
 	}
-	problem := objectToText(words)
+	problem := checkText(words)
 	if problem == "" {
-		problem = objection(words)
+		problem = checkSyntax(words)
 	}
 	if problem != "" {
-		return nil, "", v.refuse(key, problem)
+		return nil, "", v.invalid(key, problem)
 	}
 	return words, engine, nil
 }
 
-func objectToText(words []string) string {
+func checkText(words []string) string {
 	for _, word := range words {
-		if word == "" || len(word) > longestCondition || strings.ContainsFunc(word, unicode.IsControl) {
-			return fmt.Sprintf("each word must be one line of 1 to %d bytes, with no control character", longestCondition)
+		if word == "" || len(word) > maxConditionLength || strings.ContainsFunc(word, unicode.IsControl) {
+			return fmt.Sprintf("each word must be one line of 1 to %d bytes, with no control character", maxConditionLength)
 		}
 	}
-	if len(words) > mostConditions {
-		return fmt.Sprintf("must not have over %d words", mostConditions)
+	if len(words) > maxConditionWords {
+		return fmt.Sprintf("must not have over %d words", maxConditionWords)
 	}
 	return ""
 }
@@ -63,7 +63,7 @@ var iptablesActions = []string{
 	"set-counters", "table", "verbose", "version", "wait", "wait-interval", "zero",
 }
 
-func objectToIptables(words []string) string {
+func checkIptables(words []string) string {
 	for _, word := range words {
 		switch long, isLong := strings.CutPrefix(word, "--"); {
 		case word == "--pol" && slices.Contains(words, "policy"): // the IPsec match's, and no abbreviation
@@ -88,7 +88,7 @@ var nftActions = []string{
 	"synproxy", "to", "tproxy", "update", "vmap",
 }
 
-func objectToNft(words []string) string {
+func checkNft(words []string) string {
 	pieces := strings.Split(strings.Join(words, " "), `"`)
 	var code string
 	for i, piece := range pieces {

@@ -19,9 +19,9 @@ func (r *Request) Delegation() (Delegation, error) {
 	named, _ := decode[struct{ Type string }](r.Delegate, key, wanted)
 	switch {
 	case named.Type == "":
-		return Delegation{}, r.Delegate.refuse(key, "must be "+wanted)
+		return Delegation{}, r.Delegate.invalid(key, "must be "+wanted)
 	case strings.Contains(named.Type, "/") || named.Type == "iptables-shim":
-		return Delegation{}, r.Delegate.refuse(key, `its "type" must name another plugin in CNI_PATH`)
+		return Delegation{}, r.Delegate.invalid(key, `its "type" must name another plugin in CNI_PATH`)
 	}
 	for name, outer := range map[string]value{
 		"name": r.Name, "cniVersion": r.CNIVersion, "prevResult": r.PrevResult, "runtimeConfig": r.RuntimeConfig, "args": r.Args,

@@ -28,7 +28,7 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 	// One at a time, so that a long list of nonsense is refused at its start.
 	decoder := json.NewDecoder(bytes.NewReader(list))
 	if start, _ := decoder.Token(); start != json.Delim('[') {
-		return nil, list.refuse("portMappings", "must be a list")
+		return nil, list.invalid("portMappings", "must be a list")
 	}
 	var mappings hostport.Mappings
 	var ports hostport.PortSet
@@ -36,7 +36,7 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 	for i := 0; decoder.More(); i++ {
 		var item mappingDocument
 		if decoder.Decode(&item) != nil {
-			return nil, list.refuse("portMappings", fmt.Sprintf("item %d must be an object", i))
+			return nil, list.invalid("portMappings", fmt.Sprintf("item %d must be an object", i))
 		}
 		mapping, err := item.mapping()
 		if err != nil {
@@ -85,7 +85,7 @@ func (v value) protocol(key string) (protocol hostport.Protocol, err error) {
 		return hostport.TCP, err
 	}
 	if protocol.UnmarshalText([]byte(name)) != nil {
-		return 0, v.refuse(key, `must be "tcp", "udp" or "sctp"`)
+		return 0, v.invalid(key, `must be "tcp", "udp" or "sctp"`)
 	}
 	return protocol, nil
 }
@@ -97,7 +97,7 @@ func (v value) address(key string) (netip.Addr, error) {
 	}
 	address, err := netip.ParseAddr(text)
 	if err != nil || strings.Contains(text, "%") {
-		return netip.Addr{}, v.refuse(key, "must be an IP address, with no zone")
+		return netip.Addr{}, v.invalid(key, "must be an IP address, with no zone")
 	}
 	return address.Unmap(), nil
 }

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	usualMarkBit = 13
-	longestChain = 28
+	defaultMarkBit = 13
+	maxChainLength = 28
 )
 
 // Options returns stock portmap's keys.
@@ -29,30 +29,30 @@ func (r *Request) Options() (o hostport.Options, err error) {
 		return hostport.Options{}, err
 	}
 
-	demands := []demand{{"backend", r.Backend, o.Engine}, {"conditionsV4", r.ConditionsV4, v4}, {"conditionsV6", r.ConditionsV6, v6}}
+	requirements := []requirement{{"backend", r.Backend, o.Engine}, {"conditionsV4", r.ConditionsV4, v4}, {"conditionsV6", r.ConditionsV6, v6}}
 	if o.MarkChain != "" {
-		demands = append(demands, demand{"externalSetMarkChain", r.MarkChain, hostport.EngineIptables})
+		requirements = append(requirements, requirement{"externalSetMarkChain", r.MarkChain, hostport.EngineIptables})
 	}
-	o.Engine, err = agree(demands)
+	o.Engine, err = commonEngine(requirements)
 	return o, err
 }
 
-// demand is a key that may work with one engine only.
-type demand struct {
+// requirement is a key that may work with one engine only.
+type requirement struct {
 	key    string
 	value  value
 	engine hostport.Engine
 }
 
-func agree(demands []demand) (hostport.Engine, error) {
-	var first demand
-	for _, d := range demands {
+func commonEngine(requirements []requirement) (hostport.Engine, error) {
+	var first requirement
+	for _, d := range requirements {
 		switch {
 		case d.engine == "" || d.engine == first.engine:
 		case first.engine == "":
 			first = d
 		default:
-			return "", d.value.refuse(d.key, fmt.Sprintf("is for %s, but %s %s is for %s", d.engine, first.key, first.value, first.engine))
+			return "", d.value.invalid(d.key, fmt.Sprintf("is for %s, but %s %s is for %s", d.engine, first.key, first.value, first.engine))
 		}
 	}
 	return first.engine, nil
@@ -60,10 +60,10 @@ func agree(demands []demand) (hostport.Engine, error) {
 
 func (r *Request) markBit() (uint8, error) {
 	if r.MarkMasqBit == nil {
-		return usualMarkBit, nil
+		return defaultMarkBit, nil
 	}
 	if r.MarkChain != nil {
-		return 0, r.MarkMasqBit.refuse("markMasqBit", fmt.Sprintf("cannot go with externalSetMarkChain %s, which sets the mark itself", r.MarkChain))
+		return 0, r.MarkMasqBit.invalid("markMasqBit", fmt.Sprintf("cannot go with externalSetMarkChain %s, which sets the mark itself", r.MarkChain))
 	}
 	bit, err := r.MarkMasqBit.number("markMasqBit", 0, 31)
 	return uint8(bit), err
@@ -75,12 +75,12 @@ func (r *Request) markChain() (string, error) {
 	if r.MarkChain == nil || err != nil {
 		return "", err
 	}
-	if chain == "" || chain[0] == '-' || string(hostport.LabelOf(chain, longestChain)) != chain || strings.HasPrefix(chain, "#") {
-		return "", r.MarkChain.refuse(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", longestChain))
+	if chain == "" || chain[0] == '-' || string(hostport.LabelOf(chain, maxChainLength)) != chain || strings.HasPrefix(chain, "#") {
+		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", maxChainLength))
 	}
 	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.
 	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {
-		return "", r.MarkChain.refuse(key, "must be a chain that only sets a mark, such as KUBE-MARK-MASQ")
+		return "", r.MarkChain.invalid(key, "must be a chain that only sets a mark, such as KUBE-MARK-MASQ")
 	}
 	return chain, nil
 }

@@ -34,14 +34,14 @@ type resultIP struct {
 func (r *Request) Previous() (Result, error) {
 	const key = "prevResult"
 	if r.PrevResult == nil {
-		return Result{}, r.PrevResult.refuse(key, "this plugin must come after one that gives the pod its address")
+		return Result{}, r.PrevResult.invalid(key, "this plugin must come after one that gives the pod its address")
 	}
 	result, err := ParseResult(r.PrevResult)
 	if wanted, _ := r.Version(); err == nil && result.CNIVersion != wanted {
 		result.Text, err = convert(result.Text, wanted)
 	}
 	if err != nil {
-		return result, r.PrevResult.refuse(key, err.Error())
+		return result, r.PrevResult.invalid(key, err.Error())
 	}
 	return result, nil
 }

@@ -69,14 +69,14 @@ func Keys() (keys []string) {
 }
 
 // Read reads a request of at most SizeLimit. Even with an error it returns a
-// request, which has the keys that came before the damage.
+// request. That of an oversize one has its first keys, which DEL can use.
 func Read(from io.Reader) (*Request, error) {
 	text, err := io.ReadAll(io.LimitReader(from, SizeLimit+1))
 	switch {
 	case err != nil:
-		return salvage(text), fmt.Errorf("reading the request: %w", err)
+		return &Request{}, fmt.Errorf("reading the request: %w", err)
 	case len(text) > SizeLimit:
-		return salvage(text), cause.New(cause.InvalidConfig, fmt.Sprintf("the request is over %d MiB", SizeLimit>>20))
+		return firstKeys(text), cause.New(cause.InvalidConfig, fmt.Sprintf("the request is over %d MiB", SizeLimit>>20))
 	}
 	return Parse(text)
 }
@@ -84,34 +84,23 @@ func Read(from io.Reader) (*Request, error) {
 // Parse is Read for a text.
 func Parse(text []byte) (*Request, error) {
 	r := &Request{Text: text}
-	if err := json.Unmarshal(text, &r.document); err != nil {
-		if _, isJSON := errors.AsType[*json.UnmarshalTypeError](err); isJSON {
-			return r, cause.Wrap(cause.InvalidConfig, ErrMalformed)
-		}
-		return salvage(text), cause.Wrap(cause.InvalidConfig, fmt.Errorf("%w: %w", ErrMalformed, err))
+	err := json.Unmarshal(text, &r.document)
+	if _, isJSON := errors.AsType[*json.UnmarshalTypeError](err); isJSON {
+		return r, cause.Wrap(cause.InvalidConfig, ErrMalformed)
+	} else if err != nil {
+		return r, cause.Wrap(cause.InvalidConfig, fmt.Errorf("%w: %w", ErrMalformed, err))
 	}
 	return r, nil
 }
 
-func salvage(text []byte) *Request {
-	const longest = 1 << 20 // what is worth saving is short, and comes early
-	members := map[string]json.RawMessage{}
-	decoder := json.NewDecoder(bytes.NewReader(text[:min(len(text), longest)]))
-	for _, err := decoder.Token(); err == nil; {
-		var member json.RawMessage
-		token, _ := decoder.Token()
-		key, isKey := token.(string)
-		if err = decoder.Decode(&member); err == nil && isKey {
-			members[key] = member
-		}
+// firstKeys closes the object after the last member that the text holds whole.
+func firstKeys(text []byte) *Request {
+	decoder, end := json.NewDecoder(bytes.NewReader(text)), int64(0)
+	for _, err := decoder.Token(); err == nil; err = decoder.Decode(new(value)) {
+		end = decoder.InputOffset()
+		_, _ = decoder.Token() // the key; Decode reports a bad one
 	}
-	// One at a time, since a member may be nested too deeply to go in an object.
-	r := &Request{}
-	for key, member := range members {
-		object, _ := json.Marshal(map[string]json.RawMessage{key: member})
-		_ = json.Unmarshal(object, &r.document)
-	}
-	r.Text, _ = json.Marshal(members)
+	r, _ := Parse(append(text[:end:end], '}'))
 	return r
 }
 
@@ -140,7 +129,7 @@ func (r *Request) Valid() ([]state.Key, error) {
 	for _, a := range attachments {
 		// Passing over one that cannot be read would take a live pod's ports away.
 		if a.ContainerID == "" {
-			return nil, list.refuse(key, "must be "+wanted)
+			return nil, list.invalid(key, "must be "+wanted)
 		}
 		valid = append(valid, state.Key{Network: network, Container: a.ContainerID, Interface: a.IfName})
 	}

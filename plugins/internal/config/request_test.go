@@ -34,21 +34,8 @@ func expectRefusal(t *testing.T, input string, err error, message string) {
 	}
 }
 
-func TestDamagedRequestKeepsTheKeysBeforeTheDamage(t *testing.T) {
-	const head = `{"name": "pods", "x": `
-	for _, text := range []string{
-		head, head + `[1,`, head + `1,}`, head + `1} trailing`, head + "\x00",
-		head + strings.Repeat("[", 10000) + strings.Repeat("]", 10000) + "}",
-	} {
-		r, err := Parse([]byte(text))
-		if name, _ := r.Network(); name != "pods" || !errors.Is(err, ErrMalformed) {
-			t.Errorf("%.40q: got network %q, %v", text, name, err)
-		}
-	}
-}
-
 func TestRequestMustBeAnObject(t *testing.T) {
-	for _, text := range []string{``, `[]`, `"pods"`, `7`, `name: pods`} {
+	for _, text := range []string{``, `[]`, `"pods"`, `7`, `name: pods`, `{"name": "pods", "x": [1,`, `{} {}`} {
 		if r, err := Parse([]byte(text)); r == nil || !errors.Is(err, ErrMalformed) {
 			t.Errorf("%q: got %v, %v", text, r, err)
 		}

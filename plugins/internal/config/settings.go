@@ -73,7 +73,7 @@ func (v value) duration(key string, into *time.Duration) error {
 	text, _ := v.text(key)
 	duration, err := time.ParseDuration(strings.ToLower(text))
 	if err != nil || duration <= 0 {
-		return v.refuse(key, `must be a time above zero with its unit, such as "30s"`)
+		return v.invalid(key, `must be a time above zero with its unit, such as "30s"`)
 	}
 	*into = duration
 	return nil
@@ -84,9 +84,9 @@ func (v value) path(key, suffix string, into *string) error {
 	case err != nil || path == "":
 		return err
 	case !filepath.IsAbs(path) || strings.ContainsFunc(path, unicode.IsControl):
-		return v.refuse(key, "must be an absolute path")
+		return v.invalid(key, "must be an absolute path")
 	case !strings.HasSuffix(path, suffix):
-		return v.refuse(key, "must end in "+suffix)
+		return v.invalid(key, "must end in "+suffix)
 	default:
 		*into = filepath.Clean(path)
 		return nil

@@ -43,8 +43,8 @@ func (v value) String() string {
 	return shown.String()
 }
 
-// refuse names the key and the value, and says what is wrong.
-func (v value) refuse(key, problem string) error {
+// invalid names the key and the value, and says what is wrong.
+func (v value) invalid(key, problem string) error {
 	return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %s: %s", key, v, problem))
 }
 
@@ -52,7 +52,7 @@ func (v value) refuse(key, problem string) error {
 func decode[T any](v value, key, wanted string) (decoded T, err error) {
 	if v != nil && json.Unmarshal(v, &decoded) != nil {
 		var zero T
-		return zero, v.refuse(key, "must be "+wanted)
+		return zero, v.invalid(key, "must be "+wanted)
 	}
 	return decoded, nil
 }
@@ -69,7 +69,7 @@ func (v value) flag(key string, usual bool) (bool, error) {
 func (v value) number(key string, least, most int) (int, error) {
 	number, err := strconv.Atoi(string(v))
 	if err != nil || number < least || number > most {
-		return 0, v.refuse(key, fmt.Sprintf("must be a whole number from %d to %d", least, most))
+		return 0, v.invalid(key, fmt.Sprintf("must be a whole number from %d to %d", least, most))
 	}
 	return number, nil
 }
@@ -88,5 +88,5 @@ func oneOf[T ~string](v value, key string, choices ...T) (T, error) {
 		quoted = append(quoted, strconv.Quote(string(choice)))
 	}
 	last := len(quoted) - 1
-	return "", v.refuse(key, "must be "+strings.Join(quoted[:last], ", ")+" or "+quoted[last])
+	return "", v.invalid(key, "must be "+strings.Join(quoted[:last], ", ")+" or "+quoted[last])
 }

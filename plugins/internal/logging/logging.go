@@ -17,14 +17,14 @@ import (
 // PodField is the field that holds a pod's "namespace/name".
 const PodField = "pod"
 
-// longestText bounds a field, so that one transaction cannot fill the log.
-const longestText = 16 << 10
+// maxFieldLength bounds a field, so that one transaction cannot fill the log.
+const maxFieldLength = 16 << 10
 
 // New returns a log that writes warnings and errors to stderr, and nothing else
 // until AddFile is called.
 func New(stderr io.Writer) *logrus.Entry {
 	logger := logrus.New()
-	logger.Out, logger.Level, logger.Formatter = io.Discard, logrus.WarnLevel, silence{}
+	logger.Out, logger.Level, logger.Formatter = io.Discard, logrus.WarnLevel, nullFormatter{}
 	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, stderr})
 	return logrus.NewEntry(logger)
 }
@@ -66,10 +66,10 @@ func Causes(err error) (causes []*cause.Error) {
 
 // Clip cuts a text that is too long for a log line.
 func Clip(text string) string {
-	if len(text) <= longestText {
+	if len(text) <= maxFieldLength {
 		return text
 	}
-	return fmt.Sprintf("%s... (%d bytes in all)", strings.ToValidUTF8(text[:longestText], ""), len(text))
+	return fmt.Sprintf("%s... (%d bytes in all)", strings.ToValidUTF8(text[:maxFieldLength], ""), len(text))
 }
 
 // sink is one destination, with a level and a format of its own.
@@ -89,7 +89,7 @@ func (s sink) Fire(entry *logrus.Entry) error {
 	return nil
 }
 
-// silence formats for the logger's own output, which is not used.
-type silence struct{}
+// nullFormatter formats for the logger's own output, which is not used.
+type nullFormatter struct{}
 
-func (silence) Format(*logrus.Entry) ([]byte, error) { return nil, nil }
+func (nullFormatter) Format(*logrus.Entry) ([]byte, error) { return nil, nil }

@@ -53,7 +53,7 @@ func TestAMessageGivesEveryJoinedCauseOnOneLine(t *testing.T) {
 }
 
 func TestClipCutsBetweenLettersAndTellsTheSize(t *testing.T) {
-	want := strings.Repeat("€", longestText/3) + "... (30000 bytes in all)"
+	want := strings.Repeat("€", maxFieldLength/3) + "... (30000 bytes in all)"
 	if got := Clip(strings.Repeat("€", 10000)); got != want || Clip("short") != "short" {
 		t.Errorf("it ends in %q", got[len(got)-40:])
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
@@ -33,13 +34,13 @@ type Call struct {
 }
 
 // open takes settings that are usable, whatever was wrong with the request's.
-func open(began time.Time, verb Verb, request *config.Request, settings config.Settings) *Call {
+func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Request, settings config.Settings) *Call {
 	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
 	call.ID.Network, _ = request.Network()
 	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
 	if verb.isForPod() {
-		call.ID.Container, call.ID.Interface = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
-		call.Netns, call.Pod = os.Getenv("CNI_NETNS"), config.PodIn(os.Getenv("CNI_ARGS"))
+		call.ID.Container, call.ID.Interface = args.ContainerID, args.IfName
+		call.Netns, call.Pod = args.Netns, config.PodIn(args.Args)
 		maps.Copy(fields, call.ID.Fields())
 	}
 	if call.Pod != "" {
@@ -52,16 +53,7 @@ func open(began time.Time, verb Verb, request *config.Request, settings config.S
 	return call
 }
 
-// settingsOf returns usable settings even with an error. The watchdog learns its
-// limit first, because vetting a path can hang.
-func settingsOf(request *config.Request, dog *watchdog) (config.Settings, error) {
-	settings, bad := request.Settings()
-	dog.allow(settings)
-	settings, unsafe := node.Vet(settings)
-	return settings, errors.Join(bad, unsafe)
-}
-
-// NothingPending marks the error of a DEL that no later call can finish.
+// NothingPending wraps the error of a DEL that no later call can finish.
 func NothingPending(err error) error { return nothingPending{err} }
 
 type nothingPending struct{ error }

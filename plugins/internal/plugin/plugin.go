@@ -1,5 +1,5 @@
-// Package plugin is what both binaries do around a CNI verb: read the request,
-// open the node and the log, bound the time, and answer the runtime.
+// Package plugin is what both plugins add to the CNI library's skel: a limit on
+// the request's size, a deadline, the log, and a DEL that cannot fail.
 package plugin
 
 import (
@@ -10,14 +10,14 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
-	"time"
 
+	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
-	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
 
 // Verb is a value of CNI_COMMAND.
@@ -34,80 +34,116 @@ const (
 
 func (v Verb) isForPod() bool { return v != GC && v != Status }
 
-// limit is the time that the whole of a call may take.
-func (v Verb) limit(settings config.Settings) time.Duration {
-	if v == Del {
-		return settings.TeardownTimeout
-	}
-	return settings.Timeout
-}
-
-// Handlers are a plugin's five verbs. An error from Del is logged, and goes no further.
-type Handlers map[Verb]func(context.Context, *Call) error
+// Handler does the work of one verb.
+type Handler func(context.Context, *Call) error
 
 // Requested reports whether this process was started as a CNI plugin.
 func Requested() bool { return os.Getenv("CNI_COMMAND") != "" }
 
-// Main answers the runtime, and returns the exit status.
-func Main(handlers Handlers) int {
-	began, verb := time.Now(), Verb(os.Getenv("CNI_COMMAND"))
-	signal.Ignore(syscall.SIGPIPE) // a warning to a closed stderr must not end the call
-	var failure *types.Error
-	switch handler := handlers[verb]; {
-	case verb == Del:
-		tearDown(began, handler)
-	case handler != nil:
-		failure = serve(began, verb, handler)
-	case verb == "VERSION":
-		failure = answer(verb, version.All.Encode(os.Stdout))
-	default:
-		failure = answer(verb, refuse(types.ErrInvalidEnvironmentVariables, fmt.Sprintf("CNI_COMMAND %.40q is no CNI verb", verb)))
-	}
-	if failure == nil {
-		return 0
-	}
-	_ = failure.Print() // the exit status says it too
-	return 1
+// Plugin is this process's one run as a CNI plugin.
+type Plugin struct {
+	verb     Verb
+	deadline *deadline
+	request  *config.Request
+	// unreadable is why the request could not be read whole.
+	unreadable error
+	del        Handler
+	served     bool
 }
 
-func serve(began time.Time, verb Verb, handler func(context.Context, *Call) error) *types.Error {
-	dog := newWatchdog(began, verb)
-	request, unreadable := config.Read(&input{began: began, verb: verb})
-	settings, refused := settingsOf(request, dog)
-	call := open(began, verb, request, settings)
-	defer call.Node.Close()
-	dog.log.Store(call.Log)
-	ctx, cancel := context.WithDeadline(context.Background(), began.Add(settings.Timeout))
-	defer cancel()
+// Start begins the deadline, and reads the request ahead of skel, which would
+// read one of any size.
+func Start() *Plugin {
+	signal.Ignore(syscall.SIGPIPE) // a warning to a closed stderr must not end the call
+	verb := Verb(os.Getenv("CNI_COMMAND"))
+	p := &Plugin{verb: verb, deadline: startDeadline(verb), request: &config.Request{}}
+	if verb != "VERSION" {
+		p.request, p.unreadable = config.Read(os.Stdin)
+		p.unreadable = cmp.Or(p.unreadable, replaceStdin(p.request.Text))
+	}
+	return p
+}
 
-	err := cmp.Or(unreadable, admit(call), refused)
-	if err == nil {
+// replaceStdin gives skel the request, since it reads nothing but os.Stdin.
+func replaceStdin(request []byte) error {
+	reader, writer, err := os.Pipe()
+	os.Stdin = reader
+	go func() {
+		defer writer.Close()
+		_, _ = writer.Write(request) // skel reports a request that is cut short
+	}()
+	return err
+}
+
+// Serve turns a handler into a function for skel.
+func (p *Plugin) Serve(handler Handler) func(*skel.CmdArgs) error {
+	return func(args *skel.CmdArgs) error { return p.run(handler, args, nil) }
+}
+
+// ServeDel is Serve for DEL, which is also run if skel refuses the call. A DEL
+// that fails keeps its pod terminating.
+func (p *Plugin) ServeDel(handler Handler) func(*skel.CmdArgs) error {
+	p.del = handler
+	return p.Serve(handler)
+}
+
+// Exit takes skel's error, answers the runtime, and ends the process.
+func (p *Plugin) Exit(failure *types.Error) {
+	if failure != nil && !p.served {
+		args := &skel.CmdArgs{
+			ContainerID: os.Getenv("CNI_CONTAINERID"), IfName: os.Getenv("CNI_IFNAME"), Netns: os.Getenv("CNI_NETNS"), Args: os.Getenv("CNI_ARGS"),
+		}
+		failure = toCNIError(p.verb, p.run(p.del, args, p.explain(failure)))
+	}
+	if failure == nil || p.verb == Del {
+		os.Exit(0)
+	}
+	_ = failure.Print() // the exit status says it too
+	os.Exit(1)
+}
+
+// run logs the call, and gives it to the handler unless something is wrong with it.
+func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
+	p.served = true
+	if p.verb == Del {
+		defer p.surviveBug()
+	}
+	settings, invalid := p.request.Settings()
+	ctx, cancel := p.deadline.set(settings) // before the paths are checked, which can hang
+	defer cancel()
+	settings, unsafe := node.Vet(settings)
+	call := open(p.deadline.began, p.verb, args, p.request, settings)
+	defer call.Node.Close()
+	p.deadline.log.Store(call.Log)
+
+	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))
+	switch {
+	case p.verb == Del:
+		err = tearDown(ctx, handler, call, err)
+	case err == nil:
 		err = handler(ctx, call)
 	}
 	call.conclude(err)
-	return answer(verb, err)
+	if err != nil {
+		return toCNIError(p.verb, err)
+	}
+	return nil
 }
 
-// answer gives a failure its CNI code. Runtimes show only the message.
-func answer(verb Verb, err error) *types.Error {
-	if err == nil {
-		return nil
+// tearDown needs only the names of the network and the container.
+func tearDown(ctx context.Context, del Handler, call *Call, badRequest error) error {
+	if call.ID.Network == "" || call.ID.Container == "" {
+		return NothingPending(cause.New(cause.InvalidConfig, "a DEL needs the network's name and CNI_CONTAINERID: "+cause.Of(badRequest).Summary).
+			WithRemedy("run `portmap-shim repair`"))
 	}
-	if passed, ok := errors.AsType[*types.Error](err); ok {
-		return passed
+	if badRequest != nil {
+		logging.Failure(call.Log, badRequest).Warn("DEL ignores the bad parts of its request")
 	}
-	code := types.ErrInternal
-	switch refused, isRefusal := errors.AsType[refusal](err); {
-	case isRefusal:
-		code = refused.code
-	case errors.Is(err, config.ErrMalformed):
-		code = types.ErrDecodingFailure
-	case verb == Status:
-		code = types.ErrPluginNotAvailable
-	case cause.Is(err, cause.InvalidConfig):
-		code = types.ErrInvalidNetworkConfig
-	case cause.Is(err, cause.LockTimeout):
-		code = types.ErrTryAgainLater
+	return del(ctx, call)
+}
+
+func (p *Plugin) surviveBug() {
+	if bug := recover(); bug != nil {
+		logging.Failure(p.deadline.logger(), fmt.Errorf("panic: %v", bug)).Error("DEL met a bug; it reports success")
 	}
-	return types.NewError(code, logging.Message(err), "")
 }
