@@ -75,7 +75,7 @@ func (r *Request) markChain() (string, error) {
 	if r.MarkChain == nil || err != nil {
 		return "", err
 	}
-	if chain == "" || chain[0] == '-' || string(hostport.LabelOf(chain, maxChainLength)) != chain || strings.HasPrefix(chain, "#") {
+	if chain == "" || chain[0] == '-' || string(hostport.RuleIDOf(chain, maxChainLength)) != chain || strings.HasPrefix(chain, "#") {
 		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", maxChainLength))
 	}
 	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.

@@ -149,7 +149,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 	query := Query{ID: plan.ID, Ports: plan.Mappings.ports()}
 	err := m.change(ctx, backend, plan.Family, query, func(rules Ruleset) (Transaction, error) {
 		own, others = split(rules.Entries(), plan.Attachment)
-		switch lacks, err := rules.Lacks(plan); {
+		switch lacks, err := rules.MissingShared(plan); {
 		case err != nil:
 			return nil, err
 		case len(lacks) == 0:
@@ -160,7 +160,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 			}
 			return nil, errReadAgain // whoever held it may have made them
 		}
-		return rules.Put(plan, own)
+		return rules.Apply(Change{own, []Insertion{{Plan: plan, Last: plan.Last}}})
 	})
 	w.replaced, w.rivals, w.changed = append(w.replaced, own...), append(w.rivals, others...), w.changed || err == nil
 	return err

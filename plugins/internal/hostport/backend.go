@@ -31,12 +31,26 @@ type Backend interface {
 type Ruleset interface {
 	// Entries are those that the query asked for, in the order in which they match.
 	Entries() []Entry
-	// Lacks names the shared chains and rules that the plan needs and Put would add.
-	Lacks(plan Plan) ([]string, error)
-	// Put writes the plan in place of the old entries.
-	Put(plan Plan, old []Entry) (Transaction, error)
-	// Remove takes the entries out.
-	Remove(entries []Entry) Transaction
+	// MissingShared names the shared chains and rules that the plan needs and Apply would add.
+	MissingShared(plan Plan) ([]string, error)
+	// Apply turns a change into one transaction.
+	Apply(change Change) (Transaction, error)
+}
+
+// Change is a set of entries to remove and of plans to write, in one family of one store.
+type Change struct {
+	Remove []Entry
+	// Insert keeps its order among the plans that go to the same place.
+	Insert []Insertion
+}
+
+// Insertion is a plan, and its place among other pods' rules: by default ahead of them all.
+type Insertion struct {
+	Plan
+	// Behind is the entry that the plan's rules follow directly. The change must not remove it.
+	Behind *Entry
+	// Last puts them behind all others.
+	Last bool
 }
 
 // Guards are the rules that shut 127.0.0.0/8 off from the pods' interfaces.

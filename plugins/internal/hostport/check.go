@@ -109,7 +109,7 @@ func difference(plan Plan, own []Entry) string {
 }
 
 func sharedFault(rules Ruleset, plan Plan) (string, error) {
-	lacks, err := rules.Lacks(plan)
+	lacks, err := rules.MissingShared(plan)
 	if len(lacks) == 0 {
 		return "", err
 	}

@@ -164,7 +164,7 @@ func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.
 			return nil, nil
 		}
 		found = selected
-		return rules.Remove(selected), nil
+		return rules.Apply(Change{Remove: selected})
 	})
 	return found, err
 }

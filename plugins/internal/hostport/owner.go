@@ -7,42 +7,42 @@ import (
 	"strings"
 )
 
-// Label is a name as a rule holds it: the name itself, or "#" and the start of
+// RuleID is a name as a rule holds it: the name itself, or "#" and the start of
 // its digest where the name does not fit. It is empty if the rule does not say.
-type Label string
+type RuleID string
 
 // Digest returns the label that has the first bytes of a name's SHA-256. The
 // first bit is always set, so that four bytes make a tag for nftables.
-func Digest(name string, bytes int) Label {
+func Digest(name string, bytes int) RuleID {
 	sum := sha256.Sum256([]byte(name))
 	sum[0] |= 0x80
-	return Label(fmt.Sprintf("#%x", sum[:bytes]))
+	return RuleID(fmt.Sprintf("#%x", sum[:bytes]))
 }
 
-// LabelOf returns the name if it is short and plain, and else its digest.
-func LabelOf(name string, longest int) Label {
+// RuleIDOf returns the name if it is short and plain, and else its digest.
+func RuleIDOf(name string, longest int) RuleID {
 	odd := func(r rune) bool {
 		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("_.-", r)
 	}
 	if len(name) > longest || strings.ContainsFunc(name, odd) {
 		return Digest(name, 16)
 	}
-	return Label(name)
+	return RuleID(name)
 }
 
 // IsDigest reports whether the name cannot be read from the label.
-func (l Label) IsDigest() bool { return strings.HasPrefix(string(l), "#") && len(l) > 8 }
+func (l RuleID) IsDigest() bool { return strings.HasPrefix(string(l), "#") && len(l) > 8 }
 
 // Names reports whether the label stands for the name.
-func (l Label) Names(name string) bool {
+func (l RuleID) Names(name string) bool {
 	return l != "" && (string(l) == name || l.IsDigest() && strings.HasPrefix(string(Digest(name, sha256.Size)), string(l)))
 }
 
-func (l Label) allows(name string) bool { return l == "" || l.Names(name) }
+func (l RuleID) allows(name string) bool { return l == "" || l.Names(name) }
 
 // Owner is what rules say about whose they are.
 type Owner struct {
-	Network, Container, Interface Label
+	Network, Container, Interface RuleID
 	// Hash is ChainHash, for a chain whose rules do not name the container.
 	Hash string
 }

@@ -11,12 +11,12 @@ func TestLabelNamesItsNameAndNoOther(t *testing.T) {
 		"Pod_1.a-b": true, strings.Repeat("x", 20): true,
 		strings.Repeat("x", 21): false, "a b": false, `a"b`: false, "a\nb": false, "é": false, "#0123456789": false,
 	} {
-		label := LabelOf(name, 20)
+		label := RuleIDOf(name, 20)
 		if (string(label) == name) != readable || label.IsDigest() == readable || !label.Names(name) || label.Names(name+"x") {
 			t.Errorf("%q has the label %q", name, label)
 		}
 	}
-	if Label("").Names("") || Label("#").Names("pod") {
+	if RuleID("").Names("") || RuleID("#").Names("pod") {
 		t.Error("a label that says nothing names something")
 	}
 }

@@ -22,7 +22,7 @@ func surveyOf(rules string) (s *Survey, entries []Entry) {
 		s.Holdings = append(s.Holdings, h)
 	}
 	for rule := range strings.FieldsSeq(rules) {
-		entry := Entry{Store: Legacy, Owner: Owner{Container: Label(rule[:1])}}
+		entry := Entry{Store: Legacy, Owner: Owner{Container: RuleID(rule[:1])}}
 		for _, digit := range rule[1:] {
 			entry.Forwards = append(entry.Forwards, tcp(uint16(digit-'0'), web))
 		}

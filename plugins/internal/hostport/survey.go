@@ -45,7 +45,7 @@ func (h *Holding) Name() string { return cmp.Or(h.ID.Container, h.Owner.Hash) }
 
 // NamesContainer reports whether the holding is that container's.
 func (h *Holding) NamesContainer(container string) bool {
-	return Label(h.Name()).Names(container) || h.Owner.MayBe(ID{Network: h.ID.Network, Container: container})
+	return RuleID(h.Name()).Names(container) || h.Owner.MayBe(ID{Network: h.ID.Network, Container: container})
 }
 
 // Survey is the node's host ports at one moment.

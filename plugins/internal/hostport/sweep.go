@@ -81,7 +81,7 @@ func (m *Manager) GC(ctx context.Context, network string, valid []ID) error {
 	survey := Inspect(ctx, m)
 	failures := []error{survey.Err}
 	for _, h := range survey.Holdings {
-		if !Label(h.ID.Network).Names(network) {
+		if !RuleID(h.ID.Network).Names(network) {
 			continue
 		}
 		log := m.Log.WithFields(h.ID.Fields())

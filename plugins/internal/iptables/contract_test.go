@@ -63,7 +63,7 @@ func (s store) read(query hostport.Query) hostport.Ruleset {
 func (s store) draft(plan hostport.Plan) hostport.Transaction {
 	s.Helper()
 	rules := s.read(hostport.Query{ID: plan.ID})
-	transaction, err := rules.Put(plan, rules.Entries())
+	transaction, err := rules.Apply(hostport.Change{Remove: rules.Entries(), Insert: []hostport.Insertion{{Plan: plan}}})
 	s.Must(err)
 	return transaction
 }
@@ -98,7 +98,7 @@ func TestReadingAndDraftingChangeNothing(t *testing.T) {
 func TestPutIsReadBackWithNoProgramAndNoLock(t *testing.T) {
 	eachStore(t, func(s store) {
 		plan := s.plan("web", 80, 81, 443)
-		lacks, err := s.read(everything).Lacks(plan)
+		lacks, err := s.read(everything).MissingShared(plan)
 		testbed.Equal(s.Node, "shared rules are lacking at first", len(lacks) > 0 && err == nil, true)
 		s.put(plan)
 
@@ -112,20 +112,27 @@ func TestPutIsReadBackWithNoProgramAndNoLock(t *testing.T) {
 			!reflect.DeepEqual(hostport.Runs(entry.Forwards), hostport.Runs(plan.Forwards)) {
 			s.Errorf("wrote %+v\nread %+v", plan, entry)
 		}
-		lacks, err = rules.Lacks(plan)
+		lacks, err = rules.MissingShared(plan)
 		testbed.Equal(s.Node, "nothing is lacking now", len(lacks) == 0 && err == nil, true)
 	})
 }
 
-func TestEntriesComeNewestFirstUnlessPutLast(t *testing.T) {
+func TestOneChangePutsEachPlanInItsPlace(t *testing.T) {
 	eachStore(t, func(s store) {
-		restored := s.plan("restored", 80)
-		restored.Last = true
-		s.put(s.plan("older", 80), s.plan("newer", 80), restored)
-		s.expectOwners(everything, "newer older restored")
+		s.put(s.plan("older", 80), s.plan("moved", 80), s.plan("gone", 80), s.plan("newer", 80))
+		rules := s.read(everything)
+		newer, older := &rules.Entries()[0], &rules.Entries()[3]
+		transaction, err := rules.Apply(hostport.Change{Remove: rules.Entries()[1:3], Insert: []hostport.Insertion{
+			{Plan: s.plan("y", 80), Last: true}, {Plan: s.plan("c", 80), Behind: newer}, {Plan: s.plan("a", 80)},
+			{Plan: s.plan("moved", 80), Behind: older}, {Plan: s.plan("d", 80), Behind: newer}, {Plan: s.plan("b", 80)},
+			{Plan: s.plan("z", 80), Last: true},
+		}})
+		s.Must(err)
+		s.Must(transaction.Commit(s.Context()))
+		s.expectOwners(everything, "a b newer c d older moved y z")
 
 		s.put(s.plan("older", 81))
-		s.expectOwners(everything, "older newer restored")
+		s.expectOwners(everything, "older a b newer c d moved y z")
 	})
 }
 
@@ -150,7 +157,8 @@ func TestRemovalSparesOthersEvenWhenItsMomentHasPassed(t *testing.T) {
 		web := s.plan("web", 80)
 		s.put(web)
 		rules := s.read(hostport.Query{ID: web.ID})
-		removal := rules.Remove(rules.Entries())
+		removal, err := rules.Apply(hostport.Change{Remove: rules.Entries()})
+		s.Must(err)
 
 		s.put(s.plan("dns", 53))
 		s.Must(removal.Commit(s.Context()))

@@ -49,9 +49,9 @@ func chainNames(id hostport.ID) []string {
 
 func ownerOf(id hostport.ID) hostport.Owner {
 	return hostport.Owner{
-		Network:   hostport.LabelOf(id.Network, longestNetwork),
-		Container: hostport.LabelOf(id.Container, longestContainer),
-		Interface: hostport.LabelOf(id.Interface, longestNetwork),
+		Network:   hostport.RuleIDOf(id.Network, longestNetwork),
+		Container: hostport.RuleIDOf(id.Container, longestContainer),
+		Interface: hostport.RuleIDOf(id.Interface, longestNetwork),
 	}
 }
 

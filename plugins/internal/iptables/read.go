@@ -13,7 +13,7 @@ import (
 // ruleset is a family's nat table, as far as a query needed it.
 type ruleset struct {
 	Backend
-	ctx    context.Context // that of the Read, whose rest Lacks does on demand
+	ctx    context.Context // that of the Read, whose rest MissingShared does on demand
 	family xtables.Family
 	table  netfilter.Table
 	// dnat is CNI-HOSTPORT-DNAT; nil if there is none.
@@ -186,8 +186,8 @@ func markedSources(marks []netfilter.Rule, dnat netfilter.Match) (sources hostpo
 // Entries implements hostport.Ruleset.
 func (r *ruleset) Entries() []hostport.Entry { return r.entries }
 
-// Lacks implements hostport.Ruleset.
-func (r *ruleset) Lacks(plan hostport.Plan) (names []string, err error) {
+// MissingShared implements hostport.Ruleset.
+func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
 	missing, err := r.missing(plan)
 	for _, rule := range missing {
 		names = append(names, rule.Target+" rule in "+rule.chain)

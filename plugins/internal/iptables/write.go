@@ -1,7 +1,9 @@
 package iptables
 
 import (
+	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strconv"
 
@@ -11,85 +13,118 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
 )
 
-// Put implements hostport.Ruleset.
-func (r *ruleset) Put(plan hostport.Plan, old []hostport.Entry) (hostport.Transaction, error) {
+// Apply implements hostport.Ruleset.
+func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
+	var old []ownedChain
+	for _, entry := range change.Remove {
+		old = append(old, r.chains[entry.Ref])
+	}
+	if len(change.Insert) == 0 {
+		return r.removal(r.family, dnatChain, old), nil
+	}
 	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
-	t.conditions, t.conditionsKey = plan.Conditions()
-	if err := r.putShared(t, plan); err != nil {
+	if err := r.putShared(t, change.Insert); err != nil {
 		return nil, err
 	}
 
-	name := r.freeName(plan.ID, old)
-	for _, owned := range r.chainsOf(old) {
+	taken, removed := map[string]bool{}, map[string]bool{}
+	for _, owned := range r.chains {
+		taken[owned.name] = true
+	}
+	for _, owned := range old {
 		t.unhook(owned)
-		if owned.name != name {
+		taken[owned.name], removed[owned.name] = false, true
+	}
+	names := make([]string, len(change.Insert))
+	for i, plan := range change.Insert {
+		// Stock's name for the chain, unless another interface of the container has that.
+		choices := chainNames(plan.ID)
+		if names[i] = choices[0]; taken[names[i]] {
+			names[i] = choices[1]
+		}
+		taken[names[i]] = true
+		t.declare(names[i])
+		podRules(plan.Plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
+	}
+	for _, owned := range old {
+		if !taken[owned.name] {
 			t.drop(owned)
 		}
 	}
-	t.declare(name)
-	podRules(plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", name) })
-
-	jumps := jumpRules(plan, name)
-	if plan.Last {
-		for _, jump := range jumps {
-			t.rule(jump, t.conditions, "-A", dnatChain)
-		}
-		return t, nil
-	}
-	// Jumps go first so that a rule left by a dead pod cannot shadow this one,
-	// but behind whatever an operator put at the head of the chain.
-	head := slices.IndexFunc(r.dnatRules(), isJump)
-	if head < 0 {
-		head = len(r.dnatRules())
-	}
-	for _, jump := range slices.Backward(jumps) {
-		t.rule(jump, t.conditions, "-I", dnatChain, strconv.Itoa(head+1))
-	}
+	r.putJumps(t, change.Insert, names, removed)
 	return t, nil
 }
 
-func (r *ruleset) putShared(t *transaction, plan hostport.Plan) error {
-	if err := r.checkMarkChain(r.table, r.family, plan.Options); err != nil {
-		return err
+// putJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the removed chains' jumps.
+func (r *ruleset) putJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed map[string]bool) {
+	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return removed[rule.Target] })
+	// Pods' jumps stay behind whatever an operator put at the head of the chain.
+	head := slices.IndexFunc(r.dnatRules(), isJump)
+	if head < 0 {
+		head = len(kept)
 	}
-	missing, err := r.missing(plan)
+	end := map[string]int{}
+	for i, rule := range kept {
+		end[rule.Target] = i + 1
+	}
+	at := map[int][]int{}
+	for i, insertion := range insertions {
+		switch {
+		case insertion.Last:
+			at[-1] = append(at[-1], i)
+		case insertion.Behind != nil:
+			position := max(head, end[r.chains[insertion.Behind.Ref].name])
+			at[position] = append(at[position], i)
+		default:
+			at[head] = append(at[head], i)
+		}
+	}
+	inserted := 0
+	for _, position := range slices.Sorted(maps.Keys(at)) {
+		for _, i := range at[position] {
+			conditions, key := insertions[i].Conditions()
+			if len(conditions) > 0 {
+				t.conditions, t.conditionsKey = conditions, key
+			}
+			for _, jump := range jumpRules(insertions[i].Plan, chains[i]) {
+				if position < 0 {
+					t.rule(jump, conditions, "-A", dnatChain)
+				} else {
+					inserted++
+					t.rule(jump, conditions, "-I", dnatChain, strconv.Itoa(position+inserted))
+				}
+			}
+		}
+	}
+}
+
+func (r *ruleset) putShared(t *transaction, insertions []hostport.Insertion) error {
 	// -N fails if another process has won the race. A declaration would flush its work.
 	if r.dnat == nil {
 		t.command("-N", dnatChain)
 	}
-	for _, rule := range missing {
-		if (rule.chain == setMarkChain || rule.chain == masqChain) && r.shared[rule.chain] == nil {
-			t.command("-N", rule.chain)
+	var added []sharedRule
+	for _, insertion := range insertions {
+		missing, err := r.missing(insertion.Plan)
+		if err = cmp.Or(err, r.checkMarkChain(r.table, r.family, insertion.Options)); err != nil {
+			return err
 		}
-		if rule.first {
-			t.rule(rule.Rule, nil, "-I", rule.chain)
-		} else {
-			t.rule(rule.Rule, nil, "-A", rule.chain)
+		for _, rule := range missing {
+			if slices.Contains(added, rule) {
+				continue
+			}
+			isNew := r.shared[rule.chain] == nil && !slices.ContainsFunc(added, func(other sharedRule) bool { return other.chain == rule.chain })
+			if isNew && (rule.chain == setMarkChain || rule.chain == masqChain) {
+				t.command("-N", rule.chain)
+			}
+			if added = append(added, rule); rule.first {
+				t.rule(rule.Rule, nil, "-I", rule.chain)
+			} else {
+				t.rule(rule.Rule, nil, "-A", rule.chain)
+			}
 		}
 	}
-	return err
-}
-
-// freeName is stock's name for the chain, unless another interface has that.
-func (r *ruleset) freeName(id hostport.ID, old []hostport.Entry) string {
-	names := chainNames(id)
-	isFirst := func(owned ownedChain) bool { return owned.name == names[0] }
-	if slices.ContainsFunc(r.chains, isFirst) && !slices.ContainsFunc(r.chainsOf(old), isFirst) {
-		return names[1]
-	}
-	return names[0]
-}
-
-func (r *ruleset) chainsOf(entries []hostport.Entry) (chains []ownedChain) {
-	for _, entry := range entries {
-		chains = append(chains, r.chains[entry.Ref])
-	}
-	return chains
-}
-
-// Remove implements hostport.Ruleset.
-func (r *ruleset) Remove(entries []hostport.Entry) hostport.Transaction {
-	return r.removal(r.family, dnatChain, r.chainsOf(entries))
+	return nil
 }
 
 // removal goes over netlink in nft mode, where it works with no binary at all.

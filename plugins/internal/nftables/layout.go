@@ -61,10 +61,10 @@ func tag(name string) uint32 {
 }
 
 func ownerIn(rule *netfilter.Rule) hostport.Owner {
-	owner := hostport.Owner{Container: hostport.Label(rule.Comment)}
+	owner := hostport.Owner{Container: hostport.RuleID(rule.Comment)}
 	if rule.Native != nil && len(rule.Native.Tags) >= 2 {
 		tags := rule.Native.Tags[len(rule.Native.Tags)-2:]
-		owner.Network, owner.Interface = hostport.Label(fmt.Sprintf("#%08x", tags[0])), hostport.Label(fmt.Sprintf("#%08x", tags[1]))
+		owner.Network, owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[0])), hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
 	}
 	return owner
 }
@@ -109,7 +109,7 @@ func podRules(plan hostport.Plan, scope term) (ports, masquerading []rule) {
 	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
-	comment := string(hostport.LabelOf(plan.ID.Container, longestComment))
+	comment := string(hostport.RuleIDOf(plan.ID.Container, longestComment))
 	tags := []term{tagged(tag(plan.ID.Network)), tagged(tag(plan.ID.Interface))}
 	conditions, _ := plan.Conditions()
 

@@ -129,8 +129,8 @@ func markedSources(marks []placedRule, masqueraded map[uint32]hostport.Sources, 
 // Entries implements hostport.Ruleset.
 func (r *ruleset) Entries() []hostport.Entry { return r.entries }
 
-// Lacks implements hostport.Ruleset.
-func (r *ruleset) Lacks(plan hostport.Plan) (names []string, err error) {
+// MissingShared implements hostport.Ruleset.
+func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
 	missing, err := r.missing(plan)
 	for _, gap := range missing {
 		if gap.absent {

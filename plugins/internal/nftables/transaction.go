@@ -94,11 +94,12 @@ func (t *Transaction) addChain(c chain) {
 }
 
 func (t *Transaction) appendRule(chain string, r rule) {
-	t.addRule("add rule", unix.NLM_F_APPEND, chain, r)
+	t.addRule("add rule", unix.NLM_F_APPEND, chain, 0, r)
 }
-func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule", 0, chain, r) }
+func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule", 0, chain, 0, r) }
 
-func (t *Transaction) addRule(verb string, flags uint16, chain string, r rule) {
+// addRule puts the rule beside the one that has the handle, or else at an end of the chain.
+func (t *Transaction) addRule(verb string, flags uint16, chain string, handle uint64, r rule) {
 	var list netfilter.Attributes
 	for _, term := range r.terms {
 		if term.lookup != nil {
@@ -112,6 +113,9 @@ func (t *Transaction) addRule(verb string, flags uint16, chain string, r rule) {
 	attributes := inChain(chain).AddNested(unix.NFTA_RULE_EXPRESSIONS, list)
 	if r.comment != "" {
 		attributes = attributes.Add(unix.NFTA_RULE_USERDATA, userdata.AppendString(nil, userdata.TypeComment, r.comment))
+	}
+	if handle != 0 {
+		attributes, chain = attributes.AddUint64(unix.NFTA_RULE_POSITION, handle), fmt.Sprint(chain, " position ", handle)
 	}
 	t.adds = true
 	t.say(verb, func() string { return chain + " " + r.String() })

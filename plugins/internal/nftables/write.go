@@ -3,49 +3,81 @@ package nftables
 import (
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// Put implements hostport.Ruleset.
-func (r *ruleset) Put(plan hostport.Plan, old []hostport.Entry) (hostport.Transaction, error) {
-	t := r.removal(old)
-	if err := r.putShared(t, plan); err != nil {
+// Apply implements hostport.Ruleset.
+func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
+	t := NewTransaction(r.table)
+	for _, entry := range change.Remove {
+		for _, rule := range r.owned[entry.Ref] {
+			t.DeleteRule(rule.chain, rule.Handle)
+		}
+	}
+	if err := r.putShared(t, change.Insert); err != nil {
 		return nil, err
 	}
 	var scope term
 	if r.isDirect() {
 		scope = destIsLocal()
 	}
-	ports, masquerading := podRules(plan, scope)
-	if plan.Last {
+	// Older releases of stock left rules in the chain that comes before hostports.
+	first := portsChain
+	if len(r.rules[hostIPChain]) > 0 {
+		first = hostIPChain
+	}
+	var result hostport.Transaction = t
+	var inReverse []func()
+	for _, insertion := range change.Insert {
+		ports, masquerading := podRules(insertion.Plan, scope)
+		for _, rule := range masquerading {
+			t.appendRule(masqChain, rule)
+		}
 		for _, rule := range ports {
-			t.appendRule(portsChain, rule)
+			switch anchor := r.lastRuleOf(insertion.Behind); {
+			case insertion.Last:
+				t.appendRule(portsChain, rule)
+			case anchor != nil:
+				inReverse = append(inReverse, func() { t.addRule("add rule", unix.NLM_F_APPEND, anchor.chain, anchor.Handle, rule) })
+			default:
+				inReverse = append(inReverse, func() { t.insertRule(first, rule) })
+			}
 		}
-	} else {
-		// Rules go first so that one left by a dead pod cannot shadow them. Older
-		// releases of stock left some in the chain that comes before hostports.
-		chain := portsChain
-		if len(r.rules[hostIPChain]) > 0 {
-			chain = hostIPChain
-		}
-		for _, rule := range slices.Backward(ports) {
-			t.insertRule(chain, rule)
+		if conditions, key := insertion.Conditions(); len(conditions) > 0 && ports != nil {
+			result = textTransaction{t, r.Program, conditions, key}
 		}
 	}
-	for _, rule := range masquerading {
-		t.appendRule(masqChain, rule)
+	for _, insert := range slices.Backward(inReverse) {
+		insert()
 	}
-	if conditions, key := plan.Conditions(); len(conditions) > 0 && ports != nil {
-		return textTransaction{t, r.Program, conditions, key}, nil
+	return result, nil
+}
+
+// lastRuleOf returns nil if there is no entry, or it has only masquerading rules.
+func (r *ruleset) lastRuleOf(entry *hostport.Entry) *placedRule {
+	if entry != nil {
+		for _, rule := range slices.Backward(r.owned[entry.Ref]) {
+			if rule.chain != masqChain {
+				return &rule
+			}
+		}
 	}
-	return t, nil
+	return nil
 }
 
 // putShared declares only what is absent: declaring a chain again costs a wait
 // for the kernel. Stock refills these chains on its every ADD, so they hold
 // nothing that is not in stock's too.
-func (r *ruleset) putShared(t *Transaction, plan hostport.Plan) error {
-	gaps, err := r.missing(plan)
+func (r *ruleset) putShared(t *Transaction, insertions []hostport.Insertion) error {
+	var neediest hostport.Plan
+	for _, insertion := range insertions {
+		if len(insertion.Forwards) > 0 && !neediest.Options.SNAT {
+			neediest = insertion.Plan
+		}
+	}
+	gaps, err := r.missing(neediest)
 	if len(gaps) > 0 {
 		t.addTable()
 	}
@@ -62,17 +94,4 @@ func (r *ruleset) putShared(t *Transaction, plan hostport.Plan) error {
 		}
 	}
 	return err
-}
-
-// Remove implements hostport.Ruleset.
-func (r *ruleset) Remove(entries []hostport.Entry) hostport.Transaction { return r.removal(entries) }
-
-func (r *ruleset) removal(entries []hostport.Entry) *Transaction {
-	t := NewTransaction(r.table)
-	for _, entry := range entries {
-		for _, rule := range r.owned[entry.Ref] {
-			t.DeleteRule(rule.chain, rule.Handle)
-		}
-	}
-	return t
 }
