@@ -64,10 +64,9 @@ func TestASeccompFilterIsNotTakenForAMissingCapability(t *testing.T) {
 
 func TestAKernelWithoutTheRawTableGetsOneWarningAndNoRepairs(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
-		n.WriteFile("/usr/sbin/iptables-restore", `#!/bin/bash
-			script=$(cat)
-			[[ $script != '*raw'* ]] || { echo "iptables-restore: unable to initialize table 'raw'" >&2; exit 2; }
-			exec `+ToolDir+`/iptables-legacy-restore "$@" <<<"$script"`, 0o755)
+		n.WriteFile("/usr/sbin/iptables", `#!/bin/bash
+			[[ $* != *'-t raw'* ]] || { echo "iptables: can't initialize iptables table 'raw': Table does not exist (do you need to insmod?)" >&2; exit 3; }
+			exec `+ToolDir+`/iptables-legacy "$@"`, 0o755)
 		web := n.Pod("web")
 		n.Contains(n.Add(web, port80).Stderr, "kernel-unsupported", "no guard keeps pods on br0")
 

@@ -5,15 +5,15 @@ import (
 	"encoding/binary"
 	"iter"
 
+	"github.com/mdlayher/netlink"
+	"github.com/mdlayher/netlink/nlenc"
 	"golang.org/x/sys/unix"
 )
 
-// Attributes is a run of netlink attributes, or the value of one. Reading never
-// copies and never panics: a dump may hold 200,000 rules, written by anybody.
-// Numbers are big-endian, as everywhere in netfilter.
+// Attributes is a run of netlink attributes in a reply, or the value of one. It
+// is read in place, because a dump may hold 200,000 rules and netlink's decoder
+// copies each value at every level. Numbers are big-endian, as everywhere in netfilter.
 type Attributes []byte
-
-func align(length int) int { return (length + 3) &^ 3 }
 
 // All yields each attribute's type and value.
 func (a Attributes) All() iter.Seq2[uint16, Attributes] {
@@ -27,7 +27,7 @@ func (a Attributes) All() iter.Seq2[uint16, Attributes] {
 			if !yield(kind, rest[unix.NLA_HDRLEN:length]) {
 				return
 			}
-			rest = rest[min(align(length), len(rest)):]
+			rest = rest[min((length+3)&^3, len(rest)):]
 		}
 	}
 }
@@ -56,29 +56,30 @@ func (a Attributes) Text() string {
 	return string(text)
 }
 
-// Add appends an attribute. Its value must be shorter than 64 KiB.
-func (a Attributes) Add(kind uint16, value []byte) Attributes {
-	a = binary.NativeEndian.AppendUint16(a, uint16(unix.NLA_HDRLEN+len(value)))
-	a = binary.NativeEndian.AppendUint16(a, kind)
-	return append(append(a, value...), make([]byte, align(len(value))-len(value))...)
+// Text makes an attribute of a string.
+func Text(kind uint16, text string) netlink.Attribute {
+	return netlink.Attribute{Type: kind, Data: nlenc.Bytes(text)}
 }
 
-// AddNested appends an attribute that holds others.
-func (a Attributes) AddNested(kind uint16, inner Attributes) Attributes {
-	return a.Add(kind|unix.NLA_F_NESTED, inner)
+// Uint32 makes an attribute of a number.
+func Uint32(kind uint16, number uint32) netlink.Attribute {
+	return netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint32(nil, number)}
 }
 
-// AddText appends a string.
-func (a Attributes) AddText(kind uint16, text string) Attributes {
-	return a.Add(kind, append([]byte(text), 0))
+// Uint64 makes an attribute of a number.
+func Uint64(kind uint16, number uint64) netlink.Attribute {
+	return netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint64(nil, number)}
 }
 
-// AddUint32 appends a number.
-func (a Attributes) AddUint32(kind uint16, number uint32) Attributes {
-	return a.Add(kind, binary.BigEndian.AppendUint32(nil, number))
+// Nested makes an attribute that holds others, which must be less than 64 KiB in all.
+func Nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
+	return netlink.Attribute{Type: kind | netlink.Nested, Data: marshal(inner...)}
 }
 
-// AddUint64 appends a number.
-func (a Attributes) AddUint64(kind uint16, number uint64) Attributes {
-	return a.Add(kind, binary.BigEndian.AppendUint64(nil, number))
+func marshal(attributes ...netlink.Attribute) Attributes {
+	data, err := netlink.MarshalAttributes(attributes)
+	if err != nil {
+		panic(err) // only for a length that overflows, and callers split long lists
+	}
+	return data
 }

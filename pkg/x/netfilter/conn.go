@@ -4,8 +4,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"syscall"
+	"time"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -21,57 +22,69 @@ const (
 	Inet Family = unix.NFPROTO_INET
 )
 
-// ErrInterrupted means that the kernel's data changed after a dump's last item,
-// so that there may have been more.
+// ErrInterrupted means that the ruleset changed at the end of a dump, which may
+// therefore lack its last items.
 var ErrInterrupted = errors.New("the rules changed while they were read")
 
-// Visitor takes an item of a dump, and returns false to end it. The item is valid
-// only during the call, which must not use the Conn. At a seam the kernel's data
-// changed just before the item, so that others may be skipped or repeated there.
-type Visitor func(item Attributes, seam bool) bool
+// Visitor takes an item of a dump, and returns false to end it. It must not use
+// the Conn. If interrupted is true, the ruleset changed just before the item, so
+// that others may have been skipped or repeated there.
+type Visitor func(item Attributes, interrupted bool) bool
 
 // Message is one request.
 type Message struct {
 	Subsystem, Type uint8
-	Flags           uint16
+	Flags           netlink.HeaderFlags
 	Family          Family
-	Attributes      Attributes
+	Attributes      []netlink.Attribute
 }
 
 // Nftables is a request to nf_tables.
-func Nftables(kind uint8, family Family, attributes Attributes) Message {
+func Nftables(kind uint8, family Family, attributes ...netlink.Attribute) Message {
 	return Message{Subsystem: unix.NFNL_SUBSYS_NFTABLES, Type: kind, Family: family, Attributes: attributes}
 }
 
-const genericHeaderLength = 4 // struct nfgenmsg
-
-func (m Message) appendTo(packet []byte, flags uint16, sequence uint32) []byte {
-	packet = binary.NativeEndian.AppendUint32(packet, uint32(unix.NLMSG_HDRLEN+genericHeaderLength+len(m.Attributes)))
-	packet = binary.NativeEndian.AppendUint16(packet, uint16(m.Subsystem)<<8|uint16(m.Type))
-	packet = binary.NativeEndian.AppendUint16(packet, unix.NLM_F_REQUEST|m.Flags|flags)
-	packet = binary.NativeEndian.AppendUint32(packet, sequence)
-	packet = binary.NativeEndian.AppendUint32(packet, 0)
-	packet = append(packet, byte(m.Family), unix.NFNETLINK_V0, 0, 0)
-	if m.Subsystem == unix.NFNL_SUBSYS_NONE { // a batch's delimiter names the subsystem here
-		packet[len(packet)-1] = unix.NFNL_SUBSYS_NFTABLES
+func (m Message) encode(flags netlink.HeaderFlags) netlink.Message {
+	header := []byte{byte(m.Family), unix.NFNETLINK_V0, 0, 0} // struct nfgenmsg
+	if m.Subsystem == unix.NFNL_SUBSYS_NONE {
+		header[3] = unix.NFNL_SUBSYS_NFTABLES // the start and end of a batch name the subsystem here
 	}
-	return append(packet, m.Attributes...)
+	return netlink.Message{
+		Header: netlink.Header{Type: netlink.HeaderType(m.Subsystem)<<8 | netlink.HeaderType(m.Type), Flags: netlink.Request | m.Flags | flags},
+		Data:   append(header, marshal(m.Attributes...)...),
+	}
 }
 
-// Conn is a socket that opens on first use. It is for one goroutine.
-//
-// It has no deadline because it never waits: the kernel does the work inside
-// the send call, and has queued its answer when that returns.
+// bufferSize is the most that the kernel sends at once.
+const bufferSize = 32 << 10
+
+// Conn is a socket that opens on first use. It is for one goroutine. It has no
+// deadline, because the kernel has queued its answer when the send call returns.
 type Conn struct {
-	fd     int
-	open   bool
-	buffer []byte
+	socket *netlink.Conn
+	// opened also holds the sockets that were left in the middle of an answer.
+	opened []*netlink.Conn
 }
 
-// Get asks for one object.
+// Close closes the socket; the next request opens another. After anybody has
+// deleted a rule it waits some 10 ms for the kernel, so hold no lock across it.
+func (c *Conn) Close() {
+	for _, socket := range c.opened {
+		socket.Close()
+	}
+	*c = Conn{}
+}
+
+// Generation returns the number that every nf_tables commit increases.
+func (c *Conn) Generation() (uint32, error) {
+	answer, err := c.Get(Nftables(unix.NFT_MSG_GETGEN, unix.AF_UNSPEC))
+	return uint32(answer.Get(unix.NFTA_GEN_ID).Number()), err
+}
+
+// Get sends one request, and returns the object in the answer, if there is one.
 func (c *Conn) Get(request Message) (answer Attributes, err error) {
-	err = c.exchange(request.appendTo(nil, unix.NLM_F_ACK, 0), func(item Attributes, _ bool) bool {
-		answer = append(answer, item...)
+	err = c.exchange([]netlink.Message{request.encode(netlink.Acknowledge)}, func(reply netlink.Message) bool {
+		answer = reply.Data[4:]
 		return true
 	})
 	return answer, err
@@ -79,104 +92,81 @@ func (c *Conn) Get(request Message) (answer Attributes, err error) {
 
 // Dump asks for all objects of a kind.
 func (c *Conn) Dump(request Message, visit Visitor) error {
-	return c.exchange(request.appendTo(nil, unix.NLM_F_DUMP, 0), visit)
+	var last []byte
+	err := c.exchange([]netlink.Message{request.encode(netlink.Dump)}, func(reply netlink.Message) bool {
+		last = reply.Data
+		return visit(reply.Data[4:], reply.Header.Flags&netlink.DumpInterrupted != 0)
+	})
+	if err != nil || last == nil || c.socket == nil || request.Subsystem != unix.NFNL_SUBSYS_NFTABLES {
+		return err
+	}
+	// The library hides the flags of a dump's final message, but each item has the generation's low bits.
+	now, err := c.Generation()
+	if err == nil && uint16(now) != binary.BigEndian.Uint16(last[2:]) {
+		return ErrInterrupted
+	}
+	return err
 }
 
 // Commit applies nf_tables requests, all of them or none.
 func (c *Conn) Commit(batch []Message) error {
-	packet := Message{Type: unix.NFNL_MSG_BATCH_BEGIN}.appendTo(nil, 0, 0)
-	for i, request := range batch {
-		// Failures are always reported, and before the one acknowledgement that
-		// is asked for, so a success cannot overflow the socket.
-		var flags uint16
-		if i == len(batch)-1 {
-			flags = unix.NLM_F_ACK
-		}
-		packet = request.appendTo(packet, flags, uint32(i+1))
+	messages := []netlink.Message{Message{Type: unix.NFNL_MSG_BATCH_BEGIN}.encode(0)}
+	for _, request := range batch {
+		messages = append(messages, request.encode(0))
 	}
-	packet = Message{Type: unix.NFNL_MSG_BATCH_END}.appendTo(packet, 0, 0)
-	return c.exchange(packet, func(Attributes, bool) bool { return true })
+	// Failures are always reported, and before this one acknowledgement.
+	messages[len(batch)].Header.Flags |= netlink.Acknowledge
+	err := c.exchange(append(messages, Message{Type: unix.NFNL_MSG_BATCH_END}.encode(0)), nil)
+	if err != nil {
+		c.socket = nil // more failures may be queued
+	}
+	return err
 }
 
-func (c *Conn) exchange(packet []byte, visit Visitor) error {
-	if err := c.send(packet); err != nil {
-		return Explain(err)
+func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) bool) error {
+	if err := c.send(requests); err != nil {
+		return classify(err)
 	}
 	for {
-		size, _, err := unix.Recvfrom(c.fd, c.buffer, unix.MSG_DONTWAIT)
-		var replies []syscall.NetlinkMessage
-		if err == nil {
-			replies, err = syscall.ParseNetlinkMessage(c.buffer[:size])
-		}
-		if err != nil {
-			c.Close()
-			return fmt.Errorf("reading from netlink: %w", err)
-		}
-		for _, reply := range replies {
-			seam := reply.Header.Flags&unix.NLM_F_DUMP_INTR != 0
-			if reply.Header.Type == unix.NLMSG_ERROR || reply.Header.Type == unix.NLMSG_DONE {
-				code := -int32(binary.NativeEndian.Uint32(reply.Data))
-				if code == 0 && seam {
-					return ErrInterrupted
-				} else if code == 0 {
-					return nil
-				}
-				if len(packet) > int(binary.NativeEndian.Uint32(packet)) {
-					c.Close() // a batch may have more to say
-				}
-				return Explain(unix.Errno(code))
+		for reply, err := range c.socket.ReceiveIter() {
+			if err != nil {
+				return classify(err)
 			}
-			if !visit(reply.Data[genericHeaderLength:], seam) {
-				c.Close() // nothing else stops a dump
+			if acknowledged := reply.Header.Type == netlink.Error; acknowledged || !visit(reply) {
+				// Only a deadline keeps the library from reading on to the end of a dump.
+				_ = c.socket.SetReadDeadline(time.Unix(1, 0))
+				if !acknowledged {
+					c.socket = nil
+				}
 				return nil
 			}
 		}
+		if requests[0].Header.Flags&netlink.Dump == netlink.Dump {
+			return nil
+		}
 	}
 }
 
-func (c *Conn) send(packet []byte) error {
-	if !c.open {
-		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
+func (c *Conn) send(requests []netlink.Message) error {
+	if c.socket == nil {
+		socket, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: bufferSize})
 		if err != nil {
 			return err
 		}
-		c.fd, c.open = fd, true
+		c.socket, c.opened = socket, append(c.opened, socket)
+		// Keep the first failure of a batch readable, however large or many they are.
+		_ = socket.SetOption(netlink.CapAcknowledge, true)
+		_ = socket.SetOption(netlink.NoENOBUFS, true)
+		// In a user namespace this gets net.core.wmem_max, and a larger batch fails.
+		_ = socket.SetWriteBuffer(1 << 29)
 	}
-	if c.buffer == nil {
-		c.buffer = make([]byte, 32<<10) // the most that the kernel sends at once
-	}
-	if len(packet) > len(c.buffer) {
-		// A user namespace may not force the size. It gets net.core.wmem_max,
-		// and the send fails if that is too little.
-		if unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, len(packet)) != nil {
-			_ = unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, len(packet))
-		}
-	}
-	return unix.Sendto(c.fd, packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
+	_ = c.socket.SetReadDeadline(time.Time{})
+	_, err := c.socket.SendMessages(requests)
+	return err
 }
 
-// Close lets go of the socket. The next request opens another.
-//
-// After anybody has deleted a rule, the last close of a netfilter socket waits
-// for the kernel to free it, some 10 ms, although the rule is already out of
-// force. So the last reference is left to the kernel, in a Unix socket that
-// holds itself in flight and that the kernel's collector frees in the background.
-func (c *Conn) Close() {
-	if !c.open {
-		return
-	}
-	c.open = false
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err == nil {
-		defer unix.Close(pair[0])
-		defer unix.Close(pair[1])
-		_ = unix.Sendmsg(pair[0], []byte{0}, unix.UnixRights(c.fd, pair[1]), nil, 0) // else the close waits
-	}
-	unix.Close(c.fd)
-}
-
-// Explain gives a cause to the refusals that any call into netfilter can meet.
-func Explain(err error) error {
+// classify gives a cause to the refusals that any call into netfilter can meet.
+func classify(err error) error {
 	switch {
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
 		return cause.Wrap(cause.PermissionDenied, fmt.Errorf("netfilter needs CAP_NET_ADMIN: %w", err))

@@ -64,7 +64,9 @@ func (m *Match) matchPorts(first, last uint16) bool {
 	if m.hasPorts() {
 		return false
 	}
-	m.FirstPort, m.LastPort = first, last
+	if first != 0 || last != 0xffff {
+		m.FirstPort, m.LastPort = first, last
+	}
 	return true
 }
 

@@ -3,6 +3,7 @@ package netfilter
 import (
 	"errors"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -16,7 +17,7 @@ type Extension struct {
 
 // CheckNftables returns nil if the kernel has nf_tables and this process may use it.
 func CheckNftables(conn *Conn) error {
-	_, err := conn.Get(Nftables(unix.NFT_MSG_GETGEN, unix.AF_UNSPEC, nil))
+	_, err := conn.Generation()
 	if Absent(err) {
 		return cause.New(cause.KernelUnsupported, "the kernel has no nf_tables").WithRemedy("load the nf_tables module")
 	}
@@ -48,8 +49,7 @@ func NFTLacks(conn *Conn, family Family, extension Extension) bool {
 	}
 	_, err := conn.Get(Message{
 		Subsystem: unix.NFNL_SUBSYS_NFT_COMPAT, Type: compatGet, Family: family,
-		Attributes: Attributes{}.AddText(unix.NFTA_COMPAT_NAME, extension.Name).
-			AddUint32(unix.NFTA_COMPAT_REV, 0).AddUint32(unix.NFTA_COMPAT_TYPE, target),
+		Attributes: []netlink.Attribute{Text(unix.NFTA_COMPAT_NAME, extension.Name), Uint32(unix.NFTA_COMPAT_REV, 0), Uint32(unix.NFTA_COMPAT_TYPE, target)},
 	})
 	return Absent(err) && !errors.Is(err, unix.EPROTONOSUPPORT) // it exists in other revisions
 }

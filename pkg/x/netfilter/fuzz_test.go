@@ -29,7 +29,10 @@ func FuzzNFTRule(f *testing.F) {
 
 func FuzzLegacyTable(f *testing.F) {
 	f.Fuzz(func(t *testing.T, ipv6 bool, header, entries []byte) {
-		table := indexLegacy(familyFor(ipv6), header, entries)
+		table, err := indexLegacy(familyFor(ipv6), header, entries)
+		if err != nil {
+			return
+		}
 		names, _ := table.Names(t.Context())
 		rules := 0
 		for _, name := range names {

@@ -61,9 +61,9 @@ func Legacy(ctx context.Context, family Family, name string) (Table, error) {
 	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOPROTOOPT), errors.Is(err, unix.EAFNOSUPPORT):
 		return legacyTable{}, nil
 	case err != nil:
-		return nil, Explain(fmt.Errorf("reading the legacy %s table: %w", name, err))
+		return nil, classify(fmt.Errorf("reading the legacy %s table: %w", name, err))
 	}
-	return indexLegacy(family, header, entries), nil
+	return indexLegacy(family, header, entries)
 }
 
 func fetchLegacy(family Family, name string) (header, entries info, err error) {
@@ -112,7 +112,7 @@ type legacyTable struct {
 // span is the offsets of a chain's first rule and of its policy.
 type span struct{ start, policy int }
 
-func indexLegacy(family Family, header, entries info) legacyTable {
+func indexLegacy(family Family, header, entries info) (Table, error) {
 	t := legacyTable{family, entries, map[string]span{}, map[int]string{}, map[int]int{}}
 	for hook, name := range hookNames {
 		if header.u32(nameLength)&(1<<hook) != 0 {
@@ -124,7 +124,7 @@ func indexLegacy(family Family, header, entries info) legacyTable {
 	for offset := 0; offset < len(entries); {
 		e := t.entry(offset)
 		if len(e.info) == 0 {
-			break
+			return nil, fmt.Errorf("the legacy table's entry at offset %d cannot be decoded", offset)
 		}
 		if name, ok := t.starts[offset]; ok {
 			if current != "" {
@@ -146,7 +146,7 @@ func indexLegacy(family Family, header, entries info) legacyTable {
 	if current != "" {
 		t.chains[current] = within
 	}
-	return t
+	return t, nil
 }
 
 func (t legacyTable) Has(chain string) (bool, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -19,47 +20,45 @@ type NFT struct {
 	Name   string
 }
 
-// request starts with the table's name, which is attribute 1 of every object.
-func (t NFT) request(kind uint8) Message {
-	return Nftables(kind, t.Family, Attributes{}.AddText(unix.NFTA_RULE_TABLE, t.Name))
+// Request makes a request about the table, whose name is attribute 1 of every object.
+func (t NFT) Request(kind uint8, attributes ...netlink.Attribute) Message {
+	return Nftables(kind, t.Family, append([]netlink.Attribute{Text(unix.NFTA_RULE_TABLE, t.Name)}, attributes...)...)
 }
 
 // describe returns nil if the chain does not exist.
 func (t NFT) describe(chain string) (Attributes, error) {
-	request := t.request(unix.NFT_MSG_GETCHAIN)
-	request.Attributes = request.Attributes.AddText(unix.NFTA_CHAIN_NAME, chain)
-	answer, err := t.Conn.Get(request)
+	answer, err := t.Conn.Get(t.Request(unix.NFT_MSG_GETCHAIN, Text(unix.NFTA_CHAIN_NAME, chain)))
 	if Absent(err) {
 		return nil, nil
 	}
 	return answer, err
 }
 
-// itemsPerLook is how often a dump looks at its deadline. A short one is let finish.
-const itemsPerLook = 4096
+// itemsPerDeadlineCheck lets a short dump finish even after its deadline.
+const itemsPerDeadlineCheck = 4096
 
-// dump reads until it gets a whole answer. Each try starts with restart, and is
-// whole unless visit or the dump's end says otherwise.
-func (t NFT) dump(ctx context.Context, request Message, restart func(), visit func(item Attributes, seam bool) (whole bool)) error {
+// dump reads until it gets a complete answer. Each try starts with restart, and is
+// complete unless visit or the dump's end says otherwise.
+func (t NFT) dump(ctx context.Context, request Message, restart func(), visit func(item Attributes, interrupted bool) (complete bool)) error {
 	for range retry.Attempts(ctx) {
 		restart()
-		whole, late, items := true, false, 0
-		err := t.Conn.Dump(request, func(item Attributes, seam bool) bool {
+		complete, late, items := true, false, 0
+		err := t.Conn.Dump(request, func(item Attributes, interrupted bool) bool {
 			// For chains, the kernel sends every table's.
 			if item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name {
-				whole = visit(item, seam) && whole
-			} else if seam {
-				whole = false
+				complete = visit(item, interrupted) && complete
+			} else if interrupted {
+				complete = false
 			}
 			items++
-			late = items%itemsPerLook == 0 && ctx.Err() != nil
+			late = items%itemsPerDeadlineCheck == 0 && ctx.Err() != nil
 			return !late
 		})
 		switch {
 		case late:
 			return cause.New(cause.CommandTimeout, fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)).
 				WithRemedy(`raise "timeout" and "teardownTimeout", or set "backend" to "nftables" for pods with this many ports`)
-		case Absent(err), err == nil && whole:
+		case Absent(err), err == nil && complete:
 			return nil
 		case err != nil && !errors.Is(err, ErrInterrupted):
 			return err
@@ -68,8 +67,8 @@ func (t NFT) dump(ctx context.Context, request Message, restart func(), visit fu
 	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, ErrInterrupted))
 }
 
-func (t NFT) dumpRules(ctx context.Context, request Message) ([]*link, error) {
-	s := stitcher{family: t.Family}
+func (t NFT) dumpRules(ctx context.Context, request Message) ([]*dumpedRule, error) {
+	s := merger{family: t.Family}
 	err := t.dump(ctx, request, s.restart, s.add)
 	return s.list, err
 }
@@ -88,11 +87,9 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 	}
 	// The kernel counts a chain's rules and the jumps to it together.
 	use := int(described.Get(unix.NFTA_CHAIN_USE).Number())
-	request := t.request(unix.NFT_MSG_GETRULE)
-	request.Attributes = request.Attributes.AddText(unix.NFTA_RULE_CHAIN, name)
-	links, err := t.dumpRules(ctx, request)
-	rules := make([]Rule, 0, len(links))
-	for _, l := range links {
+	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, name)))
+	rules := make([]Rule, 0, len(dumped))
+	for _, l := range dumped {
 		if l.chain == name { // before Linux 4.5 the kernel sends every chain's
 			rules = append(rules, l.Rule)
 		}
@@ -102,9 +99,9 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 
 // Rules returns the rules of every chain that has any.
 func (t NFT) Rules(ctx context.Context) (map[string][]*Rule, error) {
-	links, err := t.dumpRules(ctx, t.request(unix.NFT_MSG_GETRULE))
+	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE))
 	rules := map[string][]*Rule{}
-	for _, l := range links {
+	for _, l := range dumped {
 		rules[l.chain] = append(rules[l.chain], &l.Rule)
 	}
 	return rules, err
@@ -112,16 +109,16 @@ func (t NFT) Rules(ctx context.Context) (map[string][]*Rule, error) {
 
 // Names implements Table.
 func (t NFT) Names(ctx context.Context) (names []string, err error) {
-	err = t.dump(ctx, t.request(unix.NFT_MSG_GETCHAIN), func() { names = nil }, func(item Attributes, seam bool) bool {
+	err = t.dump(ctx, t.Request(unix.NFT_MSG_GETCHAIN), func() { names = nil }, func(item Attributes, interrupted bool) bool {
 		names = append(names, item.Get(unix.NFTA_CHAIN_NAME).Text())
-		return !seam
+		return !interrupted
 	})
 	return names, err
 }
 
 // HasRules implements Table.
 func (t NFT) HasRules() (found bool, err error) {
-	err = t.Conn.Dump(t.request(unix.NFT_MSG_GETRULE), func(item Attributes, _ bool) bool {
+	err = t.Conn.Dump(t.Request(unix.NFT_MSG_GETRULE), func(item Attributes, _ bool) bool {
 		found = item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name
 		return !found
 	})
@@ -143,8 +140,7 @@ type PortPair struct{ Key, Value uint16 }
 
 // Ports returns the elements of a set or map, in no order.
 func (t NFT) Ports(ctx context.Context, set string) (pairs []PortPair, err error) {
-	request := t.request(unix.NFT_MSG_GETSETELEM)
-	request.Attributes = request.Attributes.AddText(unix.NFTA_SET_ELEM_LIST_SET, set)
+	request := t.Request(unix.NFT_MSG_GETSETELEM, Text(unix.NFTA_SET_ELEM_LIST_SET, set))
 	err = t.dump(ctx, request, func() { pairs = pairs[:0] }, func(item Attributes, _ bool) bool {
 		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			pairs = append(pairs, PortPair{

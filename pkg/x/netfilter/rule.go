@@ -4,6 +4,12 @@
 //
 // It understands the matches and targets that host ports are made of, and says
 // of a rule with any other only that it has more.
+//
+// No library serves for this. go-iptables runs a program, google/nftables drops
+// or fails on expressions that it does not know and cannot read a table while
+// others change it, and nothing in Go reads legacy tables.
+//
+// The package is shared with the plugins, and has no compatibility promise.
 package netfilter
 
 import (

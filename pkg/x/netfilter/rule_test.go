@@ -54,7 +54,7 @@ func TestBothModesOfIptablesAreReadAlike(t *testing.T) {
 			table, err := Legacy(n.Context(), family, "nat")
 			n.Must(err)
 			if n.Store == testbed.IptablesNFT {
-				table = NFT{&Conn{}, family, "nat"}
+				table = NFT{Conn: &Conn{}, Family: family, Name: "nat"}
 			}
 
 			expectChain(n, table, "OURS", &Chain{Rules: want})
@@ -105,7 +105,7 @@ func TestNativeRulesAreRead(t *testing.T) {
 			n.Sh(fmt.Sprintf("nft 'add rule ip t ours %s'", text))
 			want = append(want, rule)
 		}
-		table := NFT{&Conn{}, IPv4, "t"}
+		table := NFT{Conn: &Conn{}, Family: IPv4, Name: "t"}
 
 		expectChain(n, table, "ours", &Chain{Rules: want})
 		ports, err := table.Ports(n.Context(), "open")

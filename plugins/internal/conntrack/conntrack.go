@@ -1,6 +1,10 @@
 // Package conntrack removes flows that a change of rules has made wrong. NAT is
 // decided on a flow's first packet, and a UDP or SCTP flow that keeps sending
 // would go on to its old destination for ever.
+//
+// It takes the protocol's definitions from vishvananda/netlink, but not its
+// ConntrackDeleteFilters, which leaves out the ports of SCTP flows and holds
+// every flow of the node in memory.
 package conntrack
 
 import (
@@ -9,28 +13,21 @@ import (
 	"net/netip"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
-
+	"github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
-// From linux/netfilter/nfnetlink_conntrack.h.
-const (
-	messageGet, messageDelete = 1, 2
+// Tuple is the addresses and ports of the packets in one direction of a flow.
+type Tuple struct{ Source, Dest netip.AddrPort }
 
-	flowOriginal, flowReply, flowID, flowZone = 1, 2, 12, 18
-	tupleAddresses, tupleProtocol             = 1, 2
-	sourceV4, sourceV6                        = 1, 3 // the destination comes next
-	protocolNumber, sourcePort                = 1, 2 // the destination comes next
-)
-
-// Flow is a tracked UDP or SCTP flow.
+// Flow is a tracked UDP or SCTP flow. Without NAT, Reply is Original reversed.
 type Flow struct {
-	Protocol uint8
-	// Asked is where the client sends, and Server is where that ends up.
-	Asked, Server netip.AddrPort
+	Protocol        uint8
+	Original, Reply Tuple
 }
 
 // Purge reads a family's flows once, and removes those that are stale.
@@ -39,22 +36,19 @@ func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (
 	if count, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_count"); count == "0" {
 		return 0, nil
 	}
-	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: messageGet, Family: netfilter.Family(family)}
-	var doomed []netfilter.Attributes
+	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: netfilter.Family(family)}
+	var found [][]netlink.Attribute
 	err = conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
-		original := item.Get(flowOriginal)
-		protocol := uint8(original.Get(tupleProtocol).Get(protocolNumber).Number())
+		original := item.Get(nl.CTA_TUPLE_ORIG)
+		protocol := uint8(original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Number())
 		if (protocol == unix.IPPROTO_UDP || protocol == unix.IPPROTO_SCTP) &&
-			stale(Flow{protocol, end(original, family, 1), end(item.Get(flowReply), family, 0)}) {
-			doomed = append(doomed, identity(item))
+			stale(Flow{protocol, tupleOf(original, family), tupleOf(item.Get(nl.CTA_TUPLE_REPLY), family)}) {
+			found = append(found, identity(item))
 		}
 		return true
 	})
-	if errors.Is(err, netfilter.ErrInterrupted) {
-		err = nil // flows come and go all the time, and new ones follow the new rules
-	}
-	request.Type = messageDelete
-	for _, request.Attributes = range doomed {
+	request.Type = nl.IPCTNL_MSG_CT_DELETE
+	for _, request.Attributes = range found {
 		if _, failure := conn.Get(request); failure == nil {
 			removed++
 		} else if err == nil && !errors.Is(failure, unix.ENOENT) {
@@ -67,22 +61,23 @@ func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (
 	return removed, nil
 }
 
-// end returns a tuple's source (0) or destination (1).
-func end(tuple netfilter.Attributes, family xtables.Family, which uint16) netip.AddrPort {
-	var source uint16 = sourceV4
-	if family == xtables.IPv6 {
-		source = sourceV6
+func tupleOf(tuple netfilter.Attributes, family xtables.Family) Tuple {
+	end := func(addressKind, portKind uint16) netip.AddrPort {
+		address, _ := netip.AddrFromSlice(tuple.Get(nl.CTA_TUPLE_IP).Get(addressKind))
+		return netip.AddrPortFrom(address, uint16(tuple.Get(nl.CTA_TUPLE_PROTO).Get(portKind).Number()))
 	}
-	address, _ := netip.AddrFromSlice(tuple.Get(tupleAddresses).Get(source + which))
-	return netip.AddrPortFrom(address, uint16(tuple.Get(tupleProtocol).Get(sourcePort+which).Number()))
+	if family == xtables.IPv6 {
+		return Tuple{end(nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)}
+	}
+	return Tuple{end(nl.CTA_IP_V4_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_PROTO_DST_PORT)}
 }
 
 // identity names exactly this flow, and not a newer one between the same ports.
-func identity(flow netfilter.Attributes) netfilter.Attributes {
-	name := netfilter.Attributes{}.AddNested(flowOriginal, flow.Get(flowOriginal))
-	for _, kind := range []uint16{flowID, flowZone} {
+func identity(flow netfilter.Attributes) []netlink.Attribute {
+	name := []netlink.Attribute{{Type: nl.CTA_TUPLE_ORIG | netlink.Nested, Data: flow.Get(nl.CTA_TUPLE_ORIG)}}
+	for _, kind := range []uint16{nl.CTA_ID, nl.CTA_ZONE} {
 		if value := flow.Get(kind); value != nil {
-			name = name.Add(kind, value)
+			name = append(name, netlink.Attribute{Type: kind, Data: value})
 		}
 	}
 	return name

@@ -45,12 +45,12 @@ func (c *flowChange) outdates(flow conntrack.Flow) bool {
 	if c.addedIndex == nil {
 		c.addedIndex, c.removedIndex = indexOf(c.added), indexOf(c.removed)
 	}
-	port, address := Port{Protocol(flow.Protocol), flow.Asked.Port()}, flow.Asked.Addr()
+	port, address := Port{Protocol(flow.Protocol), flow.Original.Dest.Port()}, flow.Original.Dest.Addr()
 	var wrong bool
 	if now, ok := c.addedIndex.match(port, address); ok {
-		wrong = flow.Server != now.Target
+		wrong = flow.Reply.Source != now.Target
 	} else {
-		wrong = slices.ContainsFunc(c.removedIndex[port], func(f Forward) bool { return f.Target == flow.Server })
+		wrong = slices.ContainsFunc(c.removedIndex[port], func(f Forward) bool { return f.Target == flow.Reply.Source })
 	}
 	// The same port number on a resolver, or on a Service, is not a host port.
 	return wrong && address != netip.IPv6Loopback() && c.isLocal(address)

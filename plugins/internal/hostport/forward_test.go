@@ -130,7 +130,7 @@ func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
 		{"went by a removed rule", "192.0.2.1:55", "10.88.0.3:80", true},
 		{"goes to a rival of the removed rule", "192.0.2.1:55", "10.88.0.4:80", false},
 	} {
-		flow := conntrack.Flow{Protocol: uint8(UDP), Asked: netip.MustParseAddrPort(c.asked), Server: netip.MustParseAddrPort(c.server)}
+		flow := conntrack.Flow{Protocol: uint8(UDP), Original: conntrack.Tuple{Dest: netip.MustParseAddrPort(c.asked)}, Reply: conntrack.Tuple{Source: netip.MustParseAddrPort(c.server)}}
 		if got := change.outdates(flow); got != c.want {
 			t.Errorf("a flow that %s: got %v", c.name, got)
 		}

@@ -1,6 +1,6 @@
 // Package iptables keeps host ports in iptables, legacy or nft, in the layout of
-// stock portmap, which other programs parse. It reads the kernel directly and
-// writes with one iptables-restore.
+// stock portmap, which other programs parse. It reads the kernel directly, and
+// writes a pod's rules with one iptables-restore, for which go-iptables has no call.
 package iptables
 
 import (
@@ -32,12 +32,22 @@ func StoreOf(mode xtables.Mode) hostport.Store {
 	return hostport.IptablesNFT
 }
 
-// Table opens one of the mode's tables for reading.
-func (b Backend) Table(ctx context.Context, family xtables.Family, name string) (netfilter.Table, error) {
+// Table opens one of the mode's tables for reading: straight from the kernel or,
+// if that fails, through the iptables program.
+func (b Backend) Table(ctx context.Context, family xtables.Family, name string) (table netfilter.Table, err error) {
 	if b.Mode == xtables.Legacy {
-		return netfilter.Legacy(ctx, netfilter.Family(family), name)
+		table, err = netfilter.Legacy(ctx, netfilter.Family(family), name)
+	} else {
+		table = netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: name}
+		_, err = table.Has(dnatChain)
 	}
-	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: name}, nil
+	if err == nil {
+		return table, nil
+	}
+	if listed, listErr := b.listTable(ctx, family, name); listErr == nil {
+		return listed, nil
+	}
+	return nil, err
 }
 
 // extensions are what the rules for a TCP or UDP port need.

@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/coreos/go-iptables/iptables"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -55,14 +57,42 @@ func (g guards) missing(link string) []netfilter.Rule {
 func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }
 
 func (g guards) Add(link string, exists func(string) bool) hostport.Transaction {
-	t := &transaction{Backend: g.Backend, family: xtables.IPv4, table: guardTable}
+	change := &guardChange{stale: transaction{Backend: g.Backend, family: xtables.IPv4, table: guardTable}}
 	for _, rule := range g.rules {
 		if !exists(rule.In) {
-			t.rule(rule, nil, "-D", guardChain)
+			change.stale.rule(rule, nil, "-D", guardChain)
 		}
 	}
 	for _, rule := range g.missing(link) {
-		t.rule(rule, nil, "-I", guardChain)
+		change.missing.rule(rule, nil, "-I", guardChain)
 	}
-	return t
+	return change
+}
+
+// guardChange inserts a guard's rules one by one. The stale ones may be
+// hundreds, so they go in one transaction.
+type guardChange struct {
+	missing script
+	stale   transaction
+}
+
+func (c *guardChange) String() string { return string(c.missing.text) + string(c.stale.text) }
+
+func (c *guardChange) Commit(ctx context.Context) error {
+	if c.missing.err != nil {
+		return c.missing.err
+	}
+	left := parseListing(string(c.missing.text))
+	err := c.stale.Finder.WithIPTables(ctx, c.stale.Mode, xtables.IPv4, func(handle *iptables.IPTables) error {
+		for ; len(left) > 0; left = left[1:] {
+			if err := handle.Insert(guardTable, guardChain, 1, left[0][2:]...); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil || c.stale.text == nil {
+		return err
+	}
+	return c.stale.Commit(ctx)
 }

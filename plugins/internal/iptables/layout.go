@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/plugins/pkg/utils"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -24,7 +26,6 @@ const (
 	masqComment    = "CNI portfwd requiring masquerade"
 	jumpFormat     = "dnat name: %q id: %q"
 
-	longestChain   = 28
 	longestComment = 255
 )
 
@@ -36,15 +37,13 @@ const (
 	longestContainer = 112
 )
 
-// chainName is the name that the reference plugins give to an attachment's chain.
-func chainName(prefix string, id hostport.ID) string {
-	return (prefix + hostport.ChainHash(id))[:longestChain]
-}
-
 // chainNames returns stock's name for the attachment's chain, and the name to use
 // if another interface of the container has that one on the same network.
 func chainNames(id hostport.ID) []string {
-	return []string{chainName(podPrefix, id), chainName(podPrefix, hostport.ID{Network: id.Network, Container: id.Container + "/" + id.Interface})}
+	return []string{
+		utils.MustFormatChainNameWithPrefix(id.Network, id.Container, "DN-"),
+		utils.MustFormatChainNameWithPrefix(id.Network, id.Container+"/"+id.Interface, "DN-"),
+	}
 }
 
 func ownerOf(id hostport.ID) hostport.Owner {
@@ -56,7 +55,7 @@ func ownerOf(id hostport.ID) hostport.Owner {
 }
 
 func jumpComment(id hostport.ID) string {
-	comment := fmt.Sprintf(jumpFormat, id.Network, id.Container)
+	comment := "dnat " + utils.FormatComment(id.Network, id.Container)
 	if len(comment) > longestComment {
 		return comment[:longestComment-2] + ".."
 	}

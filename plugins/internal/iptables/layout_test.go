@@ -6,8 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/containernetworking/plugins/pkg/utils"
-
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -18,17 +16,6 @@ var oddIDs = []hostport.ID{
 	{Network: strings.Repeat("n", 300), Container: strings.Repeat("c", 300), Interface: "net1"},
 	{Network: "pods", Container: strings.Repeat("c", 300), Interface: "eth0"},
 	{Network: strings.Repeat("n", longestNetwork), Container: strings.Repeat("c", longestContainer), Interface: "ééééééé"},
-}
-
-func TestChainNamesAreThoseOfTheReferencePlugins(t *testing.T) {
-	for _, id := range oddIDs {
-		if got, want := chainNames(id)[0], utils.MustFormatChainNameWithPrefix(id.Network, id.Container, "DN-"); got != want {
-			t.Errorf("portmap's chain for %v: got %s, want %s", id, got, want)
-		}
-		if got, want := chainName("CNI-", id), utils.FormatChainName(id.Network, id.Container); got != want {
-			t.Errorf("bridge's chain for %v: got %s, want %s", id, got, want)
-		}
-	}
 }
 
 func planFor(id hostport.ID, mappings hostport.Mappings) hostport.Plan {

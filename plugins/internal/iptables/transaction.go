@@ -90,12 +90,12 @@ func (t *transaction) spellDeletions(ctx context.Context) ([]byte, error) {
 	if t.unspelled == nil {
 		return nil, nil
 	}
-	listing, err := t.Finder.Run(ctx, t.Mode, t.family, xtables.Invocation{Args: []string{"-t", t.table, "-S", t.from}})
+	listing, err := t.list(ctx, t.family, t.table, t.from)
 	if err != nil {
 		return nil, err
 	}
 	var deletions script
-	for _, words := range parseListing(string(listing.Stdout)) {
+	for _, words := range listing {
 		target := words[len(words)-1]
 		if words[0] == "-A" && slices.ContainsFunc(t.unspelled, func(owned ownedChain) bool { return owned.name == target }) {
 			words[0] = "-D"

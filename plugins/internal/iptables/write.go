@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/containernetworking/plugins/pkg/utils"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -153,7 +155,7 @@ func (b Backend) removal(family xtables.Family, from string, chains []ownedChain
 // RemoveMasquerade removes the chain that bridge and ptp make for "ipMasq".
 func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) error {
 	const from = "POSTROUTING"
-	owned := ownedChain{name: chainName("CNI-", id)}
+	owned := ownedChain{name: utils.FormatChainName(id.Network, id.Container)}
 	table, err := b.Table(ctx, family, "nat")
 	if err != nil {
 		return err

@@ -4,6 +4,8 @@ import (
 	"context"
 	"strings"
 
+	"github.com/containernetworking/plugins/pkg/utils"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -12,7 +14,7 @@ import (
 // comments start with a hash of the network, and one of the interface and the container.
 func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
 	const from = "masq_checks"
-	hash := func(text string) string { return hostport.ChainHash(hostport.ID{Network: text})[:16] }
+	hash := func(text string) string { return utils.MustFormatHashWithPrefix(16, "", text) }
 	owner := hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
 	table := netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}
 	chain, err := table.Chain(ctx, from)

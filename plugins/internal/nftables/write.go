@@ -3,7 +3,7 @@ package nftables
 import (
 	"slices"
 
-	"golang.org/x/sys/unix"
+	"github.com/mdlayher/netlink"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -40,7 +40,7 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 			case insertion.Last:
 				t.appendRule(portsChain, rule)
 			case anchor != nil:
-				inReverse = append(inReverse, func() { t.addRule("add rule", unix.NLM_F_APPEND, anchor.chain, anchor.Handle, rule) })
+				inReverse = append(inReverse, func() { t.addRule("add rule", netlink.Append, anchor.chain, anchor.Handle, rule) })
 			default:
 				inReverse = append(inReverse, func() { t.insertRule(first, rule) })
 			}

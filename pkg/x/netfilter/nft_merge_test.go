@@ -43,38 +43,37 @@ func (b *busyTable) items() (items []Attributes) {
 	for name, chain := range b.chains {
 		var before uint64
 		for _, handle := range chain {
-			items = append(items, Attributes{}.AddText(unix.NFTA_RULE_CHAIN, fmt.Sprint(name)).
-				AddUint64(unix.NFTA_RULE_HANDLE, handle).AddUint64(unix.NFTA_RULE_POSITION, before))
+			items = append(items, marshal(Text(unix.NFTA_RULE_CHAIN, fmt.Sprint(name)), Uint64(unix.NFTA_RULE_HANDLE, handle), Uint64(unix.NFTA_RULE_POSITION, before)))
 			before = handle
 		}
 	}
 	return items
 }
 
-func (b *busyTable) dumpInto(s *stitcher) (whole bool) {
+func (b *busyTable) dumpInto(s *merger) (whole bool) {
 	s.restart()
 	whole = true
-	for sent, seam := 0, false; ; {
+	for sent, interrupted := 0, false; ; {
 		items := b.items()
 		if sent >= len(items) {
-			return whole && !seam
+			return whole && !interrupted
 		}
 		for _, item := range items[sent:min(sent+1+b.IntN(12), len(items))] {
-			whole, seam, sent = s.add(item, seam) && whole, false, sent+1
+			whole, interrupted, sent = s.add(item, interrupted) && whole, false, sent+1
 		}
-		if seam = b.IntN(2) == 0; seam {
+		if interrupted = b.IntN(2) == 0; interrupted {
 			b.commit()
 		}
 	}
 }
 
-func TestStitchedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
+func TestMergedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
 	for seed := range uint64(3000) {
 		table := busyTable{Rand: rand.New(rand.NewPCG(seed, 0))}
 		for range table.IntN(50) {
 			table.insert()
 		}
-		var s stitcher
+		var s merger
 		first := table.handles
 		for whole := false; !whole; {
 			whole = table.dumpInto(&s)
@@ -99,7 +98,7 @@ func fill(n *testbed.Node, rules int) NFT {
 	n.Helper()
 	n.Sh(fmt.Sprintf(`nft 'add table ip t; add chain ip t ahead; add chain ip t ours'
 		seq -f 'add rule ip t ours counter comment "%%g";' 0 %d | xargs -d '\n' -n 200 nft`, rules-1))
-	return NFT{&Conn{}, IPv4, "t"}
+	return NFT{Conn: &Conn{}, Family: IPv4, Name: "t"}
 }
 
 func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
@@ -116,14 +115,14 @@ func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
 
 		// Until enough dumps were cut into, however slow the writer is.
 		for cut := 0; cut < 40 && !n.Failed(); {
-			s := stitcher{family: table.Family}
-			n.Must(table.dump(n.Context(), table.request(unix.NFT_MSG_GETRULE), s.restart, func(item Attributes, seam bool) bool {
-				if seam {
+			s := merger{family: table.Family}
+			n.Must(table.dump(n.Context(), table.Request(unix.NFT_MSG_GETRULE), s.restart, func(item Attributes, interrupted bool) bool {
+				if interrupted {
 					cut++
 				}
-				return s.add(item, seam)
+				return s.add(item, interrupted)
 			}))
-			kept := slices.DeleteFunc(s.list, func(l *link) bool { return l.Comment == "" })
+			kept := slices.DeleteFunc(s.list, func(l *dumpedRule) bool { return l.Comment == "" })
 			testbed.Equal(n, "lasting rules", len(kept), lasting)
 			for i, l := range kept {
 				if l.Comment != fmt.Sprint(i) {
@@ -137,7 +136,7 @@ func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
 
 func TestLongDumpEndsAtTheDeadline(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		table := fill(n, itemsPerLook+1)
+		table := fill(n, itemsPerDeadlineCheck+1)
 		ended, cancel := context.WithCancel(n.Context())
 		cancel()
 
@@ -145,6 +144,6 @@ func TestLongDumpEndsAtTheDeadline(t *testing.T) {
 		testbed.Equal(n, "a timeout", cause.Is(err, cause.CommandTimeout), true)
 		chain, err := table.Chain(n.Context(), "ours")
 		n.Must(err)
-		testbed.Equal(n, "rules in the next dump", len(chain.Rules), itemsPerLook+1)
+		testbed.Equal(n, "rules in the next dump", len(chain.Rules), itemsPerDeadlineCheck+1)
 	})
 }
