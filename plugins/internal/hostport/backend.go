@@ -57,8 +57,8 @@ type Insertion struct {
 type Guards interface {
 	// Has reports whether an interface is guarded.
 	Has(link string) bool
-	// Add guards an interface, and drops the guards of those that no longer exist.
-	Add(link string, exists func(link string) bool) Transaction
+	// Add guards the interfaces, and drops the guards of those that no longer exist.
+	Add(links []string, exists func(link string) bool) Transaction
 }
 
 // Transaction is a change that can be printed, and is applied whole or not at all.

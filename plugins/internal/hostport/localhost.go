@@ -86,5 +86,5 @@ func (m *Manager) guard(ctx context.Context, backend Backend, link string) error
 		return err
 	}
 	// Where each pod has an interface of its own, guards would otherwise pile up.
-	return m.commit(ctx, backend, guards.Add(link, LinkExists))
+	return m.commit(ctx, backend, guards.Add([]string{link}, LinkExists))
 }

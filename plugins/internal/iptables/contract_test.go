@@ -188,7 +188,7 @@ func TestGuardsOfVanishedInterfacesGoWhenOneIsAdded(t *testing.T) {
 		}
 		for _, link := range []string{"br0", "gone0", "fifteen-letters"} {
 			testbed.Equal(s.Node, link+" at first", guards().Has(link), false)
-			s.Must(guards().Add(link, func(other string) bool { return other != "gone0" }).Commit(s.Context()))
+			s.Must(guards().Add([]string{link}, func(other string) bool { return other != "gone0" }).Commit(s.Context()))
 		}
 		for link, want := range map[string]bool{"br0": true, "br": false, "gone0": false, "fifteen-letters": true} {
 			testbed.Equal(s.Node, link, guards().Has(link), want)

@@ -56,34 +56,32 @@ func (g guards) missing(link string) []netfilter.Rule {
 
 func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }
 
-func (g guards) Add(link string, exists func(string) bool) hostport.Transaction {
-	change := &guardChange{stale: transaction{Backend: g.Backend, family: xtables.IPv4, table: guardTable}}
+func (g guards) Add(links []string, exists func(string) bool) hostport.Transaction {
+	t := &transaction{Backend: g.Backend, family: xtables.IPv4, table: guardTable}
 	for _, rule := range g.rules {
 		if !exists(rule.In) {
-			change.stale.rule(rule, nil, "-D", guardChain)
+			t.rule(rule, nil, "-D", guardChain)
 		}
 	}
-	for _, rule := range g.missing(link) {
-		change.missing.rule(rule, nil, "-I", guardChain)
+	onlyInserts := t.text == nil
+	for _, link := range links {
+		for _, rule := range g.missing(link) {
+			t.rule(rule, nil, "-I", guardChain)
+		}
 	}
-	return change
+	if onlyInserts && len(links) == 1 && t.err == nil {
+		return guardInsertion{t}
+	}
+	return t
 }
 
-// guardChange inserts a guard's rules one by one. The stale ones may be
-// hundreds, so they go in one transaction.
-type guardChange struct {
-	missing script
-	stale   transaction
-}
+// guardInsertion adds one interface's rules through go-iptables, which runs a
+// process for each. Anything larger goes through iptables-restore.
+type guardInsertion struct{ *transaction }
 
-func (c *guardChange) String() string { return string(c.missing.text) + string(c.stale.text) }
-
-func (c *guardChange) Commit(ctx context.Context) error {
-	if c.missing.err != nil {
-		return c.missing.err
-	}
-	left := parseListing(string(c.missing.text))
-	err := c.stale.Finder.WithIPTables(ctx, c.stale.Mode, xtables.IPv4, func(handle *iptables.IPTables) error {
+func (g guardInsertion) Commit(ctx context.Context) error {
+	left := parseListing(string(g.text))
+	return g.Finder.WithIPTables(ctx, g.Mode, g.family, func(handle *iptables.IPTables) error {
 		for ; len(left) > 0; left = left[1:] {
 			if err := handle.Insert(guardTable, guardChain, 1, left[0][2:]...); err != nil {
 				return err
@@ -91,8 +89,4 @@ func (c *guardChange) Commit(ctx context.Context) error {
 		}
 		return nil
 	})
-	if err != nil || c.stale.text == nil {
-		return err
-	}
-	return c.stale.Commit(ctx)
 }

@@ -32,7 +32,7 @@ const (
 // The first rule of a pod's chain says whose the chain is, in full: the jumps'
 // comment has no interface, and may be cut short.
 const (
-	markerFormat     = "portmap-shim net=%s id=%s if=%s"
+	ownerFormat      = "portmap-shim net=%s id=%s if=%s"
 	longestNetwork   = 64
 	longestContainer = 112
 )
@@ -73,8 +73,8 @@ func ownerInJump(comment, chain string) hostport.Owner {
 	return owner
 }
 
-func ownerInMarker(comment string) (owner hostport.Owner, ok bool) {
-	_, err := fmt.Sscanf(comment, markerFormat, &owner.Network, &owner.Container, &owner.Interface)
+func ownerInFirstRule(comment string) (owner hostport.Owner, ok bool) {
+	_, err := fmt.Sscanf(comment, ownerFormat, &owner.Network, &owner.Container, &owner.Interface)
 	return owner, err == nil
 }
 
@@ -99,8 +99,8 @@ func sharedRules(plan hostport.Plan) []sharedRule {
 	return rules
 }
 
-// doesSame is loose on purpose: an operator may have narrowed a shared rule.
-func (s sharedRule) doesSame(found netfilter.Rule) bool {
+// isMetBy is loose on purpose: an operator may have narrowed a shared rule.
+func (s sharedRule) isMetBy(found netfilter.Rule) bool {
 	return found.Target == s.Target && found.SetBits == s.SetBits && (s.MarkBits == 0 || found.MarkBits == s.MarkBits)
 }
 
@@ -108,15 +108,15 @@ func (s sharedRule) doesSame(found netfilter.Rule) bool {
 func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
 	owner := ownerOf(plan.ID)
 	// Only the node itself may reach a mapping at 127.0.0.0/8, and the kernel cannot forward ::1.
-	marker := netfilter.Rule{
+	first := netfilter.Rule{
 		Match:   netfilter.Match{Dest: hostport.Loopback, SourceType: netfilter.NotLocal},
-		Comment: fmt.Sprintf(markerFormat, owner.Network, owner.Container, owner.Interface),
+		Comment: fmt.Sprintf(ownerFormat, owner.Network, owner.Container, owner.Interface),
 		Target:  netfilter.Return,
 	}
 	if plan.Family == xtables.IPv6 {
-		marker.Match = netfilter.Match{Dest: hostport.Only(netip.IPv6Loopback())}
+		first.Match = netfilter.Match{Dest: hostport.Only(netip.IPv6Loopback())}
 	}
-	emit(marker)
+	emit(first)
 
 	markChain, sources := plan.Options.MarkChain, plan.MasqueradedSources()
 	if markChain == "" {
@@ -133,15 +133,15 @@ func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
 	}
 }
 
-// mostWithOwnMarks is the most forwards that get mark rules of their own, which
+// maxForwardsWithOwnMarks is the most forwards that get mark rules of their own, which
 // stock's CHECK looks for with one process each. Beyond it they share them:
 // iptables 1.8.9 calls getaddrinfo for each --dport of UDP, and nf_tables takes
 // quadratic time to list a chain.
-const mostWithOwnMarks = 512
+const maxForwardsWithOwnMarks = 512
 
 // batchesOf yields the forwards that share their mark rules.
 func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
-	if len(forwards) <= mostWithOwnMarks {
+	if len(forwards) <= maxForwardsWithOwnMarks {
 		return slices.Chunk(forwards, 1)
 	}
 	// The zero address, which stands for all, must stay last.

@@ -30,8 +30,8 @@ type ruleset struct {
 type ownedChain struct {
 	name  string
 	jumps []netfilter.Rule
-	// pinned is true if somebody else's rule jumps to it, so that it cannot be deleted.
-	pinned bool
+	// referenced is true if somebody else's rule jumps to it, so that it cannot be deleted.
+	referenced bool
 }
 
 // Read implements hostport.Backend.
@@ -56,8 +56,8 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 		if chain == nil {
 			continue
 		}
-		owned.pinned = chain.References > len(owned.jumps)
-		if owned.pinned && len(owned.jumps)+len(chain.Rules) == 0 {
+		owned.referenced = chain.References > len(owned.jumps)
+		if owned.referenced && len(owned.jumps)+len(chain.Rules) == 0 {
 			continue // nothing of the attachment's is left
 		}
 		entry := readEntry(owned, chain.Rules)
@@ -157,7 +157,7 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr(), Target: rule.To}
 		switch {
 		case rule.Target == netfilter.Return:
-			if owner, ok := ownerInMarker(rule.Comment); ok {
+			if owner, ok := ownerInFirstRule(rule.Comment); ok {
 				entry.Owner = owner
 			}
 		case rule.Target != netfilter.DNAT:
@@ -204,7 +204,7 @@ func (r *ruleset) missing(plan hostport.Plan) (missing []sharedRule, err error) 
 			}
 			r.shared[wanted.chain] = chain
 		}
-		if chain == nil || !slices.ContainsFunc(chain.Rules, wanted.doesSame) {
+		if chain == nil || !slices.ContainsFunc(chain.Rules, wanted.isMetBy) {
 			missing = append(missing, wanted)
 		}
 	}

@@ -23,18 +23,18 @@ type transaction struct {
 	table  string
 	// from is the chain that holds the jumps to be deleted.
 	from string
-	// unspelled are chains whose jumps have matches that only iptables can spell.
-	unspelled []ownedChain
+	// toList are chains whose jumps have matches that only iptables can put into words.
+	toList []ownedChain
 
 	conditions    []string
 	conditionsKey string
 }
 
-// unhook deletes a chain's jumps. It goes by their text, because numbers shift
+// deleteJumps deletes a chain's jumps. It goes by their text, because numbers shift
 // under concurrent calls.
-func (t *transaction) unhook(owned ownedChain) {
+func (t *transaction) deleteJumps(owned ownedChain) {
 	if slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return !isPlain(jump) }) {
-		t.unspelled = append(t.unspelled, owned)
+		t.toList = append(t.toList, owned)
 		return
 	}
 	for _, jump := range owned.jumps {
@@ -42,16 +42,16 @@ func (t *transaction) unhook(owned ownedChain) {
 	}
 }
 
-func (t *transaction) drop(owned ownedChain) {
+func (t *transaction) deleteChain(owned ownedChain) {
 	t.command("-F", owned.name)
-	if !owned.pinned {
+	if !owned.referenced {
 		t.command("-X", owned.name)
 	}
 }
 
 func (t *transaction) String() string {
 	text := fmt.Sprintf("# %s\n*%s\n", t.family.Command(), t.table)
-	for _, owned := range t.unspelled {
+	for _, owned := range t.toList {
 		text += fmt.Sprintf("# -D %s: the %d jumps to %s, as -S lists them\n", t.from, len(owned.jumps), owned.name)
 	}
 	return text + string(t.text) + "COMMIT\n"
@@ -62,7 +62,7 @@ func (t *transaction) Commit(ctx context.Context) error {
 	if t.err != nil {
 		return t.err
 	}
-	commands, err := t.spellDeletions(ctx)
+	commands, err := t.listedDeletions(ctx)
 	if err != nil {
 		return err
 	}
@@ -86,8 +86,8 @@ func (t *transaction) restore(ctx context.Context, commands []byte) (xtables.Res
 	})
 }
 
-func (t *transaction) spellDeletions(ctx context.Context) ([]byte, error) {
-	if t.unspelled == nil {
+func (t *transaction) listedDeletions(ctx context.Context) ([]byte, error) {
+	if t.toList == nil {
 		return nil, nil
 	}
 	listing, err := t.list(ctx, t.family, t.table, t.from)
@@ -97,7 +97,7 @@ func (t *transaction) spellDeletions(ctx context.Context) ([]byte, error) {
 	var deletions script
 	for _, words := range listing {
 		target := words[len(words)-1]
-		if words[0] == "-A" && slices.ContainsFunc(t.unspelled, func(owned ownedChain) bool { return owned.name == target }) {
+		if words[0] == "-A" && slices.ContainsFunc(t.toList, func(owned ownedChain) bool { return owned.name == target }) {
 			words[0] = "-D"
 			deletions.command(words...)
 		}

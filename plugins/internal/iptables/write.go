@@ -22,10 +22,10 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 		old = append(old, r.chains[entry.Ref])
 	}
 	if len(change.Insert) == 0 {
-		return r.removal(r.family, dnatChain, old), nil
+		return r.removal(r.table, r.family, dnatChain, old), nil
 	}
 	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
-	if err := r.putShared(t, change.Insert); err != nil {
+	if err := r.addShared(t, change.Insert); err != nil {
 		return nil, err
 	}
 
@@ -34,7 +34,7 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 		taken[owned.name] = true
 	}
 	for _, owned := range old {
-		t.unhook(owned)
+		t.deleteJumps(owned)
 		taken[owned.name], removed[owned.name] = false, true
 	}
 	names := make([]string, len(change.Insert))
@@ -50,15 +50,15 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 	}
 	for _, owned := range old {
 		if !taken[owned.name] {
-			t.drop(owned)
+			t.deleteChain(owned)
 		}
 	}
-	r.putJumps(t, change.Insert, names, removed)
+	r.addJumps(t, change.Insert, names, removed)
 	return t, nil
 }
 
-// putJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the removed chains' jumps.
-func (r *ruleset) putJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed map[string]bool) {
+// addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the removed chains' jumps.
+func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed map[string]bool) {
 	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return removed[rule.Target] })
 	// Pods' jumps stay behind whatever an operator put at the head of the chain.
 	head := slices.IndexFunc(r.dnatRules(), isJump)
@@ -100,7 +100,7 @@ func (r *ruleset) putJumps(t *transaction, insertions []hostport.Insertion, chai
 	}
 }
 
-func (r *ruleset) putShared(t *transaction, insertions []hostport.Insertion) error {
+func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) error {
 	// -N fails if another process has won the race. A declaration would flush its work.
 	if r.dnat == nil {
 		t.command("-N", dnatChain)
@@ -130,15 +130,15 @@ func (r *ruleset) putShared(t *transaction, insertions []hostport.Insertion) err
 }
 
 // removal goes over netlink in nft mode, where it works with no binary at all.
-func (b Backend) removal(family xtables.Family, from string, chains []ownedChain) hostport.Transaction {
-	if b.Mode == xtables.NFT {
-		t := nftables.NewTransaction(netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: "nat"})
+func (b Backend) removal(table netfilter.Table, family xtables.Family, from string, chains []ownedChain) hostport.Transaction {
+	if direct, ok := table.(netfilter.NFT); ok {
+		t := nftables.NewTransaction(direct)
 		for _, owned := range chains {
 			for _, jump := range owned.jumps {
 				t.DeleteRule(from, jump.Handle)
 			}
 			t.FlushChain(owned.name)
-			if !owned.pinned {
+			if !owned.referenced {
 				t.DeleteChain(owned.name)
 			}
 		}
@@ -146,8 +146,8 @@ func (b Backend) removal(family xtables.Family, from string, chains []ownedChain
 	}
 	t := &transaction{Backend: b, family: family, table: "nat", from: from}
 	for _, owned := range chains {
-		t.unhook(owned)
-		t.drop(owned)
+		t.deleteJumps(owned)
+		t.deleteChain(owned)
 	}
 	return t
 }
@@ -171,6 +171,6 @@ func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id
 	if hook != nil {
 		owned.jumps = slices.DeleteFunc(hook.Rules, func(rule netfilter.Rule) bool { return rule.Target != owned.name })
 	}
-	owned.pinned = chain.References > len(owned.jumps)
-	return b.removal(family, from, []ownedChain{owned}).Commit(ctx)
+	owned.referenced = chain.References > len(owned.jumps)
+	return b.removal(table, family, from, []ownedChain{owned}).Commit(ctx)
 }

@@ -50,7 +50,7 @@ func (g guards) missing(link string) []netfilter.Match {
 
 func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }
 
-func (g guards) Add(link string, exists func(string) bool) hostport.Transaction {
+func (g guards) Add(links []string, exists func(string) bool) hostport.Transaction {
 	t := NewTransaction(g.table)
 	if g.chain == nil {
 		t.addTable()
@@ -61,8 +61,10 @@ func (g guards) Add(link string, exists func(string) bool) hostport.Transaction 
 			t.DeleteRule(guardChain.name, rule.Handle)
 		}
 	}
-	for _, match := range g.missing(link) {
-		t.appendRule(guardChain.name, rule{terms: []term{cameInOn(link), sourceIn(match.Source), destIn(match.Dest), drop()}})
+	for _, link := range links {
+		for _, match := range g.missing(link) {
+			t.appendRule(guardChain.name, rule{clauses: []clause{inputInterface(link), sourceIn(match.Source), destIn(match.Dest), drop()}})
+		}
 	}
 	return t
 }

@@ -105,28 +105,28 @@ func isContiguous(ports []netfilter.PortPair) bool {
 
 // podRules returns the attachment's rules for hostports, and for masquerading.
 // The scope is a match that the shared chains leave to the pod's rules.
-func podRules(plan hostport.Plan, scope term) (ports, masquerading []rule) {
+func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
 	comment := string(hostport.RuleIDOf(plan.ID.Container, longestComment))
-	tags := []term{tagged(tag(plan.ID.Network)), tagged(tag(plan.ID.Interface))}
+	tags := []clause{tagMatch(tag(plan.ID.Network)), tagMatch(tag(plan.ID.Interface))}
 	conditions, _ := plan.Conditions()
 
 	// The ports come first, since they turn most packets away. The tags end the conditions.
-	match := func(g *group, some []netfilter.PortPair, more ...term) rule {
-		terms := []term{portRange(g.protocol, some[0].Key, some[len(some)-1].Key)}
+	match := func(g *group, some []netfilter.PortPair, more ...clause) rule {
+		clauses := []clause{portRange(g.protocol, some[0].Key, some[len(some)-1].Key)}
 		if len(conditions) > 0 {
-			terms = append(terms, verbatim(conditions))
+			clauses = append(clauses, verbatim(conditions))
 		}
-		terms = append(terms, tags...)
+		clauses = append(clauses, tags...)
 		switch {
 		case plan.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
-			terms = append(terms, destIsNot(netip.IPv6Loopback())) // the kernel cannot forward it
+			clauses = append(clauses, destIsNot(netip.IPv6Loopback())) // the kernel cannot forward it
 		case g.hostIP.IsLoopback():
-			terms = append(terms, sourceIsLocal())
+			clauses = append(clauses, sourceIsLocal())
 		}
-		return rule{slices.Concat(terms, []term{scope, destIn(hostport.Only(g.hostIP))}, more), comment}
+		return rule{slices.Concat(clauses, []clause{scope, destIn(hostport.Only(g.hostIP))}, more), comment}
 	}
 
 	for _, g := range groupsOf(plan.Forwards) {
@@ -144,8 +144,8 @@ func podRules(plan hostport.Plan, scope term) (ports, masquerading []rule) {
 	// By the mark, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.
 	for _, source := range plan.MasqueradedSources() {
-		terms := slices.Concat(tags, []term{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
-		masquerading = append(masquerading, rule{terms, comment})
+		clauses := slices.Concat(tags, []clause{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
+		masquerading = append(masquerading, rule{clauses, comment})
 	}
 	return ports, masquerading
 }

@@ -27,7 +27,7 @@ func tcpPorts(first, count, step int) (mappings []hostport.Mapping) {
 
 func TestRulesDoNotGrowWithARangeOfPorts(t *testing.T) {
 	for _, c := range []struct{ count, step, rules int }{{1, 1, 3}, {65535, 1, 3}, {portsPerSet, 2, 3}, {portsPerSet + 1, 2, 5}} {
-		ports, masquerading := podRules(attachment(tcpPorts(1, c.count, c.step)...).Plans()[0], term{})
+		ports, masquerading := podRules(attachment(tcpPorts(1, c.count, c.step)...).Plans()[0], clause{})
 		if len(ports) != c.rules || len(masquerading) != 2 {
 			t.Errorf("%+v: got %d and %d rules", c, len(ports), len(masquerading))
 		}

@@ -19,10 +19,10 @@ type ruleset struct {
 
 	entries []hostport.Entry
 	// owned are by the entries' Ref.
-	owned [][]placedRule
+	owned [][]chainRule
 }
 
-type placedRule struct {
+type chainRule struct {
 	chain string
 	*netfilter.Rule
 }
@@ -36,7 +36,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	}
 	for _, rules := range r.byOwner() {
 		owner := ownerIn(rules[0].Rule)
-		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule placedRule) bool {
+		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule chainRule) bool {
 			return rule.Target == netfilter.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
 		}) {
 			continue
@@ -53,7 +53,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 
 // byOwner sorts the rules that have a comment into attachments. Stock's do not
 // name their network, so the pod's address keeps one network's from another's.
-func (r *ruleset) byOwner() (groups [][]placedRule) {
+func (r *ruleset) byOwner() (groups [][]chainRule) {
 	type key struct {
 		hostport.Owner
 		pod netip.Addr
@@ -74,13 +74,13 @@ func (r *ruleset) byOwner() (groups [][]placedRule) {
 			if _, seen := position[k]; !seen {
 				position[k], groups = len(groups), append(groups, nil)
 			}
-			groups[position[k]] = append(groups[position[k]], placedRule{chain, rule})
+			groups[position[k]] = append(groups[position[k]], chainRule{chain, rule})
 		}
 	}
 	return groups
 }
 
-func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry hostport.Entry, err error) {
+func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostport.Entry, err error) {
 	// The sources that are masqueraded, by the mark that they need. Stock's rules need none.
 	masqueraded := map[uint32]hostport.Sources{}
 	for _, rule := range rules {
@@ -88,7 +88,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry host
 			masqueraded[rule.MarkBits] |= hostport.SourcesIn(rule.Source)
 		}
 	}
-	var marks []placedRule
+	var marks []chainRule
 	for _, rule := range rules {
 		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
 		if rule.Target == netfilter.Mark {
@@ -117,7 +117,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []placedRule) (entry host
 
 // markedSources goes by the marks' ranges. Their sets are constant, and were
 // written with the map.
-func markedSources(marks []placedRule, masqueraded map[uint32]hostport.Sources, port uint16) (sources hostport.Sources) {
+func markedSources(marks []chainRule, masqueraded map[uint32]hostport.Sources, port uint16) (sources hostport.Sources) {
 	for _, mark := range marks {
 		if mark.FirstPort <= port && port <= mark.LastPort {
 			sources |= hostport.SourcesIn(mark.Source) & masqueraded[mark.SetBits]
@@ -132,24 +132,24 @@ func (r *ruleset) Entries() []hostport.Entry { return r.entries }
 // MissingShared implements hostport.Ruleset.
 func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
 	missing, err := r.missing(plan)
-	for _, gap := range missing {
-		if gap.absent {
-			names = append(names, "chain "+gap.name)
+	for _, shared := range missing {
+		if shared.absent {
+			names = append(names, "chain "+shared.name)
 		}
-		for _, target := range gap.jumps {
-			names = append(names, "jump to "+target+" in "+gap.name)
+		for _, target := range shared.jumps {
+			names = append(names, "jump to "+target+" in "+shared.name)
 		}
 	}
 	return names, err
 }
 
-// gap is a shared chain that is absent or lacks jumps, with just those jumps.
-type gap struct {
+// missingChain is a shared chain that is absent or lacks jumps, with just those jumps.
+type missingChain struct {
 	sharedChain
 	absent bool
 }
 
-func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
+func (r *ruleset) missing(plan hostport.Plan) (missing []missingChain, err error) {
 	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
@@ -158,7 +158,7 @@ func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
 		if shared.name == masqChain && !plan.Options.SNAT || shared.name != masqChain && direct {
 			continue
 		}
-		g := gap{sharedChain: shared}
+		g := missingChain{sharedChain: shared}
 		g.jumps = slices.DeleteFunc(slices.Clone(shared.jumps), func(target string) bool { return r.jumps(shared.name, target) })
 		if len(r.rules[shared.name]) == 0 && !r.jumps(allChain, shared.name) {
 			exists, err := r.table.Has(shared.name)
@@ -168,10 +168,10 @@ func (r *ruleset) missing(plan hostport.Plan) (gaps []gap, err error) {
 			g.absent = !exists
 		}
 		if g.absent || len(g.jumps) > 0 {
-			gaps = append(gaps, g)
+			missing = append(missing, g)
 		}
 	}
-	return gaps, nil
+	return missing, nil
 }
 
 // isDirect reports whether the base chains jump straight to hostports, as those of

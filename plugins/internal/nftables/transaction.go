@@ -101,11 +101,11 @@ func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule"
 // addRule puts the rule beside the one that has the handle, or else at an end of the chain.
 func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain string, handle uint64, r rule) {
 	var list []netlink.Attribute
-	for _, term := range r.terms {
-		if term.lookup != nil {
-			t.addSet(term.lookup, term.ports)
+	for _, clause := range r.clauses {
+		if clause.lookup != nil {
+			t.addSet(clause.lookup, clause.ports)
 		}
-		for _, expression := range term.expressions {
+		for _, expression := range clause.expressions {
 			encoded, err := expr.Marshal(byte(t.table.Family), expression)
 			list, t.err = append(list, netlink.Attribute{Type: unix.NFTA_LIST_ELEM | netlink.Nested, Data: encoded}), errors.Join(t.err, err)
 		}

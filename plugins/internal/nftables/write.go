@@ -16,10 +16,10 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 			t.DeleteRule(rule.chain, rule.Handle)
 		}
 	}
-	if err := r.putShared(t, change.Insert); err != nil {
+	if err := r.addShared(t, change.Insert); err != nil {
 		return nil, err
 	}
-	var scope term
+	var scope clause
 	if r.isDirect() {
 		scope = destIsLocal()
 	}
@@ -56,7 +56,7 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 }
 
 // lastRuleOf returns nil if there is no entry, or it has only masquerading rules.
-func (r *ruleset) lastRuleOf(entry *hostport.Entry) *placedRule {
+func (r *ruleset) lastRuleOf(entry *hostport.Entry) *chainRule {
 	if entry != nil {
 		for _, rule := range slices.Backward(r.owned[entry.Ref]) {
 			if rule.chain != masqChain {
@@ -67,30 +67,30 @@ func (r *ruleset) lastRuleOf(entry *hostport.Entry) *placedRule {
 	return nil
 }
 
-// putShared declares only what is absent: declaring a chain again costs a wait
+// addShared declares only what is absent: declaring a chain again costs a wait
 // for the kernel. Stock refills these chains on its every ADD, so they hold
 // nothing that is not in stock's too.
-func (r *ruleset) putShared(t *Transaction, insertions []hostport.Insertion) error {
-	var neediest hostport.Plan
+func (r *ruleset) addShared(t *Transaction, insertions []hostport.Insertion) error {
+	var widest hostport.Plan
 	for _, insertion := range insertions {
-		if len(insertion.Forwards) > 0 && !neediest.Options.SNAT {
-			neediest = insertion.Plan
+		if len(insertion.Forwards) > 0 && !widest.Options.SNAT {
+			widest = insertion.Plan
 		}
 	}
-	gaps, err := r.missing(neediest)
-	if len(gaps) > 0 {
+	missing, err := r.missing(widest)
+	if len(missing) > 0 {
 		t.addTable()
 	}
-	for _, gap := range gaps {
-		if gap.absent {
-			t.addChain(gap.chain)
+	for _, shared := range missing {
+		if shared.absent {
+			t.addChain(shared.chain)
 		}
-		for _, target := range gap.jumps {
-			terms := []term{jump(target)}
-			if gap.kind != "" {
-				terms = []term{destIsLocal(), jump(target)}
+		for _, target := range shared.jumps {
+			clauses := []clause{jump(target)}
+			if shared.kind != "" {
+				clauses = []clause{destIsLocal(), jump(target)}
 			}
-			t.appendRule(gap.name, rule{terms: terms})
+			t.appendRule(shared.name, rule{clauses: clauses})
 		}
 	}
 	return err
