@@ -19,6 +19,7 @@ type Result struct {
 	CNIVersion string
 	Interfaces []*struct{ Name, Sandbox string }
 	IPs        []*resultIP
+	Routes     []resultRoute
 	// IP4 and IP6 are of the versions before 0.3.0.
 	IP4, IP6 *resultIP
 }
@@ -26,9 +27,12 @@ type Result struct {
 type resultIP struct {
 	Address, IP string
 	Interface   *int
+	Routes      []resultRoute
 
 	prefix netip.Prefix
 }
+
+type resultRoute struct{ Dst string }
 
 // Previous returns prevResult, which a chained plugin cannot do without.
 func (r *Request) Previous() (Result, error) {
@@ -98,6 +102,20 @@ func (r Result) Targets(name string) (targets []netip.Prefix) {
 		}
 	}
 	return targets
+}
+
+// DefaultRoutes returns the destinations of the routes that match every address of a family.
+func (r Result) DefaultRoutes() (defaults []netip.Prefix) {
+	routes := slices.Clone(r.Routes)
+	for _, ip := range r.IPs {
+		routes = append(routes, ip.Routes...)
+	}
+	for _, route := range routes {
+		if prefix, err := netip.ParsePrefix(route.Dst); err == nil && prefix.Bits() == 0 {
+			defaults = append(defaults, prefix.Masked())
+		}
+	}
+	return defaults
 }
 
 // NodeLinks names the interfaces that are outside the pod.

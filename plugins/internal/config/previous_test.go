@@ -40,3 +40,14 @@ func TestBadResultIsRefused(t *testing.T) {
 		expectRefusal(t, given, err, "prevResult")
 	}
 }
+
+func TestDefaultRoutesAreFoundInEveryVersion(t *testing.T) {
+	for text, want := range map[string]string{
+		`{"routes": [{"dst": "10.0.0.0/8"}, null]}`:                        "[]",
+		`{"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]}`:              "[0.0.0.0/0 ::/0]",
+		`{"ip4": {"ip": "10.0.0.2/24", "routes": [{"dst": "0.0.0.0/0"}]}}`: "[0.0.0.0/0]",
+	} {
+		result, err := ParseResult([]byte(text))
+		expect(t, text, fmt.Sprint(result.DefaultRoutes()), err, want)
+	}
+}
