@@ -94,7 +94,7 @@ func TestLookingCreatesNoTableInEitherMode(t *testing.T) {
 		web := n.Ghost("web")
 		n.Call(Status, nil).OK()
 		n.Call(GC, nil).OK()
-		n.Call(Check, web, port80).Refused(internal, "stale-state", "there are none")
+		n.Call(Check, web, port80).Refused(internal, "stale-state", "are missing")
 		n.Del(web, port80)
 		Equal(n, "tables", n.Sh("cat /proc/net/ip{,6}_tables_names; nft list tables"), "")
 	})

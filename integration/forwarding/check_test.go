@@ -10,7 +10,7 @@ import (
 type damage struct{ edit, complaint string }
 
 var iptablesDamage = []damage{
-	{`/CNI-DN-/d`, "there are none"},
+	{`/CNI-DN-/d`, "are missing"},
 	{`/-A CNI-HOSTPORT-DNAT -p udp/d`, "5353/udp is missing"},
 	{`/--dport 8080 -j DNAT/d`, "8080/tcp is missing"},
 	{`s/10.88.0.2:80/10.88.0.9:80/`, "goes to 10.88.0.9:80"},
@@ -27,7 +27,7 @@ var iptablesDamage = []damage{
 }
 
 var nftablesDamage = []damage{
-	{`/comment/d`, "there are none"},
+	{`/comment/d`, "are missing"},
 	{`/udp.*dnat/d`, "5353/udp is missing"},
 	{`s/8080 : 80, //`, "8080/tcp is missing"},
 	{`s/dnat to 10.88.0.2/dnat to 10.88.0.9/`, "goes to 10.88.0.9:53"},

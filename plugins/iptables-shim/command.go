@@ -10,6 +10,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
@@ -45,7 +46,7 @@ func (c command) run(words []string) int {
 		return fail(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
 	}
 	settings, bad := delegate.CommandSettings()
-	settings, unsafe := node.Vet(settings)
+	settings, unsafe := config.CheckPaths(settings)
 	if err := errors.Join(bad, unsafe); err != nil {
 		return fail(badUsage, err)
 	}
@@ -56,9 +57,11 @@ func (c command) run(words []string) int {
 		return 1 // as iptables-restore does
 	}
 
-	n := node.Open(settings, state.ReadOnly, logging.New(os.Stderr))
+	n := node.Open(settings, logging.New(os.Stderr))
 	defer n.Close()
-	n.Finder.Cache = n.State.Scratch()
+	dir := state.Open(n.Host, settings.DataDir, state.ReadOnly, n.Log)
+	defer dir.Close()
+	n.Finder.Cache, n.Finder.PassedOver = dir.Scratch(), nil // stderr is iptables' own
 	ctx, cancel := context.WithDeadline(context.Background(), delegate.CommandDeadline(settings))
 	defer cancel()
 	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})

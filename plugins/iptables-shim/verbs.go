@@ -21,7 +21,7 @@ func wrap(call *plugin.Call) (wrapping, error) {
 	delegation, refused := call.Request.Delegation()
 	self, err := os.Executable()
 	previous, _ := call.Request.Previous() // the first plugin of a chain has none
-	w := wrapping{Manager: delegate.Manager{Node: call.Node, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
+	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
 		Delegation: delegation, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
 		Shim: self, Mode: call.Node.Settings.Mode, Addresses: delegate.AddressesIn(previous),
 	}}
@@ -61,6 +61,6 @@ func pass(ctx context.Context, call *plugin.Call) error {
 }
 
 func gc(ctx context.Context, call *plugin.Call) error {
-	delegate.Manager{Node: call.Node}.Forget()
+	delegate.Manager{Node: call.Node, Ports: call.Ports}.Forget()
 	return pass(ctx, call)
 }

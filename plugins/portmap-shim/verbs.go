@@ -9,7 +9,10 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
 )
 
 // attachmentOf has the good parts of the request even with an error.
@@ -28,15 +31,35 @@ func add(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	warnOfIdleMappings(call, a)
-	store, err := call.Node.Manager().Add(ctx, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
+	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
+		err = call.Ports.AddWithoutPorts(ctx, a)
+	} else {
+		err = addPorts(ctx, call, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
+	}
 	if err != nil {
 		return err
 	}
-	if store != "" {
-		call.Outcome["store"] = string(store)
-	}
 	_, err = fmt.Printf("%s\n", previous.Text)
 	return err
+}
+
+// addPorts writes to the store that the node's facts point to. A failure in iptables
+// is one more fact, which may point to nftables.
+func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, netns hostport.NetnsIdentity) error {
+	facts := call.Node.Probe(ctx, a.Options, a.Families()...)
+	for {
+		choice, err := node.Choose(facts)
+		if err != nil {
+			return err
+		}
+		choice.Log(call.Log)
+		call.Outcome["store"] = choice.Store
+		err = call.Ports.Add(ctx, choice.Store, a, netns)
+		if err == nil || choice.Store == hostport.Nftables || ctx.Err() != nil {
+			return err
+		}
+		facts.Iptables = err
+	}
 }
 
 // warnOfIdleMappings names the first mapping that no packet can use. Stock takes
@@ -65,7 +88,7 @@ func warnOfIdleMappings(call *plugin.Call, a hostport.Attachment) {
 
 func del(ctx context.Context, call *plugin.Call) error {
 	a, _, _ := attachmentOf(call) // the kernel says what there is to remove
-	return call.Node.Manager().Del(ctx, a)
+	return call.Ports.Del(ctx, a)
 }
 
 func check(ctx context.Context, call *plugin.Call) error {
@@ -73,9 +96,8 @@ func check(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	manager := call.Node.Manager()
-	defer manager.CatchUp(xtables.WithoutWaiting(ctx))
-	return manager.Check(ctx, a)
+	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx))
+	return call.Ports.Check(ctx, a)
 }
 
 func gc(ctx context.Context, call *plugin.Call) error {
@@ -83,9 +105,8 @@ func gc(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	manager := call.Node.Manager()
-	defer manager.CatchUp(ctx)
-	return manager.GC(ctx, call.ID.Network, listed)
+	defer call.Ports.CatchUp(ctx)
+	return repair.GC(ctx, inventory.Of(call.Node, call.Ports), call.ID.Network, listed)
 }
 
 // status finishes pending teardowns too: containerd calls it every few seconds,
@@ -96,7 +117,7 @@ func status(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	call.Node.Finder.Cache = nil // a library may have broken under an unchanged binary
-	defer call.Node.Manager().CatchUp(xtables.WithoutWaiting(ctx))
+	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx))
 	choice, err := call.Node.Ready(ctx, options)
 	if err == nil {
 		call.Outcome["store"] = choice.Store

@@ -34,7 +34,7 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 	}, func(ctx context.Context) error {
 		s := inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
 		defer s.Close()
-		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
+		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
 		report := doctor.Examine(ctx, s, binDirs)
 		if !a.json {

@@ -30,13 +30,13 @@ States:
 	}, func(ctx context.Context) error {
 		s := inventory.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
 		defer s.Close()
-		ctx, cancel := context.WithTimeout(ctx, s.Nodes[0].Settings.Timeout)
+		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
-		survey := s.Survey(ctx)
-		if survey.Err != nil {
-			return survey.Err
+		inv := s.Snapshot(ctx)
+		if inv.Err != nil {
+			return inv.Err
 		}
-		rows := inventory.Rows(ctx, s, survey)
+		rows := inv.Rows()
 		if a.json {
 			return printJSON(a.out, rows)
 		}

@@ -116,10 +116,10 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 	s := inventory.Open(a.Options, access, log)
 	defer s.Close()
 	if !options.DryRun {
-		s.Nodes[0].LogToFile()
+		logging.AddFile(log, s.Node.Host, s.Node.Settings.LogFile, s.Node.Settings.LogLevel)
 	}
 	actions := []repair.Action{}
-	err := repair.Run(ctx, s, options, func(action repair.Action) {
+	_, err := repair.Run(ctx, s, options, func(action repair.Action) {
 		undone := options.DryRun || action.Kind == repair.Keep || action.Failure != nil
 		if undone && !standing.isNews(fmt.Sprint(action.Kind, action.Container, action.Network, action.What)) {
 			return

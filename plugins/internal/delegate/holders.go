@@ -19,12 +19,12 @@ type holder struct {
 }
 
 func (m Manager) holders() (holders []holder) {
-	runs := func(pod hostport.NetnsIdentity) bool { return pod.Judge(m.Node.Host).Life == hostport.Alive }
+	runs := func(pod hostport.NetnsIdentity) bool { return pod.Liveness(m.Node.Host).Life == hostport.Alive }
 	for _, file := range m.records().List(nil) {
 		holders = append(holders, holder{file.Key, file.Value.Addresses, file.Value.Time, runs(file.Value.Sandbox)})
 	}
-	for _, record := range m.Node.Manager().Records() {
-		holders = append(holders, holder{record.Request.ID, bare(record.Request.Addresses), record.Time, runs(record.Sandbox)})
+	for _, file := range m.Ports.RecordFiles(nil) {
+		holders = append(holders, holder{file.Key, bare(file.Value.Request.Addresses), file.Value.Time, runs(file.Value.Netns)})
 	}
 	for _, cached := range netconf.ReadCache(m.Node.Host) {
 		key := state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}

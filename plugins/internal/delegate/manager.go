@@ -21,7 +21,8 @@ import (
 
 // Manager looks after the wrapped plugins of one node and one data folder.
 type Manager struct {
-	Node *node.Node
+	Node  *node.Node
+	Ports *hostport.Manager
 	// Stderr gets what delegates print there.
 	Stderr io.Writer
 }
@@ -33,7 +34,7 @@ type Record struct {
 	Time      time.Time              `json:"time"`
 }
 
-func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Node.State, "wrapped") }
+func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Ports.State, "wrapped") }
 
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
@@ -60,7 +61,7 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 	if err := m.outwaitReplays(ctx, key, call.Addresses); err != nil {
 		return nil, err
 	}
-	unlock, err := m.Node.State.Lock(ctx, key.Lock())
+	unlock, err := m.Ports.State.Lock(ctx, key.Lock())
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +74,7 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 func (m Manager) outwaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
 	for _, mark := range m.teardowns().List(func(other state.Key) bool { return other.Delegate == key.Delegate || other == state.Key{} }) {
 		if overlap(mark.Value.Teardown.Addresses, addresses) {
-			unlock, err := m.Node.State.Lock(ctx, mark.Lock())
+			unlock, err := m.Ports.State.Lock(ctx, mark.Lock())
 			if err != nil {
 				return err
 			}
@@ -119,7 +120,7 @@ func (m Manager) Unreadable() (failures []error) {
 // Living returns the attachments that were added and are not known to be gone.
 func (m Manager) Living() (keys []state.Key) {
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life != hostport.Dead {
+		if file.Err != nil || file.Value.Sandbox.Liveness(m.Node.Host).Life != hostport.Dead {
 			keys = append(keys, file.Key)
 		}
 	}
@@ -128,10 +129,10 @@ func (m Manager) Living() (keys []state.Key) {
 
 // Forget drops the records of pods whose DEL never came, and the links of killed calls.
 func (m Manager) Forget() {
-	sweepLinks(m.Node.State.Scratch())
+	sweepLinks(m.Ports.State.Scratch())
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Judge(m.Node.Host).Life == hostport.Dead {
-			if unlock, ok := m.Node.State.TryLock(file.Lock()); ok {
+		if file.Err != nil || file.Value.Sandbox.Liveness(m.Node.Host).Life == hostport.Dead {
+			if unlock, ok := m.Ports.State.TryLock(file.Lock()); ok {
 				if now := m.records().Get(file.Key); now == nil || now.Value.Time.Equal(file.Value.Time) {
 					m.records().Discard(file)
 				}

@@ -28,7 +28,7 @@ type Teardown struct {
 type Mark = state.File[state.Pending[Teardown]]
 
 func (m Manager) teardowns() state.Queue[Teardown] {
-	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.Node.State, "wrapped-pending"), Do: m.replay}
+	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.Ports.State, "wrapped-pending"), Do: m.replay}
 }
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
@@ -129,7 +129,7 @@ func (m Manager) removeByName(ctx context.Context, key state.Key) (err error) {
 	case "firewall":
 		return nil
 	case netconf.Stock, netconf.Shim:
-		return m.Node.Manager().RemoveRules(ctx, id)
+		return m.Ports.RemoveRules(ctx, id)
 	}
 	err = m.Node.Nftables().RemoveMasquerade(ctx, id)
 	for _, mode := range xtables.Modes() {

@@ -9,17 +9,16 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 func (e *exam) checkConflists(ctx context.Context) {
 	switch {
-	case e.site.ListsErr != nil:
-		e.find(UnreadableConflist, Error, e.site.ListsErr.Error(), "correct --conf-dir")
-	case len(e.site.Lists) == 0:
-		e.find(NoConflist, Warning, "there is no network configuration in "+e.site.ConfDir, "give the runtime's folder with --conf-dir")
+	case e.source.ListsErr != nil:
+		e.find(UnreadableConflist, Error, e.source.ListsErr.Error(), "correct --conf-dir")
+	case len(e.source.Lists) == 0:
+		e.find(NoConflist, Warning, "there is no network configuration in "+e.source.ConfDir, "give the runtime's folder with --conf-dir")
 	}
-	for _, list := range e.site.Lists {
+	for _, list := range e.source.Lists {
 		if list.Err != nil {
 			e.find(UnreadableConflist, Error, fmt.Sprintf("%s: %v", list.Path, list.Err), "correct the file")
 			continue
@@ -59,7 +58,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 func (e *exam) checkWrapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) {
 	e.checkInstalled(ctx, where, list, plugin)
 	e.checkKeys(where, plugin)
-	_, badSettings := e.site.SettingsOf(plugin.Request)
+	_, badSettings := e.source.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
 	if inner := plugin.Inner(); plugin.Wrapped != nil && inner.Type != netconf.Shim {
@@ -71,7 +70,7 @@ func (e *exam) checkWrapper(ctx context.Context, where string, list netconf.List
 
 func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin, ours bool) {
 	e.checkKeys(where, plugin)
-	settings, badSettings := e.site.SettingsOf(plugin.Request)
+	settings, badSettings := e.source.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
 	// Stock passes over our keys, and they would only bite after an install.
 	e.findCause(BadValue, errorIf(ours), where, badSettings)
@@ -79,7 +78,7 @@ func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List,
 
 	n := e.node
 	if settings.Mode != n.Settings.Mode || settings.HostRoot != n.Settings.HostRoot {
-		n = node.Open(settings, state.ReadOnly, n.Log)
+		n = node.Open(settings, n.Log)
 		defer n.Close()
 	}
 	e.checkBackEnd(ctx, n, list.Name, options)
@@ -94,7 +93,7 @@ func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin netconf.
 		return
 	}
 	var problem string
-	switch v, found := e.site.PlainIptables(ctx); {
+	switch v, found := e.source.PlainIptables(ctx); {
 	case !found:
 		problem = "there is none here"
 	case v.Rejection != nil:

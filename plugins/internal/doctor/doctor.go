@@ -44,7 +44,7 @@ func (r Report) Count(severity Severity) (count int) {
 // exam is a report in the making.
 type exam struct {
 	Report
-	site    *inventory.Site
+	source  *inventory.Source
 	node    *node.Node
 	binDirs []string
 	// verdicts are on the IPv4 candidates.
@@ -52,8 +52,8 @@ type exam struct {
 }
 
 // Examine looks at the node. Plugins are looked for in binDirs.
-func Examine(ctx context.Context, s *inventory.Site, binDirs []string) Report {
-	e := &exam{site: s, node: s.Nodes[0], binDirs: binDirs}
+func Examine(ctx context.Context, s *inventory.Source, binDirs []string) Report {
+	e := &exam{source: s, node: s.Node, binDirs: binDirs}
 	e.Report = Report{Decision: e.node.Mode(ctx), Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()
 	e.checkIptables(ctx)
@@ -61,9 +61,9 @@ func Examine(ctx context.Context, s *inventory.Site, binDirs []string) Report {
 	if len(e.BackEnds) == 0 {
 		e.checkBackEnd(ctx, e.node, "", hostport.Options{})
 	}
-	survey := s.Survey(ctx)
-	e.checkHoldings(ctx, survey)
-	e.checkForwarding(ctx, survey)
+	inv := s.Snapshot(ctx)
+	e.checkAttachments(inv)
+	e.checkForwarding(ctx, inv)
 	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return e.Report
 }

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -22,9 +21,9 @@ var forwardingSysctl = map[xtables.Family]string{xtables.IPv4: "net.ipv4.ip_forw
 
 // checkForwarding looks at the way from the DNAT to the pod. With no pod yet it
 // only warns, since the first pod's plugins may open that way.
-func (e *exam) checkForwarding(ctx context.Context, survey *hostport.Survey) {
+func (e *exam) checkForwarding(ctx context.Context, inv *inventory.Inventory) {
 	for _, family := range xtables.Families() {
-		packets := e.packets(survey, family)
+		packets := e.packets(inv, family)
 		severity := errorIf(len(packets) > 0)
 		if len(packets) == 0 {
 			if family == xtables.IPv6 {
@@ -57,18 +56,18 @@ type packet struct {
 }
 
 // packets returns one for each pod that other machines should reach.
-func (e *exam) packets(survey *hostport.Survey, family xtables.Family) (packets []packet) {
+func (e *exam) packets(inv *inventory.Inventory, family xtables.Family) (packets []packet) {
 	uplinks := uplinks(family)
-	for _, h := range survey.Holdings {
-		forwards := h.Forwards()
+	for _, a := range inv.Attachments {
+		forwards := a.Forwards()
 		i := slices.IndexFunc(forwards, func(f hostport.Forward) bool {
 			return xtables.FamilyOf(f.Target.Addr()) == family && !f.HostIP.IsLoopback()
 		})
-		if i >= 0 && h.Verdict.Life != hostport.Dead {
+		if i >= 0 && a.Liveness.Life != hostport.Dead {
 			f := forwards[i]
 			way, _ := hostport.RouteTo(f.Target.Addr())
 			in := slices.DeleteFunc(slices.Clone(uplinks), func(name string) bool { return name == way.Link })
-			packets = append(packets, packet{fmt.Sprintf("%s at %s", e.site.OwnerOf(h), f.Target), f.Protocol, f.Target, way.Link, in})
+			packets = append(packets, packet{fmt.Sprintf("%s at %s", a.Owner, f.Target), f.Protocol, f.Target, way.Link, in})
 		}
 	}
 	return packets

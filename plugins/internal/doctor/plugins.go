@@ -13,7 +13,7 @@ import (
 // It reports whether the plugin is portmap-shim, under either name.
 func (e *exam) checkInstalled(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) (ours bool) {
 	ours = plugin.Type == netconf.Shim
-	_ = e.site.Files().Do(func() error { // a root that cannot be entered has its own finding
+	_ = e.source.Files().Do(func() error { // a root that cannot be entered has its own finding
 		for _, name := range []string{plugin.Type, plugin.IPAM.Type} {
 			path, found := netconf.Find(name, e.binDirs)
 			if !found {

@@ -1,228 +1,120 @@
 package hostport
 
 import (
-	"cmp"
 	"context"
-	"slices"
 	"time"
 
-	"github.com/sirupsen/logrus"
-
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// undoLimit is the time that a failed ADD gets, beyond its own, to take back what it wrote.
+// undoLimit is the time that a failed ADD gets, beyond its own, to remove what it wrote.
 const undoLimit = 500 * time.Millisecond
 
-// written is what writing an attachment to a store met there.
+// written is what an ADD did and found in the kernel.
 type written struct {
-	store Store
-	// replaced were the attachment's own entries; rivals may have its ports.
-	replaced, rivals []Entry
+	// replaced were the attachment's own entries, and conflicts are other entries that may have its ports.
+	replaced, conflicts []Entry
 	// changed is true once a transaction was committed.
 	changed bool
 	// guarded is the interface that has a loopback guard for the attachment.
 	guarded string
-	// stranded is why the rules of a failed write could not be taken back.
-	stranded error
 }
 
-// Add makes the kernel forward the attachment's ports, in place of any that it
-// had, and ahead of any other pod's. It returns the store that it used.
-func (m *Manager) Add(ctx context.Context, a Attachment, pod NetnsIdentity) (Store, error) {
-	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
-		m.addNothing(ctx, a)
-		return "", nil
-	}
+// Add makes a store forward the attachment's ports, in place of any that it had,
+// and ahead of any other pod's. If it fails, it leaves no new rule.
+func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns NetnsIdentity) error {
 	plans := a.Plans()
-	w, err := m.addLocked(ctx, a, plans, pod)
+	w, err := m.addUnderLock(ctx, m.backend(store), a, plans, netns)
 	if err != nil {
-		return "", err
+		return err
 	}
-	m.teardowns().CatchUp(ctx, func(_ ID, t Teardown) state.Urgency {
-		if t.concerns(a) {
-			return state.Urgent
-		}
-		return state.Routine
-	})
-	m.settleRivals(ctx, plans, w)
+	if err := m.settleInherited(ctx, a); err != nil {
+		return err
+	}
+	m.resolveConflicts(ctx, store, plans, w.conflicts)
 	m.purgeFlows(plans, w.replaced)
-	return w.store, nil
+	return nil
 }
 
-// addNothing is the ADD of most pods. It must not be slowed by others' trouble,
-// but neither may an old rule send traffic to its address.
-func (m *Manager) addNothing(ctx context.Context, a Attachment) {
-	if m.record(a.ID) != nil {
-		m.teardowns().Mark(a.ID, Teardown{Request: a})
-	}
-	m.teardowns().CatchUp(xtables.WithoutWaiting(ctx), func(id ID, t Teardown) state.Urgency {
-		if id.Overlaps(a.ID) || t.concerns(a) {
-			return state.Urgent
-		}
-		return state.Skip
-	})
-}
-
-func (m *Manager) addLocked(ctx context.Context, a Attachment, plans []Plan, pod NetnsIdentity) (written, error) {
-	marks := m.teardowns().Overlapping(a.ID)
+func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachment, plans []Plan, netns NetnsIdentity) (*written, error) {
+	// This ADD cancels only the DELs that came before it.
+	earlierDels := m.teardowns().Overlapping(a.ID)
 	unlock, err := m.State.Lock(ctx, a.ID.Lock())
 	if err != nil {
-		return written{}, err
+		return nil, err
 	}
 	defer unlock()
-	store, err := m.Choose(ctx, a, nil)
-	if err != nil {
-		return written{}, err
-	}
 
-	// The record comes first, so that a killed ADD's rules have an owner to judge.
-	earlier, record := m.record(a.ID), Record{Request: a, Sandbox: pod, Time: time.Now().UTC(), Uptime: uptime(), Outcome: Adding}
+	// The record comes first, so that the rules of a killed ADD have an owner.
+	earlier := m.record(a.ID)
+	record := Record{Request: a, Netns: netns, Time: time.Now().UTC(), Uptime: Uptime(), Outcome: Adding}
 	m.records().Put(a.ID, record)
-	w, err := m.writeSomewhere(ctx, store, a, plans)
-	if err != nil {
-		// Only now: the teardown would also take the rules that another store accepted.
-		if w.stranded != nil {
-			m.teardowns().Mark(a.ID, Teardown{Request: a})
-			logging.Failure(m.Log, w.stranded).Warn("the rules of a failed ADD could not be removed; a later call will")
-		}
-		if earlier != nil && !w.changed {
-			m.records().Put(a.ID, *earlier)
-		} else {
-			m.records().Delete(a.ID)
-		}
-		return w, err
-	}
-	m.teardowns().Cancel(marks)
-	record.Outcome, record.Store, record.Guarded = Added, w.store, w.guarded
-	m.records().Put(a.ID, record)
-	m.lookElsewhere(ctx, a, &w)
-	return w, nil
-}
 
-// writeSomewhere writes to the store or, if that cannot, to the next choice.
-func (m *Manager) writeSomewhere(ctx context.Context, store Store, a Attachment, plans []Plan) (written, error) {
-	w, err := m.writeWhole(ctx, m.backend(store), a, plans)
-	if err == nil || ctx.Err() != nil {
-		return w, err
-	}
-	if store, err = m.Choose(ctx, a, &Failure{store, err}); err != nil {
-		return w, err
-	}
-	second, err := m.writeWhole(ctx, m.backend(store), a, plans)
-	second.changed, second.stranded = second.changed || w.changed, cmp.Or(w.stranded, second.stranded)
-	return second, err
-}
-
-// writeWhole writes every plan, or leaves nothing new.
-func (m *Manager) writeWhole(ctx context.Context, backend Backend, a Attachment, plans []Plan) (written, error) {
-	w := written{store: backend.Store()}
-	var err error
+	w := &written{}
 	for _, plan := range plans {
-		if err = m.write(ctx, backend, plan, &w); err != nil {
-			break
+		if err == nil {
+			err = m.write(ctx, backend, plan, w)
 		}
 	}
 	if err == nil {
 		w.guarded, err = m.openLocalhost(ctx, backend, plans)
 	}
-	// A command that was killed at the deadline may have committed all the same.
-	if err != nil && (w.changed || len(w.replaced) == 0) {
-		w.stranded = m.undo(ctx, backend, a)
+	if err != nil {
+		m.undo(ctx, backend, a, earlier, w)
+		return nil, err
 	}
-	return w, err
+
+	m.teardowns().Cancel(earlierDels)
+	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
+	m.records().Put(a.ID, record)
+	m.cleanOtherStores(ctx, backend.Store(), a, w)
+	return w, nil
 }
 
-// write holds the node lock only if shared chains have to be made.
-func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *written) error {
-	var own, others []Entry
-	var unlock func()
-	release := func() {
-		if unlock != nil {
-			unlock()
-			unlock = nil
-		}
-	}
-	defer release()
+// write puts one family's rules in place: read, plan, commit.
+func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *written) (err error) {
 	query := Query{ID: plan.ID, Ports: plan.Mappings.ports()}
-	err := m.change(ctx, backend, plan.Family, query, func(rules Ruleset) (Transaction, error) {
-		own, others = split(rules.Entries(), plan.Attachment)
-		switch lacks, err := rules.MissingShared(plan); {
-		case err != nil:
-			return nil, err
-		case len(lacks) == 0:
-			release()
-		case unlock == nil:
-			if unlock, err = m.State.Lock(ctx, state.NodeLock); err != nil {
-				return nil, err
-			}
-			return nil, errReadAgain // whoever held it may have made them
+	nodeLock := nodeLock{dir: m.State}
+	defer nodeLock.release()
+	var failures failures
+	for range retry.Attempts(ctx) {
+		var rules Ruleset
+		if rules, err = nodeLock.read(ctx, backend, query, plan); err != nil {
+			return err
 		}
-		return rules.Apply(Change{own, []Insertion{{Plan: plan, Last: plan.Last}}})
-	})
-	w.replaced, w.rivals, w.changed = append(w.replaced, own...), append(w.rivals, others...), w.changed || err == nil
-	return err
-}
+		own, others := split(rules.Entries(), plan.owns)
+		w.replaced = append(w.replaced, own...)
 
-func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
-	defer cancel()
-	_, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, func(e Entry) bool { return e.belongsTo(a) })
-	return err
-}
-
-// lookElsewhere goes through the stores and families that were not written to.
-// It removes the attachment's earlier rules there, and notes its rivals.
-func (m *Manager) lookElsewhere(ctx context.Context, a Attachment, w *written) {
-	query := Query{ID: a.ID, Ports: a.Mappings.ports()}
-	for _, backend := range m.Backends {
-		for _, family := range xtables.Families() {
-			if backend.Store() == w.store && slices.Contains(a.Families(), family) {
-				continue
-			}
-			var others []Entry
-			old, err := m.removeIn(ctx, backend, family, query, func(e Entry) bool {
-				own := e.belongsTo(a)
-				if !own && !slices.ContainsFunc(others, func(seen Entry) bool { return seen.Owner == e.Owner }) {
-					others = append(others, e)
-				}
-				return own
-			})
-			w.replaced, w.rivals = append(w.replaced, old...), append(w.rivals, others...)
-			if err != nil && old != nil {
-				logging.Failure(m.Log.WithField("store", backend.Store()), err).Warn("this pod's earlier rules could not be removed; repair or DEL will")
-			}
+		var transaction Transaction
+		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{{Plan: plan}}}); err != nil {
+			return err
+		}
+		if err = m.commit(ctx, backend, transaction); err == nil {
+			w.conflicts, w.changed = append(w.conflicts, others...), true
+			return nil
+		}
+		if !failures.worthRetrying(transaction, err) {
+			break
 		}
 	}
+	return err
 }
 
-// settleRivals deals with other pods' rules for the same ports. In the same
-// store ours are ahead of them. Between stores the kernel's order is not ours to
-// set, so a dead owner's rules must go.
-func (m *Manager) settleRivals(ctx context.Context, plans []Plan, w written) {
-	for _, plan := range plans {
-		var ours index
-		for _, rival := range w.rivals {
-			if rival.Family != plan.Family {
-				continue
-			}
-			if ours == nil {
-				ours = indexOf(plan.Forwards)
-			}
-			contested := ours.contested(rival.Forwards)
-			if len(contested) == 0 {
-				continue
-			}
-			log := m.Log.WithFields(logrus.Fields{"ports": Brief(contested), "otherContainer": rival.Owner.Container, "otherStore": rival.Store})
-			if rival.Store == w.store {
-				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
-			} else if err := m.evict(ctx, rival); err != nil {
-				logging.Failure(log, err).Warn("another container has these ports in another store, and may get the traffic")
-			} else {
-				log.Info("a dead container had these ports in another store; its rules are gone")
-			}
+// undo removes what a failed ADD wrote. An earlier ADD's rules and record stay if they were not touched.
+func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earlier *Record, w *written) {
+	// A command that was killed at the deadline may have committed all the same.
+	if w.changed || len(w.replaced) == 0 {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
+		defer cancel()
+		if _, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, a.owns); err != nil {
+			m.teardowns().Mark(a.ID, Teardown{Request: a})
+			logging.Failure(m.Log, err).Warn("the rules of a failed ADD could not be removed; a later call will remove them")
 		}
+	}
+	if earlier != nil && !w.changed {
+		m.records().Put(a.ID, *earlier)
+	} else {
+		m.records().Delete(a.ID)
 	}
 }

@@ -1,6 +1,6 @@
-// Package hostport adds, checks and removes a pod's host ports. It owns the
-// families, the records, the locks and conntrack; a Backend only reads and
-// writes rules.
+// Package hostport has the values that describe host ports, and the write path:
+// add, check, remove and restore. It owns the families, the records, the locks and
+// conntrack; a Backend only reads and writes rules.
 package hostport
 
 import (
@@ -67,8 +67,6 @@ type Plan struct {
 	Address netip.Prefix
 	// Forwards are in the order in which they must match.
 	Forwards []Forward
-	// Last puts the rules behind other pods' rather than ahead.
-	Last bool
 }
 
 // Plans returns one plan for each of the pod's addresses.
@@ -96,6 +94,9 @@ func (a Attachment) Plans() (plans []Plan) {
 	}
 	return plans
 }
+
+// Forwards returns those of all its plans.
+func (a Attachment) Forwards() []Forward { return forwardsIn(a.Plans()) }
 
 // Conditions returns the network's conditions for the family, and their key.
 func (p Plan) Conditions() (words []string, key string) {

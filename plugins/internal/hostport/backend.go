@@ -99,13 +99,13 @@ type Entry struct {
 	Ref int
 }
 
-// IsStock reports whether the rules lack the marks that ours have.
+// IsStock reports whether stock portmap wrote the rules. Ours name their interface.
 func (e Entry) IsStock() bool { return e.Owner.Interface == "" }
 
-// belongsTo reports whether the entry is the attachment's. Stock's rules do not
-// name their interface, nor in nftables their network, so they are spared if the
+// owns reports whether the entry is the attachment's. Stock's rules do not name
+// their interface, nor in nftables their network, so they are spared if the
 // request shows them to be for another address of the container's.
-func (e Entry) belongsTo(a Attachment) bool {
+func (a Attachment) owns(e Entry) bool {
 	switch {
 	case !e.Owner.MayBe(a.ID):
 		return false
@@ -117,19 +117,19 @@ func (e Entry) belongsTo(a Attachment) bool {
 	return slices.ContainsFunc(e.Forwards, func(f Forward) bool { return a.has(f.Target.Addr()) })
 }
 
-// split parts the entries that are the attachment's from the rest.
-func split(entries []Entry, a Attachment) (own, others []Entry) {
+func split(entries []Entry, selects func(Entry) bool) (selected, others []Entry) {
 	for _, entry := range entries {
-		if entry.belongsTo(a) {
-			own = append(own, entry)
+		if selects(entry) {
+			selected = append(selected, entry)
 		} else {
 			others = append(others, entry)
 		}
 	}
-	return own, others
+	return selected, others
 }
 
-func forwardsOf(entries []Entry) (forwards []Forward) {
+// ForwardsOf returns the entries' forwards, in order. The caller must not change them.
+func ForwardsOf(entries []Entry) (forwards []Forward) {
 	if len(entries) == 1 {
 		return entries[0].Forwards
 	}

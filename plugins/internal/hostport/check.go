@@ -12,71 +12,83 @@ import (
 // Check compares the kernel's rules with the wanted ones, in whichever store
 // they are. It accepts stock's.
 func (m *Manager) Check(ctx context.Context, a Attachment) error {
-	if len(a.Mappings) == 0 {
-		return nil
-	}
 	for _, plan := range a.Plans() {
-		found, fault, err := m.faultIn(ctx, plan)
+		found, fault, err := m.findRules(ctx, plan)
 		if found != nil && !found.IsStock() && err == nil {
-			fault, err = m.faultSinceAdd(ctx, plan, found.Store)
+			fault, err = m.compareWithRecord(ctx, plan, found.Store)
 		}
 		if err != nil {
 			return err
 		}
 		if fault != "" {
-			return cause.New(cause.StaleState, fmt.Sprintf("the %s rules of container %s on network %s are not as wanted: %s",
-				plan.Family, a.ID.Container, a.ID.Network, fault)).WithRemedy("run `portmap-shim repair`, or restart the pod")
+			return cause.New(cause.StaleState, fmt.Sprintf("the %s rules of container %s on network %s %s", plan.Family, a.ID.Container, a.ID.Network, fault)).
+				WithRemedy("run `portmap-shim repair`, or restart the pod")
 		}
 	}
 	return nil
 }
 
-// faultSinceAdd finds what takes the record to see: the kernel has conditions
-// only as compiled, and cannot tell a lost guard from one that it never allowed.
-func (m *Manager) faultSinceAdd(ctx context.Context, plan Plan, store Store) (string, error) {
+// findRules returns the entry that carries the plan out, in whichever store, or else the fault.
+func (m *Manager) findRules(ctx context.Context, plan Plan) (found *Entry, fault string, err error) {
+	if fault, _ = plan.Fault(nil, nil); fault == "" {
+		return nil, "", nil
+	}
+	for _, backend := range m.Backends {
+		rules, readErr := backend.Read(ctx, plan.Family, Query{ID: plan.ID})
+		if readErr != nil {
+			err = readErr
+		} else if own, _ := split(rules.Entries(), plan.owns); own != nil {
+			if fault, readErr = plan.Fault(rules, own); fault == "" {
+				return &own[0], "", readErr
+			}
+		}
+	}
+	return nil, fault, err
+}
+
+// compareWithRecord finds what the kernel alone cannot show: it has conditions only
+// in compiled form, and a lost guard looks like one that could never be made.
+func (m *Manager) compareWithRecord(ctx context.Context, plan Plan, store Store) (fault string, err error) {
 	record := m.record(plan.ID)
 	if record == nil || record.Outcome != Added || record.Store != store {
 		return "", nil
 	}
 	written, key := Plan{Attachment: record.Request, Family: plan.Family}.Conditions()
 	if wanted, _ := plan.Conditions(); !slices.Equal(written, wanted) {
-		return fmt.Sprintf("they were written with %s %q", key, written), nil
+		return fmt.Sprintf("were written with %s %q", key, written), nil
 	}
-	return m.guardFault(ctx, record, plan)
+	guards, err := m.backend(store).Guards(ctx)
+	if err != nil {
+		return "", err
+	}
+	return record.GuardFault(guards, plan), nil
 }
 
-// faultIn returns the entry that carries the plan out, in whichever store, or else the fault.
-func (m *Manager) faultIn(ctx context.Context, plan Plan) (found *Entry, fault string, err error) {
-	if len(plan.Forwards) == 0 {
-		return nil, "", nil
+// Fault says how the attachment's own entries in a ruleset fall short of the plan.
+// It ends a sentence that starts "its rules", and is empty if they carry the plan out.
+func (p Plan) Fault(rules Ruleset, own []Entry) (string, error) {
+	switch {
+	case len(p.Forwards) == 0:
+		return "", nil
+	case len(own) == 0:
+		return "are missing", nil
 	}
-	fault = "there are none"
-	for _, backend := range m.Backends {
-		rules, readErr := backend.Read(ctx, plan.Family, Query{ID: plan.ID})
-		if readErr != nil {
-			err = readErr
-			continue
-		}
-		own, _ := split(rules.Entries(), plan.Attachment)
-		if len(own) == 0 {
-			continue
-		}
-		if fault = difference(plan, own); fault == "" {
-			if fault, readErr = sharedFault(rules, plan); fault == "" {
-				return &own[0], "", readErr
-			}
-		}
-		fault += " in " + string(backend.Store())
+	if wrong := difference(p, own); wrong != "" {
+		return fmt.Sprintf("are wrong in %s: %s", own[0].Store, wrong), nil
 	}
-	return nil, fault, err
+	missing, err := rules.MissingShared(p)
+	if len(missing) == 0 {
+		return "", err
+	}
+	return fmt.Sprintf("get no traffic, because %s has no %s", own[0].Store, strings.Join(missing, ", no ")), nil
 }
 
 // difference says how the entries fall short of the plan, if they do.
 func difference(plan Plan, own []Entry) string {
-	want, have := indexOf(plan.Forwards), indexOf(forwardsOf(own))
+	want, have := IndexOf(plan.Forwards), IndexOf(ForwardsOf(own))
 	for _, f := range plan.Forwards {
-		wanted, _ := want.match(f.Port, f.HostIP)
-		found, ok := have.match(f.Port, f.HostIP)
+		wanted, _ := want.Match(f.Port, f.HostIP)
+		found, ok := have.Match(f.Port, f.HostIP)
 		// Stock does not put a mapping for one address ahead of one for all.
 		if i := slices.IndexFunc(have[f.Port], func(h Forward) bool { return h.HostIP == f.HostIP }); i >= 0 && own[0].IsStock() {
 			found = have[f.Port][i]
@@ -92,7 +104,7 @@ func difference(plan Plan, own []Entry) string {
 			return fmt.Sprintf("%s is not masqueraded", f)
 		}
 	}
-	for _, f := range forwardsOf(own) {
+	for _, f := range ForwardsOf(own) {
 		if want[f.Port] == nil {
 			return fmt.Sprintf("%s is not in the request", f)
 		}
@@ -106,12 +118,4 @@ func difference(plan Plan, own []Entry) string {
 		return key + " is not applied"
 	}
 	return ""
-}
-
-func sharedFault(rules Ruleset, plan Plan) (string, error) {
-	lacks, err := rules.MissingShared(plan)
-	if len(lacks) == 0 {
-		return "", err
-	}
-	return "no " + strings.Join(lacks, ", no "), nil
 }

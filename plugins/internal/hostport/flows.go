@@ -21,7 +21,7 @@ func (m *Manager) purgeFlows(plans []Plan, gone []Entry) {
 				change.added = plan.Forwards
 			}
 		}
-		change.removed = forwardsOf(slices.DeleteFunc(slices.Clone(gone), func(e Entry) bool { return e.Family != family }))
+		change.removed = ForwardsOf(slices.DeleteFunc(slices.Clone(gone), func(e Entry) bool { return e.Family != family }))
 		connectionless := func(f Forward) bool { return f.Protocol != TCP }
 		if !slices.ContainsFunc(change.added, connectionless) && !slices.ContainsFunc(change.removed, connectionless) {
 			continue
@@ -38,16 +38,16 @@ type flowChange struct {
 	added, removed []Forward
 	isLocal        func(netip.Addr) bool
 
-	addedIndex, removedIndex index
+	addedIndex, removedIndex Index
 }
 
 func (c *flowChange) outdates(flow conntrack.Flow) bool {
 	if c.addedIndex == nil {
-		c.addedIndex, c.removedIndex = indexOf(c.added), indexOf(c.removed)
+		c.addedIndex, c.removedIndex = IndexOf(c.added), IndexOf(c.removed)
 	}
 	port, address := Port{Protocol(flow.Protocol), flow.Original.Dest.Port()}, flow.Original.Dest.Addr()
 	var wrong bool
-	if now, ok := c.addedIndex.match(port, address); ok {
+	if now, ok := c.addedIndex.Match(port, address); ok {
 		wrong = flow.Reply.Source != now.Target
 	} else {
 		wrong = slices.ContainsFunc(c.removedIndex[port], func(f Forward) bool { return f.Target == flow.Reply.Source })

@@ -45,40 +45,6 @@ func (f Forward) String() string {
 	return f.Port.String()
 }
 
-// index finds the forwards of a port, in the order in which they match.
-type index map[Port][]Forward
-
-func indexOf(forwards []Forward) index {
-	ix := make(index, len(forwards))
-	for _, f := range forwards {
-		ix[f.Port] = append(ix[f.Port], f)
-	}
-	return ix
-}
-
-// match returns the forward that takes traffic to a port of a local address.
-// The zero address stands for one that no forward names.
-func (ix index) match(port Port, address netip.Addr) (Forward, bool) {
-	for _, f := range ix[port] {
-		if !f.HostIP.IsValid() || f.HostIP == address {
-			return f, true
-		}
-	}
-	return Forward{}, false
-}
-
-// contests reports whether some packet would suit both f and one in the index.
-func (ix index) contests(f Forward) bool {
-	return slices.ContainsFunc(ix[f.Port], func(other Forward) bool {
-		return !f.HostIP.IsValid() || !other.HostIP.IsValid() || f.HostIP == other.HostIP
-	})
-}
-
-// contested returns those of the forwards that the index contests.
-func (ix index) contested(forwards []Forward) []Forward {
-	return slices.DeleteFunc(slices.Clone(forwards), func(f Forward) bool { return !ix.contests(f) })
-}
-
 // Run is forwards that differ only in that both their ports count up.
 type Run struct {
 	Forward

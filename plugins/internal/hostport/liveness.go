@@ -8,16 +8,15 @@ import (
 	"strconv"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 )
 
-// Life is the verdict on a pod.
+// Life says whether a pod runs.
 type Life uint8
 
-// The verdicts.
+// A pod is dead only on proof, because a wrong guess takes a running pod's ports away.
 const (
 	Unknown Life = iota
 	Alive
@@ -93,9 +92,9 @@ func ObserveNetns(netns string, links []string) NetnsIdentity {
 	return s
 }
 
-// Judge looks for the pod here, on the host, and wherever else a process shares
+// Liveness looks for the pod here, on the host, and wherever else a process shares
 // the mount namespace that ADD ran in.
-func (s NetnsIdentity) Judge(host mountns.Namespace) Liveness {
+func (s NetnsIdentity) Liveness(host mountns.Namespace) Liveness {
 	if now := boot(); s.Boot != "" && now != "" && now != s.Boot {
 		return Liveness{Dead, "its record is from an earlier boot"}
 	}
@@ -107,7 +106,7 @@ func (s NetnsIdentity) Judge(host mountns.Namespace) Liveness {
 		life = s.lookFrom(host.Dir(), false)
 	}
 	if life == Unknown {
-		life = s.lookFromWitness()
+		life = s.lookFromOtherProcess()
 	}
 	switch life {
 	case Dead:
@@ -128,12 +127,12 @@ func (s NetnsIdentity) ranIn(process string) bool {
 	return inode != 0 && inode == s.MountNamespace
 }
 
-func (s NetnsIdentity) lookFromWitness() Life {
+func (s NetnsIdentity) lookFromOtherProcess() Life {
 	processes, _ := os.ReadDir("/proc")
 	for _, process := range processes {
 		if pid, err := strconv.Atoi(process.Name()); err == nil && s.ranIn(process.Name()) {
 			life := s.lookFrom(mountns.OfProcess(pid).Dir(), true)
-			if s.ranIn(process.Name()) { // else the path vanished because the witness did
+			if s.ranIn(process.Name()) { // else the path vanished because the process ended
 				return life
 			}
 		}

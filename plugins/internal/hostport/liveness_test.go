@@ -66,7 +66,7 @@ func TestPodIsDeadOnlyOnProof(t *testing.T) {
 			for _, change := range c.changes {
 				change(t, &s)
 			}
-			if got := s.Judge(mountns.Here()); got.Life != c.want || !strings.Contains(got.Reason, c.reason) {
+			if got := s.Liveness(mountns.Here()); got.Life != c.want || !strings.Contains(got.Reason, c.reason) {
 				t.Errorf("got %+v, want %d and %q", got, c.want, c.reason)
 			}
 		})
@@ -78,14 +78,14 @@ func TestObserveResolvesTheFolderAndKeepsTheLinksThatExist(t *testing.T) {
 	must(t, os.Symlink(filepath.Dir(path), alias))
 	s := ObserveNetns(filepath.Join(alias, "pod"), []string{"no-such-link", "lo"})
 	must(t, os.Remove(alias))
-	if got := s.Judge(mountns.Here()); got.Life != Alive || !slices.Equal(s.Links, []string{"lo"}) {
+	if got := s.Liveness(mountns.Here()); got.Life != Alive || !slices.Equal(s.Links, []string{"lo"}) {
 		t.Errorf("%+v is judged %+v", s, got)
 	}
 }
 
 func TestPathThatWasNoNamespaceProvesNothing(t *testing.T) {
 	for _, path := range []string{"", "relative", t.TempDir(), filepath.Join(t.TempDir(), "absent")} {
-		if got := ObserveNetns(path, nil).Judge(mountns.Here()); got.Life != Unknown {
+		if got := ObserveNetns(path, nil).Liveness(mountns.Here()); got.Life != Unknown {
 			t.Errorf("%q: got %+v", path, got)
 		}
 	}

@@ -12,41 +12,51 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// localhostLink returns the interface that must route 127.0.0.0/8 for the plans;
+// localhostLink returns the interface that must route 127.0.0.0/8 for the plan;
 // empty if none must, or if there is no route to the pod.
-func localhostLink(plans ...Plan) string {
-	i := slices.IndexFunc(plans, Plan.servesLocalhost)
-	if i < 0 {
+func (p Plan) localhostLink() string {
+	if !p.servesLocalhost() {
 		return ""
 	}
-	way, err := RouteTo(plans[i].Address.Addr())
-	if err != nil || way.Local {
+	route, err := RouteTo(p.Address.Addr())
+	if err != nil || route.Local {
 		return ""
 	}
-	return way.Link
+	return route.Link
 }
 
-// openLocalhost lets the node reach the pod at 127.0.0.1. That takes
-// route_localnet on the pod's interface, which by itself would let everything on
+// openLocalhost lets the node reach the pods at 127.0.0.1. That takes
+// route_localnet on a pod's interface, which by itself would let everything on
 // that link reach the node's loopback services, so a guard goes in first. It
-// returns the interface that has the guard.
+// returns the first interface that has a guard.
 func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plans []Plan) (guarded string, err error) {
-	link := localhostLink(plans...)
-	if link == "" {
+	var links []string
+	for _, plan := range plans {
+		if link := plan.localhostLink(); link != "" && !slices.Contains(links, link) {
+			links = append(links, link)
+		}
+	}
+	if links == nil {
 		return "", nil
 	}
-	switch err := m.guard(ctx, backend, link); {
+	switch err := m.guard(ctx, backend, links); {
 	case cause.Is(err, cause.KernelUnsupported):
-		logging.Failure(m.Log, err).Warnf("no guard keeps pods on %s from the node's loopback services", link)
+		logging.Failure(m.Log, err).Warnf("no guard keeps pods on %s from the node's loopback services", links[0])
 	case err != nil:
 		return "", err
 	default:
-		guarded = link
+		guarded = links[0]
 	}
+	for _, link := range links {
+		m.routeLocalnet(link)
+	}
+	return guarded, nil
+}
 
+func (m *Manager) routeLocalnet(link string) {
 	name := "net/ipv4/conf/" + link + "/route_localnet"
 	if value, _ := sysctl.Sysctl(name); value == "1" {
-		return guarded, nil
+		return
 	}
 	set := func() error {
 		_, err := sysctl.Sysctl(name, "1")
@@ -57,23 +67,19 @@ func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plans []Pl
 		logging.Failure(m.Log, cause.Wrap(cause.PermissionDenied, err).WithRemedy(fmt.Sprintf("set route_localnet to 1 on %s", link))).
 			Warn("the ports will not work from 127.0.0.1")
 	}
-	return guarded, nil
 }
 
-// guardFault is empty unless the plan still needs the guard that its ADD made, and that is gone.
-func (m *Manager) guardFault(ctx context.Context, record *Record, plan Plan) (string, error) {
-	link := record.Guarded
-	if link == "" || link != localhostLink(plan) {
-		return "", nil
+// GuardFault is like Plan.Fault. It is empty unless the plan still needs the guard that its ADD made, and that is gone.
+func (r *Record) GuardFault(guards Guards, plan Plan) string {
+	if r.Guarded == "" || guards.Has(r.Guarded) || r.Guarded != plan.localhostLink() {
+		return ""
 	}
-	if guards, err := m.backend(record.Store).Guards(ctx); err != nil || guards.Has(link) {
-		return "", err
-	}
-	return "no loopback guard on " + link, nil
+	return "have no loopback guard on " + r.Guarded
 }
 
-func (m *Manager) guard(ctx context.Context, backend Backend, link string) error {
-	if guards, err := backend.Guards(ctx); err != nil || guards.Has(link) {
+func (m *Manager) guard(ctx context.Context, backend Backend, links []string) error {
+	guards, err := backend.Guards(ctx)
+	if err != nil || len(slices.DeleteFunc(slices.Clone(links), guards.Has)) == 0 {
 		return err
 	}
 	unlock, err := m.State.Lock(ctx, state.NodeLock)
@@ -81,10 +87,12 @@ func (m *Manager) guard(ctx context.Context, backend Backend, link string) error
 		return err
 	}
 	defer unlock()
-	guards, err := backend.Guards(ctx)
-	if err != nil || guards.Has(link) {
+	if guards, err = backend.Guards(ctx); err != nil {
 		return err
 	}
+	if links = slices.DeleteFunc(slices.Clone(links), guards.Has); len(links) == 0 {
+		return nil
+	}
 	// Where each pod has an interface of its own, guards would otherwise pile up.
-	return m.commit(ctx, backend, guards.Add([]string{link}, LinkExists))
+	return m.commit(ctx, backend, guards.Add(links, LinkExists))
 }

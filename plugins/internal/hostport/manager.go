@@ -3,10 +3,8 @@ package hostport
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/sirupsen/logrus"
-	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
@@ -17,170 +15,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// Manager looks after the host ports of one node and one data folder.
+// Manager changes the host ports of one node, and keeps their records in one data folder.
 type Manager struct {
 	// Backends are all the stores. Those that can do without a program come first.
 	Backends []Backend
-	// Choose picks the store for an ADD. After a failure there it is asked once
-	// more, and returns another or an error.
-	Choose func(ctx context.Context, a Attachment, failure *Failure) (Store, error)
-	State  *state.Store
-	Conn   *netfilter.Conn
-	Host   mountns.Namespace
-	Log    *logrus.Entry
-}
-
-// Failure is why a store would not take an attachment's rules.
-type Failure struct {
-	Store Store
-	Err   error
-}
-
-// Outcome is how far an ADD came.
-type Outcome string
-
-// A record that stays at Adding is that of an ADD that was killed.
-const (
-	Adding Outcome = "adding"
-	Added  Outcome = "added"
-)
-
-// Record is what an ADD leaves for list, doctor and repair.
-type Record struct {
-	Request Attachment    `json:"request"`
-	Sandbox NetnsIdentity `json:"sandbox"`
-	Time    time.Time     `json:"time"`
-	// Uptime puts the ADDs of one boot in order, which a clock that is set cannot.
-	Uptime  time.Duration `json:"uptime"`
-	Outcome Outcome       `json:"outcome"`
-	Store   Store         `json:"store,omitempty"`
-	// Guarded is the interface whose loopback guard the pod needs. It is empty if
-	// it needs none, or if the kernel could not make one.
-	Guarded string `json:"guarded,omitempty"`
-}
-
-func uptime() time.Duration {
-	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel that Go runs on has this clock
-	return time.Duration(now.Nano())
-}
-
-func (m *Manager) records() state.Folder[Record] { return state.In[Record](m.State, "records") }
-
-// Records returns those that can be read.
-func (m *Manager) Records() (records []Record) {
-	for _, file := range m.records().List(nil) {
-		if file.Value.Request.ID = file.Key; file.Err == nil {
-			records = append(records, file.Value)
-		}
-	}
-	return records
-}
-
-// record returns nil if there is none that can be read.
-func (m *Manager) record(id ID) *Record {
-	file := m.records().Get(id)
-	if file == nil || file.Err != nil {
-		return nil
-	}
-	file.Value.Request.ID = id
-	return &file.Value
-}
-
-// change reads a store, has draft make a transaction from that, and commits it.
-// A nil transaction ends it.
-//
-// Messages do not tell a lost race from a real failure: iptables-legacy says only
-// which line failed. The kernel does. If the store has changed in a way that
-// matters, the next draft differs, and if it keeps coming out the same, the
-// failure is real.
-func (m *Manager) change(ctx context.Context, backend Backend, family xtables.Family, query Query,
-	draft func(Ruleset) (Transaction, error),
-) (err error) {
-	const mostRepeats = 2
-	var failed string
-	repeats := 0
-	for range retry.Attempts(ctx) {
-		rules, readErr := backend.Read(ctx, family, query)
-		if readErr != nil {
-			return readErr
-		}
-		transaction, draftErr := draft(rules)
-		if errors.Is(draftErr, errReadAgain) {
-			return m.change(ctx, backend, family, query, draft)
-		}
-		if transaction == nil || draftErr != nil {
-			return draftErr
-		}
-		err = m.commit(ctx, backend, transaction)
-		if !cause.Is(err, cause.Unknown, cause.TableIncompatible, cause.KernelUnsupported, cause.InvalidConfig) {
-			return err
-		}
-		if text := transaction.String(); text != failed {
-			failed, repeats = text, 0
-		} else if repeats++; repeats == mostRepeats {
-			break
-		}
-	}
-	return err
-}
-
-// errReadAgain from a draft asks for a fresh read, with no pause.
-var errReadAgain = errors.New("read again")
-
-func (m *Manager) commit(ctx context.Context, backend Backend, transaction Transaction) error {
-	if m.Log.Logger.IsLevelEnabled(logrus.DebugLevel) {
-		m.Log.WithFields(logrus.Fields{"store": backend.Store(), "transaction": logging.Clip(transaction.String())}).Debug("committing")
-	}
-	return transaction.Commit(ctx)
-}
-
-// removeFrom takes the selected entries out of every family of the backends,
-// tries them all whatever fails, and returns the entries that it found.
-func (m *Manager) removeFrom(ctx context.Context, backends []Backend, query Query, selects func(Entry) bool) (found []Entry, err error) {
-	var failures []error
-	for _, backend := range backends {
-		for _, family := range xtables.Families() {
-			entries, err := m.removeIn(ctx, backend, family, query, selects)
-			found = append(found, entries...)
-			// Both families fail alike when the cause is a capability or the lock.
-			if err != nil && (len(failures) == 0 || !cause.Is(failures[len(failures)-1], cause.Of(err).Kind)) {
-				failures = append(failures, err)
-			}
-		}
-	}
-	return found, errors.Join(failures...)
-}
-
-func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.Family, query Query, selects func(Entry) bool) (found []Entry, err error) {
-	err = m.change(ctx, backend, family, query, func(rules Ruleset) (Transaction, error) {
-		var selected []Entry
-		for _, entry := range rules.Entries() {
-			if selects(entry) {
-				selected = append(selected, entry)
-			}
-		}
-		if selected == nil {
-			return nil, nil
-		}
-		found = selected
-		return rules.Apply(Change{Remove: selected})
-	})
-	return found, err
-}
-
-// readAll reads every family of the backends, and goes on after a failure.
-func (m *Manager) readAll(ctx context.Context, backends []Backend, query Query) (entries []Entry, err error) {
-	for _, backend := range backends {
-		for _, family := range xtables.Families() {
-			if rules, failure := backend.Read(ctx, family, query); failure == nil {
-				entries = append(entries, rules.Entries()...)
-			} else if err == nil {
-				err = failure
-			}
-		}
-	}
-	return entries, err
+	State    *state.Dir
+	Conn     *netfilter.Conn
+	Host     mountns.Namespace
+	Log      *logrus.Entry
 }
 
 func (m *Manager) backend(store Store) Backend {
@@ -190,4 +32,107 @@ func (m *Manager) backend(store Store) Backend {
 		}
 	}
 	return nil
+}
+
+// nodeLock is held only while shared chains are missing, so that one process makes them.
+type nodeLock struct {
+	dir    *state.Dir
+	unlock func()
+}
+
+// read reads the store for plans of one family, and leaves the lock held if they miss a shared chain or rule.
+func (l *nodeLock) read(ctx context.Context, backend Backend, query Query, plans ...Plan) (Ruleset, error) {
+	for {
+		rules, err := backend.Read(ctx, plans[0].Family, query)
+		var missing []string
+		for i := 0; i < len(plans) && err == nil && missing == nil; i++ {
+			missing, err = rules.MissingShared(plans[i])
+		}
+		if missing == nil {
+			l.release()
+		}
+		if err != nil || missing == nil || l.unlock != nil {
+			return rules, err
+		}
+		// Read again under the lock: its last holder may have made them.
+		if l.unlock, err = l.dir.Lock(ctx, state.NodeLock); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (l *nodeLock) release() {
+	if l.unlock != nil {
+		l.unlock()
+		l.unlock = nil
+	}
+}
+
+func (m *Manager) commit(ctx context.Context, backend Backend, transaction Transaction) error {
+	if m.Log.Logger.IsLevelEnabled(logrus.DebugLevel) {
+		m.Log.WithFields(logrus.Fields{"store": backend.Store(), "transaction": logging.Clip(transaction.String())}).Debug("committing")
+	}
+	return transaction.Commit(ctx)
+}
+
+// failures tells a lost race from a real failure, which messages do not:
+// iptables-legacy says only which line failed. After a lost race the next read
+// gives another transaction. If the same one keeps failing, the failure is real.
+type failures struct {
+	last    string
+	repeats int
+}
+
+func (f *failures) worthRetrying(transaction Transaction, err error) bool {
+	const mostRepeats = 2
+	if !cause.Is(err, cause.Unknown, cause.TableIncompatible, cause.KernelUnsupported, cause.InvalidConfig) {
+		return false
+	}
+	if text := transaction.String(); text != f.last {
+		*f = failures{last: text}
+		return true
+	}
+	f.repeats++
+	return f.repeats < mostRepeats
+}
+
+// removeFrom removes the selected entries from every family of the backends. It
+// tries them all whatever fails, and returns the entries that it found.
+func (m *Manager) removeFrom(ctx context.Context, backends []Backend, query Query, selects func(Entry) bool) (found []Entry, err error) {
+	var errs []error
+	for _, backend := range backends {
+		for _, family := range xtables.Families() {
+			entries, _, err := m.removeIn(ctx, backend, family, query, selects)
+			found = append(found, entries...)
+			// Both families fail alike when the cause is a capability or the lock.
+			if err != nil && (len(errs) == 0 || !cause.Is(errs[len(errs)-1], cause.Of(err).Kind)) {
+				errs = append(errs, err)
+			}
+		}
+	}
+	return found, errors.Join(errs...)
+}
+
+// removeIn returns the entries that were selected, and the query's others.
+func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.Family, query Query, selects func(Entry) bool) (found, others []Entry, err error) {
+	var failures failures
+	for range retry.Attempts(ctx) {
+		var rules Ruleset
+		if rules, err = backend.Read(ctx, family, query); err != nil {
+			break
+		}
+		var selected []Entry
+		if selected, others = split(rules.Entries(), selects); selected == nil {
+			break
+		}
+		found = selected
+		var transaction Transaction
+		if transaction, err = rules.Apply(Change{Remove: selected}); err != nil {
+			break
+		}
+		if err = m.commit(ctx, backend, transaction); !failures.worthRetrying(transaction, err) {
+			break
+		}
+	}
+	return found, others, err
 }

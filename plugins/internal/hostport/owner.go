@@ -11,7 +11,10 @@ import (
 // its digest where the name does not fit. It is empty if the rule does not say.
 type RuleID string
 
-// Digest returns the label that has the first bytes of a name's SHA-256. The
+// digestBytes is the length of a digest that stands in for a long name.
+const digestBytes = 16
+
+// Digest returns the RuleID that has the first bytes of a name's SHA-256. The
 // first bit is always set, so that four bytes make a tag for nftables.
 func Digest(name string, bytes int) RuleID {
 	sum := sha256.Sum256([]byte(name))
@@ -25,20 +28,20 @@ func RuleIDOf(name string, longest int) RuleID {
 		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("_.-", r)
 	}
 	if len(name) > longest || strings.ContainsFunc(name, odd) {
-		return Digest(name, 16)
+		return Digest(name, digestBytes)
 	}
 	return RuleID(name)
 }
 
-// IsDigest reports whether the name cannot be read from the label.
-func (l RuleID) IsDigest() bool { return strings.HasPrefix(string(l), "#") && len(l) > 8 }
+// IsDigest reports whether the name cannot be read from the RuleID.
+func (r RuleID) IsDigest() bool { return strings.HasPrefix(string(r), "#") && len(r) > 8 }
 
-// Names reports whether the label stands for the name.
-func (l RuleID) Names(name string) bool {
-	return l != "" && (string(l) == name || l.IsDigest() && strings.HasPrefix(string(Digest(name, sha256.Size)), string(l)))
+// Names reports whether the RuleID stands for the name.
+func (r RuleID) Names(name string) bool {
+	return r != "" && (string(r) == name || r.IsDigest() && strings.HasPrefix(string(Digest(name, sha256.Size)), string(r)))
 }
 
-func (l RuleID) allows(name string) bool { return l == "" || l.Names(name) }
+func (r RuleID) allows(name string) bool { return r == "" || r.Names(name) }
 
 // Owner is what rules say about whose they are.
 type Owner struct {
@@ -58,6 +61,9 @@ func (o Owner) MayBe(id ID) bool {
 	named := o.Container.Names(id.Container) || o.Container == "" && o.Hash != "" && strings.HasPrefix(ChainHash(id), o.Hash)
 	return named && o.Network.allows(id.Network) && (id.Interface == "" || o.Interface.allows(id.Interface))
 }
+
+// mayBeIn is MayBe for the key in a file's name, which is zero if the name is a digest.
+func (o Owner) mayBeIn(id ID) bool { return id == ID{} || o.MayBe(id) }
 
 func (o Owner) String() string {
 	if o.Container == "" {

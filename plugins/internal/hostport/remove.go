@@ -10,10 +10,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// settleTime is for the iptables of an ADD that was killed. It dies with its
-// parent, but not in the middle of a commit.
-const settleTime = 100 * time.Millisecond
-
 // Teardown is a DEL, as it is kept while it is pending.
 type Teardown struct {
 	// Request is as much as the DEL said, which may be nothing.
@@ -76,36 +72,47 @@ func (m *Manager) CatchUp(ctx context.Context) {
 func (m *Manager) tearDown(ctx context.Context, id ID, t *Teardown) error {
 	a := t.Request
 	a.ID = id
-	records := m.recordsOf(id)
-	for _, record := range records {
-		if record.Value.Outcome == Adding {
-			time.Sleep(settleTime)
-		}
+	files := m.recordsOf(id)
+	var records []*Record
+	for _, file := range files {
+		records = append(records, &file.Value)
 	}
+	awaitKilledAdd(records)
 
-	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: id}, func(e Entry) bool { return e.belongsTo(a) })
+	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: id}, a.owns)
 	if err != nil {
-		for _, f := range forwardsOf(removed) {
+		for _, f := range ForwardsOf(removed) {
 			if !slices.Contains(t.Targets, f.Target.Addr()) {
 				t.Targets = append(t.Targets, f.Target.Addr())
 			}
 		}
 	}
-	if len(removed) == 0 {
-		// Flows outlive the rules that a firewall reload, or a killed DEL, took away.
-		for _, record := range records {
-			for _, plan := range record.Value.Request.Plans() {
-				removed = append(removed, Entry{Family: plan.Family, Forwards: plan.Forwards})
-			}
-		}
-	}
-	m.purgeFlows(nil, removed)
+	m.purgeFlows(nil, append(removed, entriesOf(records)...))
 	if err == nil {
-		for _, record := range records {
-			m.records().Discard(record)
+		for _, file := range files {
+			m.records().Discard(file)
 		}
 	}
 	return err
+}
+
+// awaitKilledAdd gives the iptables of a killed ADD time to end. It dies with its
+// parent, but not in the middle of a commit.
+func awaitKilledAdd(records []*Record) {
+	if slices.ContainsFunc(records, func(r *Record) bool { return r.Outcome == Adding }) {
+		time.Sleep(100 * time.Millisecond)
+	}
+}
+
+// entriesOf returns the entries that records stand for. Flows outlive the rules
+// that a firewall reload, or a killed DEL, took away.
+func entriesOf(records []*Record) (entries []Entry) {
+	for _, record := range records {
+		for _, plan := range record.Request.Plans() {
+			entries = append(entries, Entry{Family: plan.Family, Forwards: plan.Forwards})
+		}
+	}
+	return entries
 }
 
 func (m *Manager) recordsOf(id ID) []*state.File[Record] {

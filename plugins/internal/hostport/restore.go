@@ -3,173 +3,138 @@ package hostport
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"errors"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// Damage is what is wrong with a live pod's rules.
-type Damage struct {
-	// Fault is empty if nothing is.
-	Fault string
-	// Outranked is true if an older pod's rules are ahead of them.
-	Outranked bool
-
-	rewrite []Plan
+// Restoration is rules of running pods that must be written again in one store.
+type Restoration struct {
+	Store Store
+	// Attachments all have a record.
+	Attachments []Observed
+	// Groups are the plans to write. Plans that share a port are in one group, the winner first.
+	Groups [][]Plan
+	// Yielding are the owners of other rules that must not stay ahead of these.
+	// Anybody else may be a newer pod, even one that is being added right now.
+	Yielding map[Owner]bool
 }
 
-// Examine compares a live pod's record with the kernel as the survey saw it.
-func (s *Survey) Examine(ctx context.Context, h *Holding) (Damage, error) {
-	damage, err := s.examine(ctx, s.still, h)
-	if damage.IsZero() {
-		return damage, err
+// Restore writes one transaction for each family, and then the loopback guards.
+// It returns an outcome for each attachment.
+func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
+	b := m.lockUnchanged(r.Attachments)
+	defer b.unlock()
+	locked := map[ID]bool{}
+	var plans []Plan
+	for i, o := range r.Attachments {
+		if m.Deleting(o.ID) {
+			b.errs[i] = state.ErrBusy
+		}
+		if locked[o.ID] = b.errs[i] == nil; locked[o.ID] {
+			plans = append(plans, o.Record.Request.Plans()...)
+		}
 	}
-	// Its ADD or its DEL may have come in the middle of the survey.
-	if damage, err = s.examine(ctx, h.manager, h); !h.isCurrent() {
-		return Damage{}, nil
+
+	backend := m.backend(r.Store)
+	var err error
+	for _, family := range xtables.Families() {
+		var groups [][]Plan
+		for _, group := range r.Groups {
+			group = slices.DeleteFunc(slices.Clone(group), func(plan Plan) bool { return plan.Family != family || !locked[plan.ID] })
+			if len(group) > 0 {
+				groups = append(groups, group)
+			}
+		}
+		if groups != nil {
+			err = errors.Join(err, m.rewrite(ctx, backend, groups, r.Yielding))
+		}
 	}
-	return damage, err
+	if err == nil {
+		_, err = m.openLocalhost(ctx, backend, plans)
+	}
+	for i, o := range r.Attachments {
+		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && o.Record.Store != r.Store {
+			o.Record.Store = r.Store
+			m.records().Put(o.ID, *o.Record)
+		}
+	}
+	return b.errs
 }
 
-// NeedsRules reports whether rules are gone, other than a guard.
-func (d Damage) NeedsRules() bool { return len(d.rewrite) > 0 }
-
-// IsZero reports whether nothing is wrong.
-func (d Damage) IsZero() bool { return d.Fault == "" && !d.Outranked }
-
-func (d Damage) String() string { return cmp.Or(d.Fault, "an older pod's rules are ahead of its own") }
-
-// examine reads the kernel through m. The survey gives the other pods' ages.
-func (s *Survey) examine(ctx context.Context, m *Manager, h *Holding) (damage Damage, err error) {
-	if h.Verdict.Life != Alive || h.Record.Outcome != Added || m.backend(h.Record.Store) == nil || m.State.Busy(h.ID.Lock()) {
-		return Damage{}, nil
-	}
-	for _, plan := range h.Record.Request.Plans() {
-		_, fault, err := m.faultIn(ctx, plan)
-		if err != nil {
-			return Damage{}, err
-		}
-		rules, err := m.backend(h.Record.Store).Read(ctx, plan.Family, Query{All: true})
-		if err != nil {
-			return Damage{}, err
-		}
-		if fault != "" {
-			// Rules that were gone go back behind everything, where they can take no
-			// port from a newer pod, even one that is being added right now.
-			plan.Last = !h.leads(rules.Entries())
-			damage.rewrite = append(damage.rewrite, plan)
-		} else if fault, err = m.guardFault(ctx, h.Record, plan); err != nil {
-			return Damage{}, err
-		}
-		if fault != "" && damage.Fault == "" {
-			damage.Fault = fmt.Sprintf("its %s rules are not as wanted: %s", plan.Family, fault)
-		}
-		damage.Outranked = damage.Outranked || len(s.inTheWayOf(h, rules.Entries())) > 0
-	}
-	return damage, nil
-}
-
-// Restore mends what Examine found. It returns state.ErrBusy if the attachment
-// has changed since, or is changing.
-func (s *Survey) Restore(ctx context.Context, h *Holding) error {
-	if err := s.rewrite(ctx, h); err != nil {
-		return err
-	}
-	for _, plan := range h.Record.Request.Plans() {
-		if err := s.rank(ctx, h, plan); err != nil {
+// rewrite replaces the rules of groups that are all in one family.
+func (m *Manager) rewrite(ctx context.Context, backend Backend, groups [][]Plan, yielding map[Owner]bool) (err error) {
+	plans := slices.Concat(groups...)
+	nodeLock := nodeLock{dir: m.State}
+	defer nodeLock.release()
+	var failures failures
+	for range retry.Attempts(ctx) {
+		var rules Ruleset
+		if rules, err = nodeLock.read(ctx, backend, Query{All: true}, plans...); err != nil {
 			return err
 		}
+		var transaction Transaction
+		if transaction, err = rules.Apply(placeGroups(rules.Entries(), groups, yielding)); err != nil {
+			return err
+		}
+		if err = m.commit(ctx, backend, transaction); !failures.worthRetrying(transaction, err) {
+			break
+		}
 	}
-	return nil
-}
-
-func (s *Survey) rewrite(ctx context.Context, h *Holding) error {
-	m := h.manager
-	unlock, err := h.claimToWrite()
 	if err != nil {
 		return err
 	}
-	defer unlock()
-	damage, err := s.examine(ctx, m, h)
-	if err != nil || damage.IsZero() {
-		return cmp.Or(err, state.ErrBusy)
+	// Flows that began without the rules, or under another order, would pass them by.
+	rules, err := backend.Read(ctx, plans[0].Family, Query{All: true})
+	if err == nil {
+		m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: inForce(rules.Entries(), plans)}}, nil)
 	}
-	if err := m.mend(ctx, h, m.backend(h.Record.Store), damage.rewrite); err != nil {
-		return m.move(ctx, h, err)
-	}
-	return nil
-}
-
-// claimToWrite is claim for work that would bring a deleted pod's rules back.
-func (h *Holding) claimToWrite() (unlock func(), err error) {
-	if unlock, err = h.claim(); err != nil {
-		return nil, err
-	}
-	// A DEL marks itself before it waits for the lock, and drops the record before it lets go.
-	if len(h.manager.teardowns().Overlapping(h.ID)) > 0 {
-		unlock()
-		return nil, state.ErrBusy
-	}
-	return unlock, nil
-}
-
-func (m *Manager) mend(ctx context.Context, h *Holding, backend Backend, rewrite []Plan) error {
-	for _, plan := range rewrite {
-		if err := m.write(ctx, backend, plan, &written{}); err != nil {
-			return err
-		}
-	}
-	_, err := m.openLocalhost(ctx, backend, h.Record.Request.Plans())
 	return err
 }
 
-// move puts a pod's rules where an ADD would, after their own store has failed.
-func (m *Manager) move(ctx context.Context, h *Holding, failure error) error {
-	if len(h.Forwards()) > 0 {
-		return failure
+// placeGroups puts each group behind all other rules, where it can take no port
+// from a newer pod. Only a group that must pass a yielding entry goes further ahead.
+func placeGroups(entries []Entry, groups [][]Plan, yielding map[Owner]bool) (change Change) {
+	var index OwnerIndex[Attachment]
+	for _, plan := range slices.Concat(groups...) {
+		index.Add(Observed{ID: plan.ID}, plan.Attachment)
 	}
-	store, err := m.Choose(ctx, h.Record.Request, &Failure{h.Record.Store, failure})
-	if err != nil {
-		return err
+	var others []Entry
+	change.Remove, others = split(entries, func(e Entry) bool {
+		return slices.ContainsFunc(index.Find(e.Owner), func(a Attachment) bool { return a.owns(e) })
+	})
+	byPort := IndexEntries(others)
+	for _, group := range groups {
+		place := Insertion{Last: true}
+		for _, i := range byPort.Overlapping(forwardsIn(group)) {
+			if yielding[others[i].Owner] {
+				place.Last = false
+			} else {
+				place.Behind = &others[i]
+			}
+		}
+		for _, place.Plan = range group {
+			change.Insert = append(change.Insert, place)
+		}
 	}
-	plans := h.Record.Request.Plans()
-	for i := range plans {
-		plans[i].Last = true
-	}
-	if err := m.mend(ctx, h, m.backend(store), plans); err != nil {
-		return err
-	}
-	h.Record.Store = store
-	m.records().Put(h.ID, *h.Record)
-	return nil
+	return change
 }
 
-// Strays are a live pod's entries that its last ADD could not remove: those of a
-// family in which it has no address, and those in another store than its record
-// names, once that one has the family's rules or needs none.
-func (h *Holding) Strays() []Entry {
-	if h.Verdict.Life != Alive || h.Record.Outcome != Added {
-		return nil
+func forwardsIn(plans []Plan) (forwards []Forward) {
+	for _, plan := range plans {
+		forwards = append(forwards, plan.Forwards...)
 	}
-	return slices.DeleteFunc(slices.Clone(h.Entries), func(e Entry) bool { return !h.isStray(e) })
+	return forwards
 }
 
-func (h *Holding) isStray(entry Entry) bool {
-	inPlace := func(e Entry) bool { return e.Store == h.Record.Store && e.Family == entry.Family }
-	hasPorts := slices.ContainsFunc(h.Record.Request.Mappings, func(m Mapping) bool { return m.In(entry.Family) })
-	return !slices.Contains(h.Record.Request.Families(), entry.Family) || !inPlace(entry) && (!hasPorts || slices.ContainsFunc(h.Entries, inPlace))
-}
-
-// RemoveStrays removes what Strays returns.
-func (h *Holding) RemoveStrays(ctx context.Context) error {
-	m := h.manager
-	unlock, err := h.claim()
-	if err != nil {
-		return err
+// inForce returns the entries' forwards for the plans' ports, in the order in which they match.
+func inForce(entries []Entry, plans []Plan) []Forward {
+	var ports PortSet
+	for _, f := range forwardsIn(plans) {
+		ports.Add(f.Port)
 	}
-	defer unlock()
-	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: h.ID}, func(e Entry) bool { return h.selects(e) && h.isStray(e) })
-	m.purgeFlows(h.Record.Request.Plans(), removed)
-	return err
+	return slices.DeleteFunc(slices.Clone(ForwardsOf(entries)), func(f Forward) bool { return !ports.Has(f.Port) })
 }

@@ -55,8 +55,8 @@ func (r *run) readJournal() error {
 		}
 	}
 	r.journal.ConfDirs = including(r.journal.ConfDirs, r.Site.ConfDir)
-	for _, n := range r.Site.Nodes {
-		r.journal.DataDirs = including(r.journal.DataDirs, n.Settings.DataDir)
+	for _, dir := range r.Site.Dirs {
+		r.journal.DataDirs = including(r.journal.DataDirs, dir.Node.Settings.DataDir)
 	}
 	return nil
 }

@@ -12,12 +12,11 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // checkAdd asks whether an ADD could succeed in each network that maps ports; if
 // there is none, in one that has no keys.
-func checkAdd(ctx context.Context, s *inventory.Site, wrap []string) error {
+func checkAdd(ctx context.Context, s *inventory.Source, wrap []string) error {
 	check := func(where string, request *config.Request) error {
 		var failures []error
 		for _, failure := range logging.Causes(ready(ctx, s, request)) {
@@ -52,13 +51,13 @@ func checkAdd(ctx context.Context, s *inventory.Site, wrap []string) error {
 	return check("on this node", &config.Request{})
 }
 
-func ready(ctx context.Context, s *inventory.Site, request *config.Request) error {
+func ready(ctx context.Context, s *inventory.Source, request *config.Request) error {
 	settings, badSettings := s.SettingsOf(request)
 	options, badOptions := request.Options()
 	if err := errors.Join(badSettings, badOptions); err != nil {
 		return err
 	}
-	n := node.Open(settings, state.ReadOnly, s.Nodes[0].Log)
+	n := node.Open(settings, s.Node.Log)
 	defer n.Close()
 	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
 	defer cancel()

@@ -35,8 +35,8 @@ func (r *run) keepBinaries() error {
 }
 
 // purgeUnlessNeeded removes the binaries, or says what still needs them.
-func (r *run) purgeUnlessNeeded(survey *hostport.Survey, files []confFile) error {
-	needs, cache := append(r.podsWithRecords(survey), r.wrappedPods()...), netconf.ReadCache(r.Site.Nodes[0].Host)
+func (r *run) purgeUnlessNeeded(inv *inventory.Inventory, files []confFile) error {
+	needs, cache := append(r.podsWithRecords(inv), r.wrappedPods(inv)...), netconf.ReadCache(r.Site.Node.Host)
 	return r.Site.Files().Do(func() error {
 		ours := r.ourTypes()
 		needs = append(needs, cachedPods(cache, ours)...)
@@ -67,32 +67,32 @@ func (r *run) purge(binaries []string) {
 	}
 }
 
-func (r *run) podsWithRecords(survey *hostport.Survey) (needs []string) {
-	if survey.Err != nil {
-		needs = append(needs, "the rules cannot be read: "+logging.Message(survey.Err))
+func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
+	if inv.Err != nil {
+		needs = append(needs, "the rules cannot be read: "+logging.Message(inv.Err))
 	}
-	for _, file := range survey.Unreadable {
+	for _, file := range inv.Unreadable {
 		needs = append(needs, file.Path+" cannot be read (see `portmap-shim doctor`)")
 	}
-	for _, h := range survey.Holdings {
-		owner := r.Site.OwnerOf(h).String()
-		hasOurRules := slices.ContainsFunc(h.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
-		switch dead := h.Verdict.Life == hostport.Dead; {
-		case h.Pending != nil, dead && hasOurRules:
+	for _, a := range inv.Attachments {
+		owner := a.Owner.String()
+		hasOurRules := slices.ContainsFunc(a.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
+		switch dead := a.Liveness.Life == hostport.Dead; {
+		case a.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
-		case hasOurRules, h.Record != nil && !dead:
+		case hasOurRules, a.Record != nil && !dead:
 			needs = append(needs, owner+" was added by portmap-shim")
 		}
 	}
 	return needs
 }
 
-func (r *run) wrappedPods() (needs []string) {
-	for _, wrapper := range r.Site.Wrappers() {
-		for _, mark := range wrapper.Pending() {
-			needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", inventory.OwnerOfMark(mark), mark.Delegate))
-		}
-		for _, key := range wrapper.Living() {
+func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
+	for _, teardown := range inv.Wrapped {
+		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
+	}
+	for _, dir := range r.Site.Dirs {
+		for _, key := range dir.Wrapper().Living() {
 			needs = including(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
 		}
 	}

@@ -57,7 +57,7 @@ type Action struct {
 
 // Target is what both commands work on.
 type Target struct {
-	Site   *inventory.Site
+	Site   *inventory.Source
 	BinDir string
 	DryRun bool
 	// Report is told of each action as it ends.
@@ -114,7 +114,7 @@ func (r *run) own(name string) string { return filepath.Join(r.BinDir, "portmap-
 // folders themselves, which a container shares with the host if it can install at all.
 func (r *run) begin(ctx context.Context) error {
 	if !r.DryRun {
-		ctx, cancel := context.WithTimeout(ctx, r.Site.Nodes[0].Settings.Timeout)
+		ctx, cancel := context.WithTimeout(ctx, r.Site.Node.Settings.Timeout)
 		defer cancel()
 		for _, dir := range []string{r.BinDir, r.Site.ConfDir} {
 			if err := r.lock(ctx, dir); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -7,24 +7,25 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
 )
 
 // nameStranded reports the mappings of ours that stock's DEL would leave behind.
-func (r *run) nameStranded(ctx context.Context, survey *hostport.Survey) {
-	if survey.Err != nil {
-		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(survey.Err)})
+func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
+	if inv.Err != nil {
+		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(inv.Err)})
 	}
 	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
-	for _, h := range survey.Holdings {
-		for _, entry := range h.Entries {
+	for _, a := range inv.Attachments {
+		for _, entry := range a.Entries {
 			if entry.IsStock() {
 				continue
 			}
-			if why := r.whyStranded(ctx, h, entry, tools()); why != "" {
-				owner := r.Site.OwnerOf(h)
+			if why := r.whyStranded(ctx, a, entry, tools()); why != "" {
+				owner := a.Owner
 				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
 			}
 		}
@@ -47,12 +48,12 @@ func (r *run) probeStockTools(ctx context.Context) stockTools {
 }
 
 // whyStranded is empty for rules that stock would remove.
-func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostport.Entry, tools stockTools) string {
+func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, entry hostport.Entry, tools stockTools) string {
 	var stocks hostport.Store
 	if tools.mode != "" {
 		stocks = iptables.StoreOf(tools.mode)
 	}
-	if engine := r.engineOf(h, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
+	if engine := r.engineOf(a, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
 		stocks = hostport.Nftables
 	}
 	switch {
@@ -67,14 +68,14 @@ func (r *run) whyStranded(ctx context.Context, h *hostport.Holding, entry hostpo
 	case stocks == hostport.Nftables:
 		return ""
 	}
-	if second, _ := r.Site.Nodes[0].Iptables(tools.mode).HasSecondChain(ctx, entry.Family, h.ID); second {
-		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", h.ID.Interface)
+	if second, _ := r.Site.Node.Iptables(tools.mode).HasSecondChain(ctx, entry.Family, a.ID); second {
+		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", a.ID.Interface)
 	}
 	return ""
 }
 
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
-func (r *run) engineOf(h *hostport.Holding, entry hostport.Entry) hostport.Engine {
+func (r *run) engineOf(a *inventory.AttachmentState, entry hostport.Entry) hostport.Engine {
 	for _, list := range r.Site.Lists {
 		for _, plugin := range unwrapped(list) {
 			if plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
@@ -83,8 +84,8 @@ func (r *run) engineOf(h *hostport.Holding, entry hostport.Entry) hostport.Engin
 			}
 		}
 	}
-	if h.Record != nil {
-		return h.Record.Request.Options.Engine
+	if a.Record != nil {
+		return a.Record.Request.Options.Engine
 	}
 	return ""
 }

@@ -7,8 +7,6 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Rollback says how far an uninstall goes.
@@ -40,12 +38,12 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	}
 
 	r.openEarlierDataDirs()
-	ctx, cancel := context.WithTimeout(ctx, r.Site.Nodes[0].Settings.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, r.Site.Node.Settings.Timeout)
 	defer cancel()
-	survey := r.Site.Survey(ctx)
-	r.nameStranded(ctx, survey)
+	inv := r.Site.Snapshot(ctx)
+	r.nameStranded(ctx, inv)
 	if options.Purge {
-		return r.outcome(r.purgeUnlessNeeded(survey, files))
+		return r.outcome(r.purgeUnlessNeeded(inv, files))
 	}
 	return r.outcome(r.keepBinaries())
 }
@@ -117,12 +115,7 @@ func (r *run) revert(file *confFile, options Rollback) bool {
 
 // openEarlierDataDirs adds those that no conflist names any longer. Pods may still have records there.
 func (r *run) openEarlierDataDirs() {
-	s := r.Site
 	for _, dir := range r.journal.DataDirs {
-		if s.DataDir == "" && !slices.ContainsFunc(s.Nodes, func(n *node.Node) bool { return n.Settings.DataDir == dir }) {
-			settings := s.Nodes[0].Settings
-			settings.DataDir = dir
-			s.Nodes = append(s.Nodes, node.Open(settings, state.ReadOnly, s.Nodes[0].Log))
-		}
+		r.Site.AddDataDir(dir)
 	}
 }

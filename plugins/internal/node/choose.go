@@ -1,7 +1,6 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
@@ -43,23 +42,11 @@ func rulesOutIptables(failure error) bool {
 	return !cause.Is(failure, cause.LockTimeout, cause.InvalidConfig, cause.Unknown)
 }
 
-// chooser answers hostport.Manager. A failure in iptables is one more fact.
-func (n *Node) chooser() func(context.Context, hostport.Attachment, *hostport.Failure) (hostport.Store, error) {
-	return func(ctx context.Context, a hostport.Attachment, failure *hostport.Failure) (hostport.Store, error) {
-		if failure != nil && failure.Store == hostport.Nftables {
-			return "", failure.Err
-		}
-		facts := n.Probe(ctx, a.Options, a.Families()...)
-		if failure != nil {
-			facts.Iptables = failure.Err
-		}
-		choice, err := Choose(facts)
-		switch {
-		case choice.Forced != nil:
-			logging.Failure(n.Log, choice.Forced).Warn("iptables is unusable, so the rules go to nftables")
-		case err == nil && n.Log.Logger.IsLevelEnabled(logrus.DebugLevel):
-			n.Log.WithFields(logrus.Fields{"store": choice.Store, "reason": choice.Reason, "modeReason": facts.Mode.Reason}).Debug("chose a back end")
-		}
-		return choice.Store, err
+// Log warns if nftables stands in for iptables.
+func (c Choice) Log(log *logrus.Entry) {
+	if c.Forced != nil {
+		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
+	} else if log.Logger.IsLevelEnabled(logrus.DebugLevel) {
+		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason}).Debug("chose a back end")
 	}
 }

@@ -1,5 +1,4 @@
-// Package node gathers the facts about this machine, chooses a back end from
-// them, and wires the parts that the plugins and the commands work with.
+// Package node gathers the facts about this machine, and chooses a back end from them.
 package node
 
 import (
@@ -17,7 +16,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Node is this machine, under one network's settings, for one piece of work. It
@@ -26,43 +24,24 @@ type Node struct {
 	Settings config.Settings
 	Host     mountns.Namespace
 	Log      *logrus.Entry
-	State    *state.Store
 	Finder   *xtables.Finder
 
-	conn netfilter.Conn
+	Conn *netfilter.Conn
+
 	mode xtables.Decision
 	// warned is true once a faulty binary was logged.
 	warned bool
 }
 
-// HostOf returns the host that the settings mean.
-func HostOf(settings config.Settings) mountns.Namespace {
-	if settings.HostRoot != "" {
-		return mountns.Root(settings.HostRoot)
-	}
-	return mountns.Host()
-}
-
-// Open takes settings that have been through Vet. With ReadOnly access every
-// binary is probed anew, and nothing is written.
-func Open(settings config.Settings, access state.Access, log *logrus.Entry) *Node {
-	n := &Node{Settings: settings, Host: HostOf(settings), Log: log}
-	n.State = state.Open(n.Host, settings.DataDir, access, log)
-	n.Finder = &xtables.Finder{Host: n.Host, Trace: n.trace}
-	if access == state.ReadWrite {
-		n.Finder.Cache, n.Finder.PassedOver = n.State.Scratch(), n.passedOver
-	}
+// Open takes settings that have been through config.CheckPaths.
+func Open(settings config.Settings, log *logrus.Entry) *Node {
+	n := &Node{Settings: settings, Host: settings.Host(), Log: log, Conn: &netfilter.Conn{}}
+	n.Finder = &xtables.Finder{Host: n.Host, Trace: n.trace, PassedOver: n.passedOver}
 	return n
 }
 
-// LogToFile makes the node's log go to the settings' file too.
-func (n *Node) LogToFile() { logging.AddFile(n.Log, n.Host, n.Settings.LogFile, n.Settings.LogLevel) }
-
-// Close releases the node's files, locks and socket.
-func (n *Node) Close() {
-	n.State.Close()
-	n.conn.Close()
-}
+// Close releases the node's socket.
+func (n *Node) Close() { n.Conn.Close() }
 
 func (n *Node) trace(command xtables.Traced) {
 	if n.Log.Logger.IsLevelEnabled(logrus.DebugLevel) {
@@ -89,26 +68,22 @@ func (n *Node) Mode(ctx context.Context) xtables.Decision {
 		return xtables.Decision{Mode: n.Settings.Mode, Reason: `"iptablesMode" says so`}
 	case n.mode.Mode == "":
 		n.mode = n.Finder.Mode(ctx)
+		n.Log.WithField("mode", n.mode.Mode).WithField("modeReason", n.mode.Reason).Debug("found the node's mode")
 	}
 	return n.mode
 }
 
 // Iptables returns the store of a mode.
 func (n *Node) Iptables(mode xtables.Mode) iptables.Backend {
-	return iptables.Backend{Mode: mode, Finder: n.Finder, Conn: &n.conn}
+	return iptables.Backend{Mode: mode, Finder: n.Finder, Conn: n.Conn}
 }
 
 // Nftables returns the native store.
 func (n *Node) Nftables() nftables.Backend {
-	return nftables.Backend{Conn: &n.conn, Program: nftables.Program{Host: n.Host}}
+	return nftables.Backend{Conn: n.Conn, Program: nftables.Program{Host: n.Host}}
 }
 
-// Manager returns the manager of the node's host ports.
-func (n *Node) Manager() *hostport.Manager {
-	m := &hostport.Manager{
-		Backends: []hostport.Backend{n.Nftables(), n.Iptables(xtables.NFT), n.Iptables(xtables.Legacy)},
-		State:    n.State, Conn: &n.conn, Host: n.Host, Log: n.Log,
-	}
-	m.Choose = n.chooser()
-	return m
+// Backends returns all the stores. Those that can do without a program come first.
+func (n *Node) Backends() []hostport.Backend {
+	return []hostport.Backend{n.Nftables(), n.Iptables(xtables.NFT), n.Iptables(xtables.Legacy)}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -25,6 +26,7 @@ type Call struct {
 	Pod     string
 	Request *config.Request
 	Node    *node.Node
+	Ports   *hostport.Manager
 	// Log names the verb and the attachment in each line.
 	Log *logrus.Entry
 	// Outcome is what a handler adds to the operation's one line.
@@ -48,9 +50,19 @@ func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Reques
 	}
 	call.Log = logging.New(os.Stderr).WithFields(fields)
 
-	call.Node = node.Open(settings, state.ReadWrite, call.Log)
-	call.Node.LogToFile()
+	call.Node, call.Ports = Open(settings, state.ReadWrite, call.Log)
+	logging.AddFile(call.Log, call.Node.Host, settings.LogFile, settings.LogLevel)
 	return call
+}
+
+// Open opens the node and its data folder under a network's settings. The caller closes both.
+func Open(settings config.Settings, access state.Access, log *logrus.Entry) (*node.Node, *hostport.Manager) {
+	n := node.Open(settings, log)
+	dir := state.Open(n.Host, settings.DataDir, access, log)
+	if access == state.ReadWrite {
+		n.Finder.Cache = dir.Scratch()
+	}
+	return n, &hostport.Manager{Backends: n.Backends(), State: dir, Conn: n.Conn, Host: n.Host, Log: log}
 }
 
 // NothingPending wraps the error of a DEL that no later call can finish.

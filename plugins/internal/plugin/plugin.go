@@ -17,7 +17,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
 
 // Verb is a value of CNI_COMMAND.
@@ -111,9 +110,10 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	settings, invalid := p.request.Settings()
 	ctx, cancel := p.deadline.set(settings) // before the paths are checked, which can hang
 	defer cancel()
-	settings, unsafe := node.Vet(settings)
+	settings, unsafe := config.CheckPaths(settings)
 	call := open(p.deadline.began, p.verb, args, p.request, settings)
 	defer call.Node.Close()
+	defer call.Ports.State.Close()
 	p.deadline.log.Store(call.Log)
 
 	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))

@@ -26,12 +26,12 @@ const removed = "removed\n"
 // A file that the data folder will not take goes to the spill folder in /run,
 // where it hides any older one of the same name.
 type Folder[T any] struct {
-	store *Store
-	name  string
+	dir  *Dir
+	name string
 }
 
 // In returns one of a store's folders.
-func In[T any](store *Store, name string) Folder[T] { return Folder[T]{store, name} }
+func In[T any](dir *Dir, name string) Folder[T] { return Folder[T]{dir, name} }
 
 // File is what a folder holds for one key.
 type File[T any] struct {
@@ -50,7 +50,7 @@ type File[T any] struct {
 func (f *File[T]) Usable() bool { return f.Key != Key{} && f.Format <= Format }
 
 func (f Folder[T]) layers() (spill, data layer) {
-	return layer{f.store.run, path.Join(f.store.spill, f.name)}, layer{f.store.data, f.name}
+	return layer{f.dir.run, path.Join(f.dir.spill, f.name)}, layer{f.dir.data, f.name}
 }
 
 // Get returns nil if there is no file for the key.
@@ -125,7 +125,7 @@ func (f Folder[T]) names() (names []string) {
 		for _, name := range l.names() {
 			if strings.HasSuffix(name, fileSuffix) {
 				names = append(names, name)
-			} else if strings.HasSuffix(name, fileSuffix+draftSuffix) && f.store.access == ReadWrite {
+			} else if strings.HasSuffix(name, fileSuffix+draftSuffix) && f.dir.access == ReadWrite {
 				f.dropAbandoned(l, name)
 			}
 		}
@@ -136,7 +136,7 @@ func (f Folder[T]) names() (names []string) {
 
 // dropAbandoned removes the draft of a writer that was killed.
 func (f Folder[T]) dropAbandoned(l layer, draft string) {
-	if unlock, ok := f.store.TryLock(writeLock(strings.TrimSuffix(draft, draftSuffix))); ok {
+	if unlock, ok := f.dir.TryLock(writeLock(strings.TrimSuffix(draft, draftSuffix))); ok {
 		defer unlock()
 		_ = l.remove(draft) // it does no harm where it is
 	}
@@ -148,14 +148,14 @@ func (f Folder[T]) Put(key Key, value T) {
 	if f.isNewer(name) {
 		return
 	}
-	defer f.store.lockForWriting(name)()
+	defer f.dir.lockForWriting(name)()
 	text, err := json.Marshal(File[T]{Format: Format, Key: key, Value: value})
 	if err == nil {
 		spill, data := f.layers()
 		if err = data.write(name, text); err == nil {
 			err = spill.remove(name)
 		} else {
-			f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("%s is unwritable, so state goes to %s until the next boot: %w", f.store.dataDir, RunDir, err)).
+			f.dir.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("%s is unwritable, so state goes to %s until the next boot: %w", f.dir.dataDir, RunDir, err)).
 				WithRemedy(`make it writable, or set "dataDir"`))
 			err = spill.write(name, text)
 		}
@@ -173,7 +173,7 @@ func (f Folder[T]) delete(name string) {
 	if f.isNewer(name) {
 		return
 	}
-	defer f.store.lockForWriting(name)()
+	defer f.dir.lockForWriting(name)()
 	if spill, data := f.layers(); data.remove(name) != nil {
 		f.report(name, spill.write(name, []byte(removed)))
 	} else {
@@ -190,13 +190,13 @@ func (f Folder[T]) isNewer(name string) bool {
 	if file == nil || file.Format <= Format {
 		return false
 	}
-	f.store.warnOnce(file.Err)
+	f.dir.warnOnce(file.Err)
 	return true
 }
 
 func (f Folder[T]) report(name string, err error) {
 	if err != nil {
-		f.store.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).
+		f.dir.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).
 			WithRemedy("make " + RunDir + " writable"))
 	}
 }

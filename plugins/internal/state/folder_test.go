@@ -18,17 +18,17 @@ const (
 	readOnly = "mount -o remount,bind,ro /var/lib"
 )
 
-// open returns the node's store, and what that warns of.
-func open(n *testbed.Node, access Access) (*Store, *strings.Builder) {
+// open returns the node's dir, and what that warns of.
+func open(n *testbed.Node, access Access) (*Dir, *strings.Builder) {
 	var stderr strings.Builder
-	store := Open(mountns.Here(), testbed.DataDir, access, logging.New(&stderr))
-	n.Cleanup(store.Close)
-	return store, &stderr
+	dir := Open(mountns.Here(), testbed.DataDir, access, logging.New(&stderr))
+	n.Cleanup(dir.Close)
+	return dir, &stderr
 }
 
 func openNotes(n *testbed.Node) (Folder[string], *strings.Builder) {
-	store, warnings := open(n, ReadWrite)
-	return In[string](store, "notes"), warnings
+	dir, warnings := open(n, ReadWrite)
+	return In[string](dir, "notes"), warnings
 }
 
 func contents(notes Folder[string]) string {
@@ -69,7 +69,7 @@ func TestChangesSpillWhileTheDataFolderIsReadOnly(t *testing.T) {
 		notes.Delete(db)
 		testbed.Equal(n, "contents", contents(notes), "newer")
 		testbed.Equal(n, "warnings", strings.Count(warnings.String(), testbed.DataDir+" is unwritable"), 1)
-		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.store.Log), "notes")), "")
+		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.dir.Log), "notes")), "")
 
 		n.Sh("mount -o remount,bind,rw /var/lib")
 		notes.Put(web, "newest")
@@ -123,9 +123,9 @@ func TestTheDraftOfAKilledWriterIsClearedButNotOneInUse(t *testing.T) {
 
 func TestAReadOnlyStoreLeavesNoTrace(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		store, _ := open(n, ReadOnly)
-		testbed.Equal(n, "contents", contents(In[string](store, "notes")), "")
-		testbed.Equal(n, "busy", store.Busy(NodeLock), false)
+		dir, _ := open(n, ReadOnly)
+		testbed.Equal(n, "contents", contents(In[string](dir, "notes")), "")
+		testbed.Equal(n, "busy", dir.Busy(NodeLock), false)
 		testbed.Equal(n, "folders", n.Sh("find /run /var/lib -maxdepth 2 -name portmap-shim"), "")
 	})
 }

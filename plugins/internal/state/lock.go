@@ -46,7 +46,7 @@ func offsetOf(subject string) int64 {
 }
 
 // lockForWriting gives up on a holder that has stopped: a file at risk is better than a call that hangs.
-func (s *Store) lockForWriting(fileName string) (unlock func()) {
+func (s *Dir) lockForWriting(fileName string) (unlock func()) {
 	if unlock, ok := s.TryLock(writeLock(fileName)); ok {
 		return unlock
 	}
@@ -58,7 +58,7 @@ func (s *Store) lockForWriting(fileName string) (unlock func()) {
 	return func() {}
 }
 
-func (s *Store) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
+func (s *Dir) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
 	region := unix.Flock_t{Type: kind, Start: lock.offset, Len: 1}
 	if s.locks == nil {
 		if s.run.err != nil {
@@ -79,7 +79,7 @@ func (s *Store) control(lock Lock, command int, kind int16) (unix.Flock_t, error
 
 // TryLock takes a lock unless another process holds it. If the lock file cannot
 // be used, it warns and lets the caller go on.
-func (s *Store) TryLock(lock Lock) (unlock func(), ok bool) {
+func (s *Dir) TryLock(lock Lock) (unlock func(), ok bool) {
 	switch _, err := s.control(lock, unix.F_SETLK, unix.F_WRLCK); {
 	case errors.Is(err, unix.EAGAIN):
 		return nil, false
@@ -91,7 +91,7 @@ func (s *Store) TryLock(lock Lock) (unlock func(), ok bool) {
 }
 
 // Lock is TryLock until ctx ends.
-func (s *Store) Lock(ctx context.Context, lock Lock) (unlock func(), err error) {
+func (s *Dir) Lock(ctx context.Context, lock Lock) (unlock func(), err error) {
 	began := time.Now()
 	for range retry.Attempts(ctx) {
 		if unlock, ok := s.TryLock(lock); ok {
@@ -104,7 +104,7 @@ func (s *Store) Lock(ctx context.Context, lock Lock) (unlock func(), err error) 
 }
 
 // Busy reports whether another process holds the lock now.
-func (s *Store) Busy(lock Lock) bool {
+func (s *Dir) Busy(lock Lock) bool {
 	region, err := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
 	return err == nil && region.Type != unix.F_UNLCK
 }

@@ -24,28 +24,28 @@ func hold(n *testbed.Node, lock Lock) (release func()) {
 
 func TestAContainersNetworksShareALockAndNothingElseDoes(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		store, _ := open(n, ReadWrite)
+		dir, _ := open(n, ReadWrite)
 		defer hold(n, web.Lock())()
 		for lock, want := range map[Lock]bool{
 			web.Lock(): true, Key{"other", "web", "eth1", ""}.Lock(): true,
 			db.Lock(): false, Key{"pods", "web", "eth0", "bridge"}.Lock(): false, NodeLock: false, writeLock(web.fileName()): false,
 		} {
-			testbed.Equal(n, lock.name+" is busy", store.Busy(lock), want)
+			testbed.Equal(n, lock.name+" is busy", dir.Busy(lock), want)
 		}
 	})
 }
 
 func TestALockIsWaitedForUntilTheDeadline(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		store, _ := open(n, ReadWrite)
+		dir, _ := open(n, ReadWrite)
 		release := hold(n, NodeLock)
 		ctx, cancel := context.WithTimeout(n.Context(), 50*time.Millisecond)
 		defer cancel()
-		_, err := store.Lock(ctx, NodeLock)
+		_, err := dir.Lock(ctx, NodeLock)
 		n.Contains(fmt.Sprint(err), "lock-timeout: the node lock in /run/portmap-shim/locks was still held")
 
 		time.AfterFunc(50*time.Millisecond, release)
-		unlock, err := store.Lock(n.Context(), NodeLock)
+		unlock, err := dir.Lock(n.Context(), NodeLock)
 		n.Must(err)
 		unlock()
 		hold(n, NodeLock)()
@@ -55,9 +55,9 @@ func TestALockIsWaitedForUntilTheDeadline(t *testing.T) {
 func TestALockFileThatCannotBeOpenedIsOneWarning(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.Sh("mkdir -p " + RunDir + "/" + lockFile)
-		store, warnings := open(n, ReadWrite)
+		dir, warnings := open(n, ReadWrite)
 		for _, lock := range []Lock{NodeLock, web.Lock()} {
-			_, err := store.Lock(n.Context(), lock)
+			_, err := dir.Lock(n.Context(), lock)
 			n.Must(err)
 		}
 		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "going on without locks"), 1)

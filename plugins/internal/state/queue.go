@@ -53,7 +53,7 @@ type Queue[T any] struct {
 // Run marks a teardown as pending, tries it, and clears the mark if it succeeds.
 func (q Queue[T]) Run(ctx context.Context, key Key, teardown T) error {
 	pending := q.Mark(key, teardown)
-	unlock, err := q.store.Lock(ctx, key.Lock())
+	unlock, err := q.dir.Lock(ctx, key.Lock())
 	if err == nil {
 		defer unlock()
 		err = q.Do(ctx, key, &pending.Teardown)
@@ -110,7 +110,7 @@ func (q Queue[T]) Cancel(marks []*File[Pending[T]]) {
 
 // Waiting returns the marks that no process is working on, oldest first.
 func (q Queue[T]) Waiting() []*File[Pending[T]] {
-	marks := q.List(func(key Key) bool { return key == Key{} || !q.store.Busy(key.Lock()) })
+	marks := q.List(func(key Key) bool { return key == Key{} || !q.dir.Busy(key.Lock()) })
 	slices.SortStableFunc(marks, func(a, b *File[Pending[T]]) int { return a.Value.Since.Compare(b.Value.Since) })
 	return marks
 }
@@ -121,7 +121,7 @@ func (q Queue[T]) Finish(ctx context.Context, mark *File[Pending[T]]) error {
 	if !mark.Usable() {
 		return mark.Err
 	}
-	unlock, ok := q.store.TryLock(mark.Lock())
+	unlock, ok := q.dir.TryLock(mark.Lock())
 	if !ok {
 		return ErrBusy
 	}
@@ -135,7 +135,7 @@ func (q Queue[T]) Finish(ctx context.Context, mark *File[Pending[T]]) error {
 	}
 	err := forTeardown(q.Do(ctx, mark.Key, &pending.Teardown))
 	pending.Retried = time.Now().UTC()
-	log := q.store.Log.WithFields(mark.Fields()).WithField("pendingSince", pending.Since)
+	log := q.dir.Log.WithFields(mark.Fields()).WithField("pendingSince", pending.Since)
 	delete(log.Data, logging.PodField) // it is the caller's pod
 	if err == nil {
 		log.Info("finished a pending teardown")

@@ -18,9 +18,9 @@ type teardowns struct {
 }
 
 func openQueue(n *testbed.Node, failure error) *teardowns {
-	store, _ := open(n, ReadWrite)
+	dir, _ := open(n, ReadWrite)
 	q := &teardowns{failure: failure}
-	q.Folder = In[Pending[string]](store, "pending")
+	q.Folder = In[Pending[string]](dir, "pending")
 	q.Do = func(_ context.Context, key Key, _ *string) error {
 		testbed.Equal(n, "marked before the attempt", q.Get(key) != nil, true)
 		q.tried = append(q.tried, key.Container)

@@ -1,4 +1,4 @@
-package node
+package config
 
 import (
 	"errors"
@@ -12,16 +12,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 )
 
-// Vet checks the paths that a network's configuration names. That may come from
+// CheckPaths checks the paths that a network's configuration names. That may come from
 // a tenant, and we run programs under hostRoot and replay what is in dataDir, as
 // root. Even with an error the settings are usable: a bad path has its default.
-func Vet(s config.Settings) (config.Settings, error) {
-	usual := config.Defaults()
+func CheckPaths(s Settings) (Settings, error) {
+	defaults := Defaults()
 	var failures []error
-	judge := func(key string, path *string, fallback string, problem error) {
+	check := func(key string, path *string, fallback string, problem error) {
 		if problem != nil {
 			failures = append(failures, cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: %v", key, *path, problem)).
 				WithRemedy("name a path that only root can change, or remove the key"))
@@ -33,18 +33,18 @@ func Vet(s config.Settings) (config.Settings, error) {
 		if problem != nil || !info.IsDir() {
 			problem = errors.New("there is no such folder")
 		} else {
-			problem = ownerAlone(s.HostRoot, true)
+			problem = checkOwner(s.HostRoot, true)
 		}
-		judge("hostRoot", &s.HostRoot, "", problem)
+		check("hostRoot", &s.HostRoot, "", problem)
 	}
-	if s.DataDir != usual.DataDir || s.LogFile != usual.LogFile {
+	if s.DataDir != defaults.DataDir || s.LogFile != defaults.LogFile {
 		// A host that cannot be entered gets no files either.
-		_ = HostOf(s).Do(func() error {
-			if s.DataDir != usual.DataDir {
-				judge("dataDir", &s.DataDir, usual.DataDir, ownerAlone(s.DataDir, true))
+		_ = s.Host().Do(func() error {
+			if s.DataDir != defaults.DataDir {
+				check("dataDir", &s.DataDir, defaults.DataDir, checkOwner(s.DataDir, true))
 			}
-			if s.LogFile != usual.LogFile {
-				judge("logFile", &s.LogFile, usual.LogFile, ownerAlone(s.LogFile, true))
+			if s.LogFile != defaults.LogFile {
+				check("logFile", &s.LogFile, defaults.LogFile, checkOwner(s.LogFile, true))
 			}
 			return nil
 		})
@@ -52,10 +52,10 @@ func Vet(s config.Settings) (config.Settings, error) {
 	return s, errors.Join(failures...)
 }
 
-// ownerAlone returns an error if anybody else could change what the path leads
+// checkOwner returns an error if anybody else could change what the path leads
 // to. Strictness is for the folder that we would write in; those above it may be
 // open to their group, as /var/log often is, or sticky, as /tmp is.
-func ownerAlone(path string, strict bool) error {
+func checkOwner(path string, strict bool) error {
 	for ; ; path = filepath.Dir(path) {
 		if info, err := os.Lstat(path); err == nil {
 			mode := info.Mode()
@@ -65,7 +65,7 @@ func ownerAlone(path string, strict bool) error {
 			case mode&fs.ModeSymlink != 0:
 				target, err := follow(path)
 				if err == nil {
-					err = ownerAlone(target, strict)
+					err = checkOwner(target, strict)
 				}
 				if err != nil {
 					return err
@@ -108,4 +108,12 @@ func isTrusted(user int) bool {
 		trusted = append(trusted, ownerOf(root))
 	}
 	return slices.Contains(trusted, user)
+}
+
+// Host returns the mount namespace that the settings mean by the host.
+func (s Settings) Host() mountns.Namespace {
+	if s.HostRoot != "" {
+		return mountns.Root(s.HostRoot)
+	}
+	return mountns.Host()
 }

@@ -2,7 +2,6 @@ package inventory
 
 import (
 	"cmp"
-	"context"
 	"net/netip"
 	"slices"
 
@@ -42,39 +41,41 @@ type Row struct {
 	Reason string         `json:"reason"`
 }
 
-// Rows come in order of host port.
-func Rows(ctx context.Context, s *Site, survey *hostport.Survey) []Row {
+// Rows returns every mapping, in order of host port.
+func (inv *Inventory) Rows() []Row {
 	rows := []Row{}
-	shadows := survey.Shadows()
-	for _, h := range survey.Holdings {
-		owner := s.OwnerOf(h)
+	shadows := map[*AttachmentState][]Shadow{}
+	for _, shadow := range inv.Shadows {
+		shadows[shadow.Attachment] = append(shadows[shadow.Attachment], shadow)
+	}
+	for _, a := range inv.Attachments {
 		add := func(store hostport.Store, state State, reason string, forwards []hostport.Forward) {
 			for _, run := range hostport.Runs(forwards) {
 				rows = append(rows, Row{
 					cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol,
-					run.Target.Addr(), run.Target.Port(), run.Count, owner, store, state, reason,
+					run.Target.Addr(), run.Target.Port(), run.Count, a.Owner, store, state, reason,
 				})
 			}
 		}
-		state := map[hostport.Life]State{hostport.Alive: Live, hostport.Dead: Dead, hostport.Unknown: Unknown}[owner.Verdict.Life]
-		reason, missing := owner.Verdict.Reason, h.Missing()
+		state := map[hostport.Life]State{hostport.Alive: Live, hostport.Dead: Dead, hostport.Unknown: Unknown}[a.Liveness.Life]
+		reason := a.Liveness.Reason
 		// All its ports may have their rules, and a rule that all pods share be gone.
-		if damage, _ := survey.Examine(ctx, h); damage.NeedsRules() && missing == nil {
-			state, reason = Missing, damage.String()
+		if a.Damage.Plans != nil && a.Damage.Missing == nil {
+			state, reason = Missing, a.Damage.Fault
 		}
-		for _, entry := range h.Entries {
+		for _, entry := range a.Entries {
 			rest := entry.Forwards
-			for _, shadow := range shadows {
-				if state != Dead && shadow.Holding == h && shadow.Store == entry.Store && shadow.Family == entry.Family && shadow.Hides() {
+			for _, shadow := range shadows[a] {
+				if state != Dead && shadow.Store == entry.Store && shadow.Family == entry.Family {
 					var lost []hostport.Forward
 					lost, rest = part(rest, shadow.Forwards)
-					add(entry.Store, Shadowed, s.OwnerOf(shadow.By).String()+" has the port too", lost)
+					add(entry.Store, Shadowed, shadow.By.Owner.String()+" has the port too", lost)
 				}
 			}
 			add(entry.Store, state, reason, rest)
 		}
-		if missing != nil {
-			add(h.Record.Store, Missing, "its pod runs, and its rules are gone", missing)
+		if a.Damage.Missing != nil {
+			add(a.Record.Store, Missing, "its pod runs, and its rules are gone", a.Damage.Missing)
 		}
 	}
 	slices.SortStableFunc(rows, func(a, b Row) int {

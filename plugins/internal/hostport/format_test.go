@@ -1,4 +1,4 @@
-package node
+package hostport
 
 import (
 	"encoding/json"
@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -43,6 +42,6 @@ func expectKept(t *testing.T, path string, frozen, kept any) {
 }
 
 func TestEveryFieldOfFormat1IsStillRead(t *testing.T) {
-	whole[hostport.Record](t, "record-1.json")
-	whole[state.Pending[hostport.Teardown]](t, "pending-1.json")
+	whole[Record](t, "record-1.json")
+	whole[state.Pending[Teardown]](t, "pending-1.json")
 }

@@ -1,4 +1,4 @@
-package node
+package config
 
 import (
 	"fmt"
@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 )
 
 func TestOnlyPathsThatNobodyElseCanChangePass(t *testing.T) {
@@ -37,17 +36,17 @@ func TestOnlyPathsThatNobodyElseCanChangePass(t *testing.T) {
 			{"hostRoot", "absent", "no such folder"},
 			{"hostRoot", "own/own.log", "no such folder"},
 		} {
-			given := config.Defaults()
+			given := Defaults()
 			*map[string]*string{"dataDir": &given.DataDir, "logFile": &given.LogFile, "hostRoot": &given.HostRoot}[row.key] = "/opt/" + row.path
 
-			got, err := Vet(given)
+			got, err := CheckPaths(given)
 
 			if row.problem == "" {
 				testbed.Equal(n, row.path, err, nil)
 				testbed.Equal(n, "settings", got, given)
 			} else {
 				n.Contains(fmt.Sprint(err), "invalid-config: "+row.key, row.path, row.problem)
-				testbed.Equal(n, "settings", got, config.Defaults())
+				testbed.Equal(n, "settings", got, Defaults())
 			}
 		}
 	})
@@ -56,9 +55,9 @@ func TestOnlyPathsThatNobodyElseCanChangePass(t *testing.T) {
 func TestPathsAreJudgedAsTheHostSeesThem(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.Sh("mkdir -p /opt/data /opt/host/opt; mkdir -m 777 /opt/host/opt/data")
-		settings := config.Defaults()
+		settings := Defaults()
 		settings.HostRoot, settings.DataDir = "/opt/host", "/opt/data"
-		_, err := Vet(settings)
+		_, err := CheckPaths(settings)
 		n.Contains(fmt.Sprint(err), "dataDir", "has mode 0777")
 	})
 }

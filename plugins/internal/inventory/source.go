@@ -1,6 +1,6 @@
-// Package inventory opens the node as its conflists describe it, for the operator's
-// commands. Networks may differ in their settings, and each data folder holds
-// its own pods' records.
+// Package inventory is the read path. It takes one snapshot of the rules, the
+// records, libcni's cache and the pods' namespaces, and joins them into the state
+// of each attachment. It changes nothing.
 package inventory
 
 import (
@@ -22,6 +22,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -37,21 +38,40 @@ type Options struct {
 // Files is the place in which the paths of conflists and plugins hold.
 func (o Options) Files() mountns.Namespace { return mountns.Root(o.HostRoot) }
 
-// Site is the node with all its networks.
-type Site struct {
+// Source is what a snapshot is taken of: the node, as its conflists describe it.
+type Source struct {
 	Options
 	Lists []netconf.List
 	// ListsErr is why the folder of conflists cannot be read.
 	ListsErr error
-	// Nodes has one for each data folder. The first has the settings of the first network.
-	Nodes []*node.Node
+	// Node has the settings of the first network.
+	Node *node.Node
+	// Dirs are the networks' data folders, each with its own pods' records.
+	Dirs []*DataDir
 
-	cache func() []netconf.CachedAttachment
+	access state.Access
+	cache  func() []netconf.CachedAttachment
+}
+
+// DataDir is one data folder, with the node under the settings of a network that uses it.
+type DataDir struct {
+	Node  *node.Node
+	Ports *hostport.Manager
+}
+
+// Wrapper returns the manager of the folder's wrapped plugins.
+func (d *DataDir) Wrapper() delegate.Manager {
+	return delegate.Manager{Node: d.Node, Ports: d.Ports, Stderr: io.Discard}
+}
+
+// Of returns the source of one data folder that is already open. It needs no Close.
+func Of(n *node.Node, ports *hostport.Manager) *Source {
+	return &Source{Node: n, Dirs: []*DataDir{{n, ports}}, cache: func() []netconf.CachedAttachment { return nil }}
 }
 
 // Open never fails: what it cannot read is for doctor to report.
-func Open(options Options, access state.Access, log *logrus.Entry) *Site {
-	s := &Site{Options: options}
+func Open(options Options, access state.Access, log *logrus.Entry) *Source {
+	s := &Source{Options: options, access: access}
 	s.ListsErr = options.Files().Do(func() (err error) {
 		s.Lists, err = netconf.Load(options.ConfDir)
 		return err
@@ -67,27 +87,41 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Site {
 			}
 		}
 	}
-	s.cache = sync.OnceValue(func() []netconf.CachedAttachment { return netconf.ReadCache(s.Nodes[0].Host) })
-	usual, _ := s.SettingsOf(&config.Request{})
-	for _, settings := range append(all, usual) {
+	s.cache = sync.OnceValue(func() []netconf.CachedAttachment { return netconf.ReadCache(s.Node.Host) })
+	defaults, _ := s.SettingsOf(&config.Request{})
+	for _, settings := range append(all, defaults) {
 		if options.DataDir != "" {
 			settings.DataDir = options.DataDir
 		}
-		if !slices.ContainsFunc(s.Nodes, func(n *node.Node) bool { return n.Settings.DataDir == settings.DataDir }) {
-			s.Nodes = append(s.Nodes, node.Open(settings, access, log))
-		}
+		s.openDataDir(settings, log)
 	}
+	s.Node = s.Dirs[0].Node
 	return s
+}
+
+// AddDataDir adds a data folder that no conflist names, unless the options name the only one.
+func (s *Source) AddDataDir(path string) {
+	if settings := s.Node.Settings; s.DataDir == "" {
+		settings.DataDir = path
+		s.openDataDir(settings, s.Node.Log)
+	}
+}
+
+func (s *Source) openDataDir(settings config.Settings, log *logrus.Entry) {
+	if !slices.ContainsFunc(s.Dirs, func(dir *DataDir) bool { return dir.Node.Settings.DataDir == settings.DataDir }) {
+		n, ports := plugin.Open(settings, s.access, log)
+		s.Dirs = append(s.Dirs, &DataDir{n, ports})
+	}
 }
 
 // SettingsOf returns a plugin's settings as they hold for this process. Even with
 // an error they are usable.
-func (s *Site) SettingsOf(request *config.Request) (config.Settings, error) {
+func (s *Source) SettingsOf(request *config.Request) (config.Settings, error) {
 	settings, bad := request.Settings()
 	if s.HostRoot != "" || UnseenHostRoot(request) != "" {
 		settings.HostRoot = s.HostRoot
 	}
-	settings, unsafe := node.Vet(settings)
+	settings, unsafe := config.CheckPaths(settings)
 	return settings, errors.Join(bad, unsafe)
 }
 
@@ -102,8 +136,8 @@ func UnseenHostRoot(request *config.Request) string {
 }
 
 // PlainIptables returns the iptables that a plugin finds on its own PATH.
-func (s *Site) PlainIptables(ctx context.Context) (verdict xtables.Verdict, found bool) {
-	for _, v := range s.Nodes[0].Finder.Survey(ctx, xtables.IPv4) {
+func (s *Source) PlainIptables(ctx context.Context) (binary xtables.Verdict, found bool) {
+	for _, v := range s.Node.Finder.Survey(ctx, xtables.IPv4) {
 		if v.Namespace == s.Files() && filepath.Base(v.Path) == "iptables" {
 			return v, true
 		}
@@ -111,26 +145,10 @@ func (s *Site) PlainIptables(ctx context.Context) (verdict xtables.Verdict, foun
 	return xtables.Verdict{}, false
 }
 
-// Close closes the nodes.
-func (s *Site) Close() {
-	for _, n := range s.Nodes {
-		n.Close()
+// Close releases the data folders, and then the sockets.
+func (s *Source) Close() {
+	for _, dir := range s.Dirs {
+		dir.Ports.State.Close()
+		dir.Node.Close()
 	}
-}
-
-// Survey reads the kernel and every data folder.
-func (s *Site) Survey(ctx context.Context) *hostport.Survey {
-	var managers []*hostport.Manager
-	for _, n := range s.Nodes {
-		managers = append(managers, n.Manager())
-	}
-	return hostport.Inspect(ctx, managers...)
-}
-
-// Wrappers returns the manager of wrapped plugins for each data folder.
-func (s *Site) Wrappers() (managers []delegate.Manager) {
-	for _, n := range s.Nodes {
-		managers = append(managers, delegate.Manager{Node: n, Stderr: io.Discard})
-	}
-	return managers
 }

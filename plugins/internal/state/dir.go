@@ -21,17 +21,17 @@ import (
 // RunDir holds the locks, and whatever the data folder could not take.
 const RunDir = "/run/portmap-shim"
 
-// Access says whether a Store may create its folders.
+// Access says whether a Dir may create its folders.
 type Access uint8
 
-// A ReadOnly store leaves no trace on a node that has none of its files.
+// A ReadOnly dir leaves no trace on a node that has none of its files.
 const (
 	ReadWrite Access = iota
 	ReadOnly
 )
 
-// Store is the state of one data folder.
-type Store struct {
+// Dir is the state of one data folder.
+type Dir struct {
 	Log *logrus.Entry
 
 	dataDir   string
@@ -51,8 +51,8 @@ type place struct {
 
 // Open opens the folders as the host sees them. If the host's RunDir is out of
 // reach, this process's own stands in.
-func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Store {
-	s := &Store{Log: log, dataDir: dataDir, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
+func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
+	s := &Dir{Log: log, dataDir: dataDir, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
 	if err := host.Do(func() error {
 		s.data, s.run = openPlace(dataDir, access), openPlace(RunDir, access)
 		return nil
@@ -77,10 +77,10 @@ func openPlace(dir string, access Access) place {
 }
 
 // Scratch is RunDir, for caches; nil if it could not be opened.
-func (s *Store) Scratch() *os.Root { return s.run.Root }
+func (s *Dir) Scratch() *os.Root { return s.run.Root }
 
 // Close releases the folders and every lock.
-func (s *Store) Close() {
+func (s *Dir) Close() {
 	for _, p := range []place{s.data, s.run} {
 		if p.Root != nil {
 			p.Close()
@@ -92,7 +92,7 @@ func (s *Store) Close() {
 }
 
 // warnOnce logs the first of the failures that share a remedy.
-func (s *Store) warnOnce(err error) {
+func (s *Dir) warnOnce(err error) {
 	if remedy := cause.Of(err).Remedy; !slices.Contains(s.warned, remedy) {
 		s.warned = append(s.warned, remedy)
 		logging.Failure(s.Log, err).Warn("state is not kept as usual")

@@ -1,0 +1,133 @@
+package hostport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Observed is an attachment as a snapshot of the node saw it. Work on it is done
+// under its lock, and only if no ADD or DEL has come since.
+type Observed struct {
+	// ID has the parts that are known. Without a record they are what the rules say.
+	ID ID
+	// Record is nil if there is none.
+	Record *Record
+	// RuleOwner is set if there are only rules.
+	RuleOwner Owner
+}
+
+// Owns reports whether an entry is the attachment's.
+func (o Observed) Owns(entry Entry) bool {
+	switch {
+	case o.RuleOwner != Owner{}:
+		return entry.Owner == o.RuleOwner
+	case o.Record != nil:
+		return o.Record.Request.owns(entry)
+	}
+	return entry.Owner.MayBe(o.ID)
+}
+
+// Unchanged reports whether the attachment's record is still the one that was seen, or still absent.
+func (m *Manager) Unchanged(o Observed) bool {
+	if o.Record == nil {
+		return m.recordOwning(Entry{Owner: o.RuleOwner}) == nil
+	}
+	now := m.record(o.ID)
+	return now != nil && now.Time.Equal(o.Record.Time)
+}
+
+// Deleting reports whether the attachment's DEL has begun. A DEL makes itself
+// pending before it waits for the lock, and removes the record before it lets go.
+func (m *Manager) Deleting(id ID) bool { return len(m.teardowns().Overlapping(id)) > 0 }
+
+// batch is attachments that are worked on together, each with an outcome of its own.
+type batch struct {
+	// errs are by the attachments' positions. One that is busy or has changed starts with state.ErrBusy.
+	errs    []error
+	all     []Observed
+	byOwner OwnerIndex[int]
+	unlocks []func()
+}
+
+func (m *Manager) lockUnchanged(all []Observed) *batch {
+	b := &batch{errs: make([]error, len(all)), all: all}
+	for i, o := range all {
+		unlock, ok := m.State.TryLock(o.ID.Lock())
+		if ok {
+			b.unlocks = append(b.unlocks, unlock)
+		}
+		if !ok || !m.Unchanged(o) {
+			b.errs[i] = state.ErrBusy
+		}
+		b.byOwner.Add(o, i)
+	}
+	return b
+}
+
+func (b *batch) unlock() {
+	for _, unlock := range b.unlocks {
+		unlock()
+	}
+}
+
+// ownerOf returns the position of the entry's attachment; -1 if it is not being worked on.
+func (b *batch) ownerOf(entry Entry) int {
+	for _, i := range b.byOwner.Find(entry.Owner) {
+		if !errors.Is(b.errs[i], state.ErrBusy) && b.all[i].Owns(entry) {
+			return i
+		}
+	}
+	return -1
+}
+
+// Remove removes the attachments' rules and records, with one transaction for
+// each store and family. It returns an outcome for each attachment.
+func (m *Manager) Remove(ctx context.Context, all []Observed) []error {
+	b := m.lockUnchanged(all)
+	defer b.unlock()
+	var gone []Entry
+	var records []*Record
+	for i, o := range all {
+		if b.errs[i] == nil && o.Record != nil {
+			records = append(records, o.Record)
+		}
+	}
+	awaitKilledAdd(records)
+	for _, backend := range m.Backends {
+		found, err := m.removeFrom(ctx, []Backend{backend}, Query{All: true}, func(e Entry) bool { return b.ownerOf(e) >= 0 })
+		for _, entry := range found {
+			i := b.ownerOf(entry)
+			b.errs[i] = cmp.Or(b.errs[i], err)
+		}
+		if gone = append(gone, found...); found == nil { // an error is then from reading, and may hide anybody's rules
+			for i := range b.errs {
+				b.errs[i] = cmp.Or(b.errs[i], err)
+			}
+		}
+	}
+	m.purgeFlows(nil, append(gone, entriesOf(records)...))
+	for i, o := range all {
+		if b.errs[i] == nil && o.Record != nil {
+			m.records().Delete(o.ID)
+		}
+	}
+	return b.errs
+}
+
+// RemoveStrays removes a running pod's entries in the stores and families of the strays.
+func (m *Manager) RemoveStrays(ctx context.Context, o Observed, strays []Entry) error {
+	b := m.lockUnchanged([]Observed{o})
+	defer b.unlock()
+	if b.errs[0] != nil {
+		return b.errs[0]
+	}
+	removed, err := m.removeFrom(ctx, m.Backends, Query{ID: o.ID}, func(e Entry) bool {
+		return o.Owns(e) && slices.ContainsFunc(strays, func(stray Entry) bool { return stray.Store == e.Store && stray.Family == e.Family })
+	})
+	m.purgeFlows(o.Record.Request.Plans(), removed)
+	return err
+}

@@ -1,0 +1,98 @@
+package hostport
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Outcome is how far an ADD came.
+type Outcome string
+
+// A record that stays at Adding is that of an ADD that was killed.
+const (
+	Adding Outcome = "adding"
+	Added  Outcome = "added"
+)
+
+// Record is what an ADD leaves for list, doctor and repair.
+type Record struct {
+	Request Attachment    `json:"request"`
+	Netns   NetnsIdentity `json:"sandbox"`
+	Time    time.Time     `json:"time"`
+	// Uptime puts the ADDs of one boot in order, even if the clock is set between them.
+	Uptime  time.Duration `json:"uptime"`
+	Outcome Outcome       `json:"outcome"`
+	Store   Store         `json:"store,omitempty"`
+	// Guarded is the interface whose loopback guard the pod needs. It is empty if
+	// it needs none, or if the kernel could not make one.
+	Guarded string `json:"guarded,omitempty"`
+}
+
+// Uptime is the time since the node booted.
+func Uptime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel that Go runs on has this clock
+	return time.Duration(now.Nano())
+}
+
+func (m *Manager) records() state.Folder[Record] { return state.In[Record](m.State, "records") }
+
+// RecordFiles returns the records, damaged ones too, of the attachments that are wanted; nil wants all.
+func (m *Manager) RecordFiles(wanted func(ID) bool) []*state.File[Record] {
+	files := m.records().List(wanted)
+	for _, file := range files {
+		file.Value.Request.ID = file.Key
+	}
+	return files
+}
+
+// record returns nil if there is none that can be read.
+func (m *Manager) record(id ID) *Record {
+	file := m.records().Get(id)
+	if file == nil || file.Err != nil {
+		return nil
+	}
+	file.Value.Request.ID = id
+	return &file.Value
+}
+
+// recordOwning returns the record of the attachment that an entry belongs to, or nil.
+func (m *Manager) recordOwning(entry Entry) *Record {
+	for _, file := range m.RecordFiles(entry.Owner.mayBeIn) {
+		if file.Err == nil && file.Value.Request.owns(entry) {
+			return &file.Value
+		}
+	}
+	return nil
+}
+
+// PendingTeardown is the file of a DEL that is not finished.
+type PendingTeardown = state.File[state.Pending[Teardown]]
+
+// Pending returns the teardowns that no process is working on, oldest first.
+func (m *Manager) Pending() []*PendingTeardown { return m.teardowns().Waiting() }
+
+// Finish tries a pending teardown again. It returns state.ErrBusy if another process has it.
+func (m *Manager) Finish(ctx context.Context, pending *PendingTeardown) error {
+	return m.teardowns().Finish(ctx, pending)
+}
+
+// DiscardRecord removes a damaged record.
+func (m *Manager) DiscardRecord(file *state.File[Record]) { discard(m.State, m.records(), file) }
+
+// DiscardPending removes the damaged file of a pending teardown.
+func (m *Manager) DiscardPending(file *PendingTeardown) { discard(m.State, m.teardowns().Folder, file) }
+
+// discard spares a file that a call has written anew since it was read.
+func discard[T any](dir *state.Dir, folder state.Folder[T], file *state.File[T]) {
+	if unlock, ok := dir.TryLock(file.Lock()); ok {
+		defer unlock()
+		if now := folder.Get(file.Key); now == nil || now.Err != nil {
+			folder.Discard(file)
+		}
+	}
+}

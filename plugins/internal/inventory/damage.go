@@ -1,0 +1,92 @@
+package inventory
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Damage is what is wrong with a running pod's rules. The zero value is none.
+type Damage struct {
+	// Fault says what is missing or wrong.
+	Fault string
+	// Plans are those whose rules must be written again. A lost loopback guard needs none.
+	Plans []hostport.Plan
+	// Missing are the forwards that no rule carries out.
+	Missing []hostport.Forward
+	// Outranked is true if rules that should come after the pod's are ahead of them.
+	Outranked bool
+	// Strays are the entries that its last ADD could not remove.
+	Strays []hostport.Entry
+}
+
+// NeedsRestore reports whether rules must be written.
+func (d Damage) NeedsRestore() bool { return d.Fault != "" || d.Outranked }
+
+func (d Damage) String() string { return cmp.Or(d.Fault, "an older pod's rules are ahead of its own") }
+
+// findDamage compares a running pod's record with the kernel.
+func (inv *Inventory) findDamage(a *AttachmentState) {
+	if !a.isRestorable() {
+		return
+	}
+	d := Damage{Strays: a.strays()}
+	for _, plan := range a.Record.Request.Plans() {
+		if inv.table(a.Record.Store, plan.Family) == nil {
+			return
+		}
+		fault, err := inv.faultOf(a, plan)
+		if err != nil {
+			inv.Err = cmp.Or(inv.Err, err)
+			return
+		}
+		if fault != "" {
+			d.Plans, d.Missing = append(d.Plans, plan), append(d.Missing, missingFrom(a.Entries, plan)...)
+		} else if guards := inv.guards[a.Record.Store]; guards != nil {
+			fault = a.Record.GuardFault(guards, plan)
+		}
+		if fault != "" && d.Fault == "" {
+			d.Fault = fmt.Sprintf("its %s rules %s", plan.Family, fault)
+		}
+	}
+	if (d.Fault != "" || d.Strays != nil) && !a.isChanging() {
+		a.Damage = d
+	}
+}
+
+// faultOf is empty if any store carries the plan out.
+func (inv *Inventory) faultOf(a *AttachmentState, plan hostport.Plan) (fault string, err error) {
+	fault, _ = plan.Fault(nil, nil)
+	for _, t := range inv.tables {
+		own := slices.DeleteFunc(slices.Clone(a.Entries), func(e hostport.Entry) bool { return e.Store != t.store || e.Family != t.family })
+		if t.family == plan.Family && len(own) > 0 && fault != "" && err == nil {
+			fault, err = plan.Fault(t.Ruleset, own)
+		}
+	}
+	return fault, err
+}
+
+func missingFrom(entries []hostport.Entry, plan hostport.Plan) []hostport.Forward {
+	have := hostport.IndexOf(hostport.ForwardsOf(entries))
+	return slices.DeleteFunc(slices.Clone(plan.Forwards), func(f hostport.Forward) bool {
+		return slices.ContainsFunc(have[f.Port], func(found hostport.Forward) bool {
+			return found.HostIP == f.HostIP && found.Target.Addr() == f.Target.Addr()
+		})
+	})
+}
+
+// strays are the entries of a family in which the pod has no address, and those in
+// another store than its record names, once that one has the family's rules or needs none.
+func (a *AttachmentState) strays() (strays []hostport.Entry) {
+	request := a.Record.Request
+	for _, entry := range a.Entries {
+		inPlace := func(e hostport.Entry) bool { return e.Store == a.Record.Store && e.Family == entry.Family }
+		hasPorts := slices.ContainsFunc(request.Mappings, func(m hostport.Mapping) bool { return m.In(entry.Family) })
+		if !slices.Contains(request.Families(), entry.Family) || !inPlace(entry) && (!hasPorts || slices.ContainsFunc(a.Entries, inPlace)) {
+			strays = append(strays, entry)
+		}
+	}
+	return strays
+}

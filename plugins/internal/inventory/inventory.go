@@ -1,0 +1,183 @@
+package inventory
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Inventory is the node's host ports at one moment.
+type Inventory struct {
+	// Attachments have those with a record first, oldest first.
+	Attachments []*AttachmentState
+	// Shadows are the ports that two attachments have.
+	Shadows []Shadow
+	// Wrapped are the pending teardowns of wrapped plugins.
+	Wrapped []WrappedTeardown
+	// Unreadable are the state files that are damaged, or in a newer format.
+	Unreadable []Unreadable
+	// Err is the first failure to read a store. The inventory lacks that store.
+	Err error
+
+	source  *Source
+	byOwner hostport.OwnerIndex[*AttachmentState]
+	tables  []*table
+	guards  map[hostport.Store]hostport.Guards
+}
+
+// table is one family of one store.
+type table struct {
+	hostport.Ruleset
+	store  hostport.Store
+	family xtables.Family
+	// owners are by the entries' positions.
+	owners []*AttachmentState
+}
+
+// WrappedTeardown is a wrapped plugin's DEL that is not finished.
+type WrappedTeardown struct {
+	*delegate.Mark
+	Owner Owner
+	Dir   *DataDir
+}
+
+// Unreadable is a state file that this release cannot use.
+type Unreadable struct {
+	Path string
+	Err  error
+	// Discard removes the file, unless it is a newer release's or is in use.
+	Discard func()
+}
+
+// Snapshot reads the records, then every store once, and joins them. An ADD or a
+// DEL may run meanwhile, so whatever looks wrong is checked against its record again.
+func (s *Source) Snapshot(ctx context.Context) *Inventory {
+	inv := &Inventory{source: s, guards: map[hostport.Store]hostport.Guards{}}
+	inv.readRecords()
+	inv.readKernel(ctx)
+	if inv.hasOrphans() {
+		inv.readRecords()
+	}
+	slices.SortStableFunc(inv.Attachments, func(a, b *AttachmentState) int { return cmp.Compare(a.Record.Uptime, b.Record.Uptime) })
+	inv.readPending()
+	for _, t := range inv.tables {
+		for _, entry := range t.Entries() {
+			a := inv.ownerOf(entry)
+			if a == nil {
+				a = inv.addOrphan(entry.Owner)
+			}
+			a.Entries, t.owners = append(a.Entries, entry), append(t.owners, a)
+		}
+	}
+	for _, a := range inv.Attachments {
+		inv.findDamage(a)
+	}
+	inv.findShadows()
+	for _, shadow := range inv.Shadows {
+		if shadow.isWrongOrder() && !shadow.Attachment.isChanging() && !shadow.By.isChanging() {
+			shadow.Attachment.Damage.Outranked = true
+		}
+	}
+	return inv
+}
+
+func (inv *Inventory) add(a *AttachmentState) *AttachmentState {
+	inv.Attachments = append(inv.Attachments, a)
+	inv.byOwner.Add(a.Observed, a)
+	return a
+}
+
+// find returns the attachment that a data folder has for an ID, or nil.
+func (inv *Inventory) find(dir *DataDir, id hostport.ID) *AttachmentState {
+	for _, a := range inv.byOwner.Find(hostport.Owner{Container: hostport.RuleID(id.Container)}) {
+		if a.Dir == dir && a.ID.Overlaps(id) && a.Pending == nil {
+			return a
+		}
+	}
+	return nil
+}
+
+// readRecords adds the records that the inventory does not have yet.
+func (inv *Inventory) readRecords() {
+	inv.Unreadable = nil
+	for _, dir := range inv.source.Dirs {
+		for _, file := range dir.Ports.RecordFiles(func(id hostport.ID) bool { return inv.find(dir, id) == nil }) {
+			if file.Err != nil {
+				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { dir.Ports.DiscardRecord(file) }})
+			} else if inv.find(dir, file.Key) == nil {
+				inv.add(&AttachmentState{
+					Observed: hostport.Observed{ID: file.Key, Record: &file.Value}, Dir: dir,
+					Owner: ownerNamed(file.Key, file.Value.Request.Pod), Liveness: file.Value.Netns.Liveness(dir.Node.Host),
+				})
+			}
+		}
+	}
+}
+
+func (inv *Inventory) readKernel(ctx context.Context) {
+	for _, backend := range inv.source.Dirs[0].Ports.Backends {
+		for _, family := range xtables.Families() {
+			rules, err := backend.Read(ctx, family, hostport.Query{All: true})
+			if inv.Err = cmp.Or(inv.Err, err); err == nil {
+				inv.tables = append(inv.tables, &table{Ruleset: rules, store: backend.Store(), family: family})
+			}
+		}
+		if guards, err := backend.Guards(ctx); err == nil {
+			inv.guards[backend.Store()] = guards
+		}
+	}
+}
+
+func (inv *Inventory) readPending() {
+	for _, dir := range inv.source.Dirs {
+		for _, file := range dir.Ports.Pending() {
+			if !file.Usable() {
+				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { dir.Ports.DiscardPending(file) }})
+				continue
+			}
+			a := inv.find(dir, file.Key)
+			if a == nil {
+				a = inv.add(&AttachmentState{Observed: hostport.Observed{ID: file.Key}, Dir: dir, Owner: ownerNamed(file.Key, file.Value.Teardown.Request.Pod)})
+			}
+			a.Pending, a.Liveness = file, hostport.Liveness{Life: hostport.Dead, Reason: "its teardown is pending"}
+		}
+		wrapper := dir.Wrapper()
+		for _, file := range wrapper.Pending() {
+			if file.Usable() {
+				inv.Wrapped = append(inv.Wrapped, WrappedTeardown{file, ownerNamed(file.Key, config.PodIn(file.Value.Teardown.Args)), dir})
+			} else {
+				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { wrapper.Discard(file) }})
+			}
+		}
+	}
+}
+
+func (inv *Inventory) ownerOf(entry hostport.Entry) *AttachmentState {
+	for _, a := range inv.byOwner.Find(entry.Owner) {
+		if a.Owns(entry) {
+			return a
+		}
+	}
+	return nil
+}
+
+func (inv *Inventory) hasOrphans() bool {
+	return slices.ContainsFunc(inv.tables, func(t *table) bool {
+		return slices.ContainsFunc(t.Entries(), func(entry hostport.Entry) bool { return inv.ownerOf(entry) == nil })
+	})
+}
+
+// table returns nil if the store could not be read.
+func (inv *Inventory) table(store hostport.Store, family xtables.Family) *table {
+	for _, t := range inv.tables {
+		if t.store == store && t.family == family {
+			return t
+		}
+	}
+	return nil
+}
