@@ -38,7 +38,7 @@ func TestForwardsContestOnlyIfOnePacketSuitsBoth(t *testing.T) {
 		{on("192.0.2.1", tcp(80, web)), on("192.0.2.1", tcp(80, web)), true},
 		{on("192.0.2.9", tcp(80, web)), on("192.0.2.1", tcp(80, web)), false},
 	} {
-		if IndexOf([]Forward{c.a}).contests(c.b) != c.want || IndexOf([]Forward{c.b}).contests(c.a) != c.want {
+		if (len(IndexOf([]Forward{c.a}).Overlapping([]Forward{c.b})) > 0) != c.want || (len(IndexEntries([]Entry{{Forwards: []Forward{c.b}}}).Overlapping([]Forward{c.a})) > 0) != c.want {
 			t.Errorf("%s and %s: want %v", c.a, c.b, c.want)
 		}
 	}
