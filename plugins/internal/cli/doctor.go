@@ -64,12 +64,12 @@ func (a *app) printReport(report doctor.Report) {
 	}
 
 	out.line("")
-	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "VERDICT"}}}
+	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "STATUS"}}}
 	for _, c := range report.Candidates {
-		r := row{cells: []string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Verdict)}}
+		r := row{cells: []string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Status)}}
 		if c.Rejection != nil {
 			r.last = red
-		} else if c.Verdict == doctor.Chosen {
+		} else if c.Status == doctor.Chosen {
 			r.last = green
 		}
 		rows = append(rows, r)
@@ -86,10 +86,10 @@ func (a *app) printReport(report doctor.Report) {
 
 // printFindings keeps to one screen when a hundred pods have the same trouble.
 func (a *app) printFindings(findings []doctor.Finding) {
-	const mostAlike = 3
-	alike := map[doctor.Code]int{}
+	const mostPerCode = 3
+	perCode := map[doctor.Code]int{}
 	for _, finding := range findings {
-		if alike[finding.Code]++; alike[finding.Code] > mostAlike {
+		if perCode[finding.Code]++; perCode[finding.Code] > mostPerCode {
 			continue
 		}
 		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
@@ -97,9 +97,9 @@ func (a *app) printFindings(findings []doctor.Finding) {
 		a.out.paragraph("  ", finding.Evidence)
 		a.out.paragraph("  Remedy: ", finding.Remedy)
 	}
-	for _, code := range slices.Sorted(maps.Keys(alike)) {
-		if alike[code] > mostAlike {
-			a.out.line(fmt.Sprintf("\nand %d more of %s, which --json lists", alike[code]-mostAlike, code))
+	for _, code := range slices.Sorted(maps.Keys(perCode)) {
+		if perCode[code] > mostPerCode {
+			a.out.line(fmt.Sprintf("\nand %d more of %s, which --json lists", perCode[code]-mostPerCode, code))
 		}
 	}
 }

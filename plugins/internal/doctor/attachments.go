@@ -15,7 +15,7 @@ func (e *exam) checkAttachments(inv *inventory.Inventory) {
 	if inv.Err != nil && !e.has(MissingCapability) {
 		e.findCause(UnreadableRules, Error, "", inv.Err)
 	}
-	var unjudged []string
+	var unknown []string
 	for _, a := range inv.Attachments {
 		owner := a.Owner
 		switch damage := a.Damage; {
@@ -30,11 +30,11 @@ func (e *exam) checkAttachments(inv *inventory.Inventory) {
 		case a.Liveness.Life == hostport.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
 		case a.Liveness.Life == hostport.Unknown:
-			unjudged = append(unjudged, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
+			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
 		}
 	}
-	if len(unjudged) > 0 {
-		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unjudged),
+	if len(unknown) > 0 {
+		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unknown),
 			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
 	}
 	e.checkShadows(inv)
@@ -54,7 +54,7 @@ func (e *exam) checkAttachments(inv *inventory.Inventory) {
 func (e *exam) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
 	why, remedy := "its DEL was killed", runRepair
 	if failure != nil {
-		why, remedy = fmt.Sprintf("try %d met %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
+		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
 	}
 	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy)
 }

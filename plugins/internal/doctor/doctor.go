@@ -26,7 +26,7 @@ type Report struct {
 
 // BackEnd is where a network's ADD would write.
 type BackEnd struct {
-	// Network is empty for the default settings, which stand in when no conflist maps ports.
+	// Network is empty for the default settings, which are checked when no conflist maps ports.
 	Network string `json:"network,omitempty"`
 	node.Choice
 }
@@ -41,14 +41,14 @@ func (r Report) Count(severity Severity) (count int) {
 	return count
 }
 
-// exam is a report in the making.
+// exam collects the findings.
 type exam struct {
 	Report
 	source  *inventory.Source
 	node    *node.Node
 	binDirs []string
-	// verdicts are on the IPv4 candidates.
-	verdicts []xtables.Verdict
+	// binaries are the IPv4 candidates.
+	binaries []xtables.Verdict
 }
 
 // Examine looks at the node. Plugins are looked for in binDirs.

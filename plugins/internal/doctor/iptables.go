@@ -15,14 +15,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
-// Verdict is what becomes of a candidate: one of these, or the name of a cause.
-type Verdict string
+// Status says whether a candidate is used: one of these, or the name of a cause.
+type Status string
 
-// The verdicts on a candidate that works.
+// The statuses of a candidate that works.
 const (
-	Chosen    Verdict = "chosen"
-	Usable    Verdict = "usable"
-	OtherMode Verdict = "other-mode"
+	Chosen    Status = "chosen"
+	Usable    Status = "usable"
+	OtherMode Status = "other-mode"
 )
 
 // Candidate is a file with the name of an iptables.
@@ -31,7 +31,7 @@ type Candidate struct {
 	Path      string       `json:"path"`
 	Version   string       `json:"version,omitempty"`
 	Mode      xtables.Mode `json:"mode,omitempty"`
-	Verdict   Verdict      `json:"verdict"`
+	Status    Status       `json:"verdict"`
 	Rejection *cause.Error `json:"rejection,omitempty"`
 }
 
@@ -48,8 +48,8 @@ func (e *exam) checkPrivileges() {
 	}
 }
 
-func errorIf(grave bool) Severity {
-	if grave {
+func errorIf(serious bool) Severity {
+	if serious {
 		return Error
 	}
 	return Warning
@@ -57,13 +57,13 @@ func errorIf(grave bool) Severity {
 
 func (e *exam) checkIptables(ctx context.Context) {
 	for _, family := range xtables.Families() {
-		verdicts := e.node.Finder.Survey(ctx, family)
+		binaries := e.node.Finder.Survey(ctx, family)
 		chosen, err := e.node.Finder.Find(ctx, e.Mode, family)
-		for _, v := range verdicts {
-			e.Candidates = append(e.Candidates, Candidate{v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.verdictOn(v, chosen), v.Rejection})
+		for _, v := range binaries {
+			e.Candidates = append(e.Candidates, Candidate{v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.statusOf(v, chosen), v.Rejection})
 		}
 		if family == xtables.IPv4 {
-			e.verdicts = verdicts
+			e.binaries = binaries
 		} else if _, absent := os.Stat("/proc/net/if_inet6"); absent != nil || e.has(NoUsableIptables) {
 			continue
 		}
@@ -77,17 +77,17 @@ func (e *exam) checkIptables(ctx context.Context) {
 		}
 	}
 	if lack := e.node.Nftables().KernelSupport(); e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
-		e.findCause(MissingKernelFeature, Warning, "nothing can stand in for iptables: ", lack)
+		e.findCause(MissingKernelFeature, Warning, "there is no fallback for iptables: ", lack)
 	}
 	e.checkVersions()
 	e.checkModes(ctx)
 	e.checkLock()
 }
 
-func (e *exam) verdictOn(v xtables.Verdict, chosen xtables.Binary) Verdict {
+func (e *exam) statusOf(v xtables.Verdict, chosen xtables.Binary) Status {
 	switch {
 	case v.Rejection != nil:
-		return Verdict(v.Rejection.Kind)
+		return Status(v.Rejection.Kind)
 	case v.Binary == chosen:
 		return Chosen
 	case v.Mode == e.Mode:
@@ -98,7 +98,7 @@ func (e *exam) verdictOn(v xtables.Verdict, chosen xtables.Binary) Verdict {
 
 func (e *exam) checkVersions() {
 	var first []xtables.Binary // of each namespace
-	for _, v := range e.verdicts {
+	for _, v := range e.binaries {
 		if v.Rejection != nil {
 			continue
 		}
@@ -141,7 +141,7 @@ func (e *exam) checkLock() {
 	// Where neither has the file yet, it will be made in /run.
 	hostRun, _ := os.Stat(filepath.Join(e.node.Host.Dir(), "run"))
 	ownRun, _ := os.Stat("/run")
-	hasIptables := slices.ContainsFunc(e.verdicts, func(v xtables.Verdict) bool { return v.Namespace == mountns.Here() })
+	hasIptables := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Namespace == mountns.Here() })
 	if hasIptables && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
 		e.find(LockNotShared, Warning, fmt.Sprintf("%s here is not the host's, so iptables-legacy here and there can overwrite each other's changes", here.Path),
 			"mount the host's /run/xtables.lock into this container")
