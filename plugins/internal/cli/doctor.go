@@ -66,13 +66,11 @@ func (a *app) printReport(report doctor.Report) {
 	out.line("")
 	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "STATUS"}}}
 	for _, c := range report.Candidates {
-		r := row{cells: []string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Status)}}
+		tint := map[doctor.Status]colour{doctor.Chosen: green}[c.Status]
 		if c.Rejection != nil {
-			r.last = red
-		} else if c.Status == doctor.Chosen {
-			r.last = green
+			tint = red
 		}
-		rows = append(rows, r)
+		rows = append(rows, row{[]string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Status)}, tint})
 	}
 	if len(report.Candidates) == 0 {
 		out.line("There is no iptables on this node.")

@@ -95,29 +95,21 @@ func printJSON[T any](to io.Writer, value T) error {
 }
 
 // printable escapes what a terminal would obey. Names come from pods and from rules that anybody wrote.
-func printable(text string) string {
+func printable(text string) string { return escape(text, "") }
+
+// printableLines is printable for a text whose line breaks and tabs are meant.
+func printableLines(text string) string { return escape(strings.TrimRight(text, "\n"), "\n\t") }
+
+func escape(text, keep string) string {
 	var safe strings.Builder
 	for _, r := range text {
-		if strconv.IsPrint(r) {
+		if strconv.IsPrint(r) || strings.ContainsRune(keep, r) {
 			safe.WriteRune(r)
 		} else {
 			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
 		}
 	}
 	return safe.String()
-}
-
-// printableLines is printable for a text whose line breaks and tabs are meant.
-func printableLines(text string) string {
-	lines := strings.Split(strings.TrimRight(text, "\n"), "\n")
-	for i, line := range lines {
-		cells := strings.Split(line, "\t")
-		for j, cell := range cells {
-			cells[j] = printable(cell)
-		}
-		lines[i] = strings.Join(cells, "\t")
-	}
-	return strings.Join(lines, "\n")
 }
 
 func count(n int, noun string) string {

@@ -32,13 +32,8 @@ type BackEnd struct {
 }
 
 // Count returns the number of findings of a severity.
-func (r Report) Count(severity Severity) (count int) {
-	for _, finding := range r.Findings {
-		if finding.Severity == severity {
-			count++
-		}
-	}
-	return count
+func (r Report) Count(severity Severity) int {
+	return len(slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != severity }))
 }
 
 // exam collects the findings.

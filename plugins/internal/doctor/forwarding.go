@@ -3,13 +3,12 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
-	"golang.org/x/sys/unix"
+	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -78,14 +77,10 @@ func (e *exam) packets(inv *inventory.Inventory, family xtables.Family) (packets
 func uplinks(family xtables.Family) (names []string) {
 	faraway := map[xtables.Family]string{xtables.IPv4: "203.0.113.1", xtables.IPv6: "2001:db8:ffff::1"}[family]
 	usual, _ := hostport.RouteTo(netip.MustParseAddr(faraway))
-	links, _ := net.Interfaces()
-	socket, _ := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	defer unix.Close(socket)
+	links, _ := netlink.LinkList()
 	for _, link := range links {
-		driver, err := unix.IoctlGetEthtoolDrvinfo(socket, link.Name)
-		isBridge := err == nil && unix.ByteSliceToString(driver.Driver[:]) == "bridge"
-		if link.Name == usual.Link || !isBridge && link.Flags&net.FlagLoopback == 0 && usual.Link == "" {
-			names = append(names, link.Name)
+		if name := link.Attrs().Name; name == usual.Link || usual.Link == "" && link.Type() != "bridge" && name != "lo" {
+			names = append(names, name)
 		}
 	}
 	return names

@@ -116,10 +116,7 @@ func (e *exam) checkVersions() {
 }
 
 func (e *exam) checkModes(ctx context.Context) {
-	other := xtables.Legacy
-	if e.Mode == xtables.Legacy {
-		other = xtables.NFT
-	}
+	other := map[xtables.Mode]xtables.Mode{xtables.NFT: xtables.Legacy, xtables.Legacy: xtables.NFT}[e.Mode]
 	own, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
 	if stray, _ := xtables.HasRules(ctx, other); own && stray {
 		e.find(SplitModes, Warning, fmt.Sprintf("both legacy and nft hold rules, and packets pass through both; the node's mode is %s", e.Mode),
@@ -129,20 +126,19 @@ func (e *exam) checkModes(ctx context.Context) {
 
 func (e *exam) checkLock() {
 	host, here := xtables.InspectLock(e.node.Host), xtables.InspectLock(mountns.Here())
+	shared := e.node.Host == mountns.Here() || os.SameFile(host.File, here.File)
+	const remedy = "if it stays held, find out what that process is waiting for"
 	if host.Held {
-		e.find(LockHeld, Warning, fmt.Sprintf("%s is held by %s", host.Path, host.Holder), "if it stays held, find out what that process is waiting for")
+		e.find(LockHeld, Warning, fmt.Sprintf("%s is held by %s", host.Path, host.Holder), remedy)
 	}
-	if e.node.Host == mountns.Here() || os.SameFile(host.File, here.File) {
-		return
-	}
-	if here.Held {
-		e.find(LockHeld, Warning, fmt.Sprintf("this container's %s is held by %s", here.Path, here.Holder), "if it stays held, find out what that process is waiting for")
+	if here.Held && !shared {
+		e.find(LockHeld, Warning, fmt.Sprintf("this container's %s is held by %s", here.Path, here.Holder), remedy)
 	}
 	// Where neither has the file yet, it will be made in /run.
 	hostRun, _ := os.Stat(filepath.Join(e.node.Host.Dir(), "run"))
 	ownRun, _ := os.Stat("/run")
 	hasIptables := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Namespace == mountns.Here() })
-	if hasIptables && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
+	if hasIptables && !shared && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
 		e.find(LockNotShared, Warning, fmt.Sprintf("%s here is not the host's, so iptables-legacy here and there can overwrite each other's changes", here.Path),
 			"mount the host's /run/xtables.lock into this container")
 	}
