@@ -2,8 +2,9 @@ package doctor
 
 import (
 	"fmt"
-	"slices"
 	"strings"
+
+	"github.com/hbollon/go-edlib"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
@@ -27,33 +28,11 @@ func (e *exam) checkKeys(where string, plugin netconf.Plugin) {
 func nearest(key string, known []string) (meant string) {
 	least := len(key)
 	for _, candidate := range known {
-		if d := distance(strings.ToLower(key), strings.ToLower(candidate)); d == 0 {
+		if d := edlib.OSADamerauLevenshteinDistance(strings.ToLower(key), strings.ToLower(candidate)); d == 0 {
 			return ""
 		} else if d < least && d <= 1+len(candidate)/6 {
 			least, meant = d, candidate
 		}
 	}
 	return meant
-}
-
-// distance counts the letters to add, drop, change or swap to make a into b.
-func distance(a, b string) int {
-	var twoBack, back []int
-	row := make([]int, len(b)+1)
-	for i := range len(a) + 1 {
-		for j := range row {
-			switch {
-			case i == 0 || j == 0:
-				row[j] = i + j
-			case a[i-1] == b[j-1]:
-				row[j] = back[j-1]
-			case i > 1 && j > 1 && a[i-1] == b[j-2] && a[i-2] == b[j-1]:
-				row[j] = 1 + min(back[j], row[j-1], twoBack[j-2])
-			default:
-				row[j] = 1 + min(back[j], row[j-1], back[j-1])
-			}
-		}
-		twoBack, back = back, slices.Clone(row)
-	}
-	return row[len(b)]
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/pmezard/go-difflib/difflib"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
@@ -47,12 +48,9 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 			_ = os.Remove(bellIn(dir)) // there only after a kill
 		}
 		for _, path := range paths {
-			// A runtime passes over a subfolder that it cannot read, too.
-			more, _ := netconf.Files(add(dir, path))
-			for _, path := range more {
-				if filepath.Ext(path) == ".conf" {
-					add(dir, path)
-				}
+			plugins, _ := libcni.ConfFiles(add(dir, path), []string{".conf"})
+			for _, path := range plugins {
+				add(dir, path)
 			}
 		}
 	}

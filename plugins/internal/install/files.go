@@ -30,6 +30,10 @@ func replace(path string, prepare func(draft string) error) error {
 	if err := prepare(draftOf(path)); err != nil {
 		return err
 	}
+	return publishDraft(path)
+}
+
+func publishDraft(path string) error {
 	if err := os.Rename(draftOf(path), path); err != nil {
 		return err
 	}
@@ -61,28 +65,22 @@ func rewriteFile(path string, old, text []byte) error {
 	if err != nil {
 		return err
 	}
-	stat, inPlace := info.Sys().(*syscall.Stat_t), errors.New("in place")
-	err = replace(path, func(draft string) error {
-		if err := create(draft, text, 0o600); err != nil {
-			return err
-		}
-		copyAttributes(path, draft)
-		unlike := cmp.Or(os.Chown(draft, int(stat.Uid), int(stat.Gid)), os.Chmod(draft, info.Mode()))
-		switch now, err := os.ReadFile(path); {
-		case err != nil:
-			return err
-		case !bytes.Equal(now, old):
-			return errors.New("something else changed it meanwhile; try again")
-		case stat.Nlink > 1 || unlike != nil || isMountPoint(path):
-			// A rename would part it from its other names or its owner, or be refused.
-			return cmp.Or(overwrite(path, len(old), text), inPlace)
-		}
-		return nil
-	})
-	if errors.Is(err, inPlace) {
-		return nil
+	stat := info.Sys().(*syscall.Stat_t)
+	draft := draftOf(path)
+	defer discardDraft(path)
+	if err := create(draft, text, 0o600); err != nil {
+		return err
 	}
-	return err
+	copyAttributes(path, draft)
+	unlike := cmp.Or(os.Chown(draft, int(stat.Uid), int(stat.Gid)), os.Chmod(draft, info.Mode()))
+	switch now, err := os.ReadFile(path); {
+	case err != nil || !bytes.Equal(now, old):
+		return cmp.Or(err, errors.New("something else changed it meanwhile; try again"))
+	case stat.Nlink > 1 || unlike != nil || isMountPoint(path):
+		// A rename would break its hard links or change its owner, or be refused.
+		return overwrite(path, len(old), text)
+	}
+	return publishDraft(path)
 }
 
 // overwrite leaves valid JSON at each step: one write, padded to the old length, and then the cut.

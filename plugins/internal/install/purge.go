@@ -102,8 +102,7 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 // cachedPods finds pods without host ports too, of which we have no record.
 func cachedPods(cache []netconf.CachedAttachment, ours []string) (needs []string) {
 	for _, cached := range cache {
-		document, err := netconf.ParseDocument(cached.Config, true)
-		if err == nil && slices.ContainsFunc(ours, confFile{Document: document}.names) {
+		if slices.ContainsFunc(cached.List.Plugins, func(p netconf.Plugin) bool { return slices.Contains(ours, p.Type) }) {
 			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
 			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDir))
 		}

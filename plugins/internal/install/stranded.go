@@ -25,8 +25,7 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 				continue
 			}
 			if why := r.whyStranded(ctx, a, entry, tools()); why != "" {
-				owner := a.Owner
-				r.Report(Action{Kind: Strand, Owner: &owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
+				r.Report(Action{Kind: Strand, Owner: &a.Owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
 			}
 		}
 	}

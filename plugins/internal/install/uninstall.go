@@ -37,7 +37,10 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 		return r.outcome(err)
 	}
 
-	r.openEarlierDataDirs()
+	// Pods may still have records in a data folder that no conflist names any longer.
+	for _, dir := range r.journal.DataDirs {
+		r.Site.AddDataDir(dir)
+	}
 	ctx, cancel := context.WithTimeout(ctx, r.Site.Node.Settings.Timeout)
 	defer cancel()
 	inv := r.Site.Snapshot(ctx)
@@ -111,11 +114,4 @@ func (r *run) revert(file *confFile, options Rollback) bool {
 		return done
 	}
 	return r.edit(file, file.Undo(undo), describe(undo, "portmap-shim becomes portmap", " is unwrapped")) && done
-}
-
-// openEarlierDataDirs adds those that no conflist names any longer. Pods may still have records there.
-func (r *run) openEarlierDataDirs() {
-	for _, dir := range r.journal.DataDirs {
-		r.Site.AddDataDir(dir)
-	}
 }

@@ -25,9 +25,8 @@ type CachedAttachment struct {
 	Container, Network, Interface, Netns string
 	// Args is the value of CNI_ARGS, and Pod is the "namespace/name" in it.
 	Args, Pod string
-	// Config is the text of the conflist that the ADD used, and List is its content.
-	Config []byte
-	List   List
+	// List is the conflist that the ADD used.
+	List List
 	// Result is empty if it cannot be read.
 	Result    config.Result
 	Addresses []netip.Prefix
@@ -56,7 +55,7 @@ func readCache(dir string) (attachments []CachedAttachment) {
 		}
 		a := CachedAttachment{
 			Container: cached.ContainerID, Network: cached.Network, Interface: cached.IfName, Netns: cached.NetNS,
-			Args: strings.Join(args, ";"), Config: cached.Config, List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
+			Args: strings.Join(args, ";"), List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
 		}
 		a.Result, a.Added = readResult(filepath.Join(dir, a.Network+"-"+a.Container+"-"+a.Interface))
 		for _, link := range a.Result.Interfaces {
