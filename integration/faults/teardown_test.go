@@ -162,7 +162,7 @@ func TestABadDiskFailsNothingAndLosesNoTeardown(t *testing.T) {
 	}, func(n *Node, spoil string) {
 		n.Sh(spoil)
 		web := n.Ghost("web")
-		n.Contains(n.Add(web, port80).Stderr, "stale-state", DataDir+" is unwritable")
+		n.Contains(n.Add(web, port80).Stderr, "stale-state", "cannot write to "+DataDir)
 
 		n.Install(Broken)
 		n.Del(web)
@@ -186,7 +186,7 @@ func TestAddAndDelWorkWithNowhereToWriteAtAll(t *testing.T) {
 	}, IptablesNFT, Nftables)
 }
 
-func TestADelThatCannotBeMarkedPendingPromisesNothing(t *testing.T) {
+func TestADelThatCannotBeSavedAsPendingPromisesNothing(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		web := n.Ghost("web")
 		n.Add(web, port80)
@@ -195,7 +195,7 @@ func TestADelThatCannotBeMarkedPendingPromisesNothing(t *testing.T) {
 
 		n.Del(web)
 
-		n.Contains(logged(n, "no later call will finish it").Error, "binary-broken: ", "could not be marked as pending", "portmap-shim repair")
+		n.Contains(logged(n, "no later call will finish it").Error, "binary-broken: ", "could not be saved as pending", "portmap-shim repair")
 	})
 }
 

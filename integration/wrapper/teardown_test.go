@@ -6,7 +6,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
 
-func TestMasqueradeRuleGoesOnceIptablesIsMended(t *testing.T) {
+func TestMasqueradeRuleGoesOnceIptablesIsFixed(t *testing.T) {
 	t.Parallel()
 	for _, plugin := range []string{"bridge", "ptp"} {
 		t.Run(plugin, func(t *testing.T) {
@@ -55,7 +55,7 @@ func TestReplayLeavesTheNextOwnerOfTheAddressItsMasquerade(t *testing.T) {
 	})
 }
 
-// leaveFirewallPending leaves the pod's rules behind, and iptables mended.
+// leaveFirewallPending leaves the pod's rules behind, and iptables fixed.
 func leaveFirewallPending(n *testbed.Node, pod *testbed.Pod) {
 	n.Helper()
 	n.Add(pod, wrapper, firewall)
@@ -77,10 +77,10 @@ func TestASecondDelWithoutPrevResultFinishesTheFirst(t *testing.T) {
 
 func TestALaterCallReplaysWithNoNamespace(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		call := script(n, `echo "$CNI_COMMAND $CNI_CONTAINERID [$CNI_NETNS]" >>/run/calls; [ -e /run/mended ] || exit 3; echo {}`)
+		call := script(n, `echo "$CNI_COMMAND $CNI_CONTAINERID [$CNI_NETNS]" >>/run/calls; [ -e /run/fixed ] || exit 3; echo {}`)
 		a, b := n.Ghost("a"), n.Ghost("b")
 		n.Contains(n.Del(a, call...).Stderr, "exit status 3")
-		n.Sh("touch /run/mended")
+		n.Sh("touch /run/fixed")
 		n.Add(b, call...)
 		n.Command("repair").OK() // for a machine too busy for the ADD's small budget
 		n.Contains(n.Sh("cat /run/calls"), "DEL "+a.ID+" ["+a.Netns+"]\nADD "+b.ID, "DEL "+a.ID+" []\n")

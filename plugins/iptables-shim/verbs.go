@@ -18,15 +18,15 @@ type wrapping struct {
 }
 
 func wrap(call *plugin.Call) (wrapping, error) {
-	delegation, refused := call.Request.Delegation()
+	delegation, invalid := call.Request.Delegation()
 	self, err := os.Executable()
 	previous, _ := call.Request.Previous() // the first plugin of a chain has none
 	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
 		Delegation: delegation, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
-		Shim: self, Mode: call.Node.Settings.Mode, Addresses: delegate.AddressesIn(previous),
+		Shim: self, Mode: call.Node.Settings.Mode, Addresses: delegate.AddressesOf(previous.Addresses("")),
 	}}
 	w.key.Delegate, call.Outcome["delegate"] = delegation.Type, delegation.Type
-	return w, cmp.Or(refused, err)
+	return w, cmp.Or(invalid, err)
 }
 
 func add(ctx context.Context, call *plugin.Call) error {
@@ -55,7 +55,7 @@ func pass(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	defer w.CatchUp(ctx)
+	defer w.Teardowns().CatchUp(ctx)
 	_, err = w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
 	return err
 }

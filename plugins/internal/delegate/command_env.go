@@ -63,8 +63,8 @@ func CommandDeadline(settings config.Settings) time.Time {
 	return time.Now().Add(settings.Timeout)
 }
 
-// trouble is an iptables command that could not be carried out.
-type trouble struct {
+// commandFailure is an iptables command that could not be carried out.
+type commandFailure struct {
 	IPv6  bool         `json:"ipv6"`
 	Cause *cause.Error `json:"cause"`
 }
@@ -75,11 +75,11 @@ func Report(family xtables.Family, failure *cause.Error) {
 	file, err := os.OpenFile(os.Getenv(reportVariable), os.O_WRONLY|os.O_APPEND, 0)
 	if err == nil {
 		defer file.Close()
-		_ = json.NewEncoder(file).Encode(trouble{family == xtables.IPv6, failure}) // the caller has it on stderr too
+		_ = json.NewEncoder(file).Encode(commandFailure{family == xtables.IPv6, failure}) // the caller has it on stderr too
 	}
 }
 
-// readReport returns the first trouble, leaving IPv6 out unless it matters.
+// readReport returns the first failure, leaving IPv6 out unless it matters.
 func readReport(path string, ipv6Matters bool) error {
 	file, err := os.Open(path)
 	if err != nil {
@@ -87,7 +87,7 @@ func readReport(path string, ipv6Matters bool) error {
 	}
 	defer file.Close()
 	for decoder := json.NewDecoder(file); ; {
-		var found trouble
+		var found commandFailure
 		if decoder.Decode(&found) != nil {
 			return nil
 		}

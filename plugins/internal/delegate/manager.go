@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"time"
@@ -27,10 +28,10 @@ type Manager struct {
 	Stderr io.Writer
 }
 
-// Record says that a container and its addresses were handed out, and when.
+// Record says that a container and its addresses were added, and when.
 type Record struct {
 	Addresses []netip.Addr           `json:"addresses"`
-	Sandbox   hostport.NetnsIdentity `json:"sandbox"`
+	Netns     hostport.NetnsIdentity `json:"sandbox"`
 	Time      time.Time              `json:"time"`
 }
 
@@ -38,17 +39,17 @@ func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Port
 
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
-	defer m.CatchUp(ctx)
-	marks, earlier := m.teardowns().Overlapping(key), m.records().Get(key)
-	record := Record{Addresses: call.Addresses, Sandbox: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
+	defer m.Teardowns().CatchUp(ctx)
+	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
+	record := Record{Addresses: call.Addresses, Netns: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
 	m.records().Put(key, record)
 	stdout, err := m.addLocked(ctx, key, netns, call)
 	switch {
 	case err == nil:
 		result, _ := config.ParseResult(stdout) // the runtime is the judge of it
-		record.Addresses = AddressesIn(result)
+		record.Addresses = AddressesOf(result.Addresses(""))
 		m.records().Put(key, record)
-		m.teardowns().Cancel(marks)
+		m.Teardowns().Cancel(earlierDels)
 	case earlier != nil && earlier.Err == nil:
 		m.records().Put(key, earlier.Value)
 	default:
@@ -58,7 +59,7 @@ func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call
 }
 
 func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
-	if err := m.outwaitReplays(ctx, key, call.Addresses); err != nil {
+	if err := m.awaitReplays(ctx, key, call.Addresses); err != nil {
 		return nil, err
 	}
 	unlock, err := m.Ports.State.Lock(ctx, key.Lock())
@@ -69,12 +70,12 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 	return m.Pass(ctx, plugin.Add, key, netns, call)
 }
 
-// outwaitReplays lets those end that began before the record said that these
+// awaitReplays waits for those that began before the record said that these
 // addresses are in use again. They would remove the new pod's rules.
-func (m Manager) outwaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
-	for _, mark := range m.teardowns().List(func(other state.Key) bool { return other.Delegate == key.Delegate || other == state.Key{} }) {
-		if overlap(mark.Value.Teardown.Addresses, addresses) {
-			unlock, err := m.Ports.State.Lock(ctx, mark.Lock())
+func (m Manager) awaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
+	for _, file := range m.Teardowns().List(func(other state.Key) bool { return other.Delegate == key.Delegate || other == state.Key{} }) {
+		if overlap(file.Value.Teardown.Addresses, addresses) {
+			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
 			if err != nil {
 				return err
 			}
@@ -87,24 +88,24 @@ func (m Manager) outwaitReplays(ctx context.Context, key state.Key, addresses []
 // Pass runs the delegate, and returns what it printed. Its error passes through,
 // with the root cause added if that lay in iptables.
 func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) ([]byte, error) {
-	o := m.run(ctx, verb, key, netns, call)
-	said, isProper := errors.AsType[*types.Error](o.failure)
+	e, err := m.run(ctx, verb, key, netns, call)
+	printed, isCNIError := errors.AsType[*types.Error](err)
 	switch {
-	case o.unusable == nil:
-	case o.failure == nil:
-		logging.Failure(m.Node.Log, o.unusable).Warnf("%s went on without iptables", call.Type)
-	case !isProper:
-		return nil, errors.Join(o.unusable, o.failure)
+	case e.iptablesErr == nil:
+	case err == nil:
+		logging.Failure(m.Node.Log, e.iptablesErr).Warnf("%s went on without iptables", call.Type)
+	case !isCNIError:
+		return nil, errors.Join(e.iptablesErr, err)
 	default:
-		said.Msg += "; the cause is " + logging.Message(o.unusable)
-		if cause.Is(o.unusable, cause.LockTimeout) {
-			said.Code = types.ErrTryAgainLater
+		printed.Msg += "; the cause is " + logging.Message(e.iptablesErr)
+		if cause.Is(e.iptablesErr, cause.LockTimeout) {
+			printed.Code = types.ErrTryAgainLater
 		}
-		failure := *cause.Of(o.unusable)
-		failure.Err = said
+		failure := *cause.Of(e.iptablesErr)
+		failure.Err = printed
 		return nil, &failure
 	}
-	return o.stdout, o.failure
+	return e.Stdout, err
 }
 
 // Unreadable returns what is wrong with each record that cannot be used.
@@ -120,7 +121,7 @@ func (m Manager) Unreadable() (failures []error) {
 // Living returns the attachments that were added and are not known to be gone.
 func (m Manager) Living() (keys []state.Key) {
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Liveness(m.Node.Host).Life != hostport.Dead {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life != hostport.Dead {
 			keys = append(keys, file.Key)
 		}
 	}
@@ -129,23 +130,23 @@ func (m Manager) Living() (keys []state.Key) {
 
 // Forget drops the records of pods whose DEL never came, and the links of killed calls.
 func (m Manager) Forget() {
-	sweepLinks(m.Ports.State.Scratch())
-	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Sandbox.Liveness(m.Node.Host).Life == hostport.Dead {
-			if unlock, ok := m.Ports.State.TryLock(file.Lock()); ok {
-				if now := m.records().Get(file.Key); now == nil || now.Value.Time.Equal(file.Value.Time) {
-					m.records().Discard(file)
-				}
-				unlock()
+	if run := m.Ports.State.Scratch(); run != nil {
+		folders, _ := fs.Glob(run.FS(), linksPrefix+"*")
+		for _, links := range folders {
+			if info, err := run.Stat(links); err == nil && time.Since(info.ModTime()) > 24*time.Hour {
+				_ = run.RemoveAll(links) // the next sweep tries again
 			}
+		}
+	}
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life == hostport.Dead {
+			m.records().Discard(file)
 		}
 	}
 }
 
-// AddressesIn returns all of a pod's addresses in a result.
-func AddressesIn(result config.Result) []netip.Addr { return bare(result.Addresses("")) }
-
-func bare(prefixes []netip.Prefix) (addresses []netip.Addr) {
+// AddressesOf drops the prefixes' lengths.
+func AddressesOf(prefixes []netip.Prefix) (addresses []netip.Addr) {
 	for _, prefix := range prefixes {
 		addresses = append(addresses, prefix.Addr())
 	}

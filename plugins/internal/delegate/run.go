@@ -1,8 +1,9 @@
 // Package delegate runs a wrapped plugin with a usable iptables on its PATH, and
-// sees its teardowns through.
+// retries its teardowns until they succeed.
 package delegate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -24,6 +26,11 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+const (
+	reportName  = "report"
+	linksPrefix = "links"
 )
 
 // Call is all that it takes to run a delegate, now or from another process.
@@ -39,17 +46,21 @@ type Call struct {
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 }
 
-// outcome is how a run of a delegate went.
-type outcome struct {
-	stdout []byte
-	// failure is the delegate's; a *types.Error if it said so in the proper way.
-	failure error
-	// unusable is why one of its iptables commands could not be carried out.
-	unusable error
+// execution is one run of a delegate. It replaces invoke's own Exec, which waits
+// past its deadline for the delegate's children and cannot change their PATH.
+type execution struct {
+	invoke.DefaultExec
+	call Call
+	// variables are the settings of the delegate's iptables commands.
+	variables []string
+	proc.Result
+	// iptablesErr is why one of those commands could not be carried out.
+	iptablesErr error
 }
 
-// run calls the delegate once. Retries happen inside its iptables commands.
-func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) (o outcome) {
+// run calls the delegate once. Its error is a *types.Error if the delegate printed one.
+func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) (e *execution, err error) {
+	e = &execution{call: call}
 	mode := call.Mode
 	if mode == "" {
 		mode = m.Node.Mode(ctx).Mode
@@ -57,58 +68,74 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	// The commands give up first, so that the delegate gets to do the rest of its work.
 	deadline, _ := ctx.Deadline()
 	deadline = deadline.Add(-time.Until(deadline) / 5)
-	env := proc.Override(os.Environ(),
-		"CNI_COMMAND="+string(verb), "CNI_CONTAINERID="+key.Container, "CNI_IFNAME="+key.Interface, "CNI_NETNS="+netns,
-		"CNI_PATH="+call.Path, "CNI_ARGS="+call.Args,
-		modeVariable+"="+string(mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()))
+	args := &invoke.Args{Command: string(verb), ContainerID: key.Container, IfName: key.Interface, NetNS: netns, Path: call.Path, PluginArgsStr: call.Args}
 
 	// A replay may run in a container that has no plugins of its own.
+	hostRoot := m.Node.Settings.HostRoot
 	for _, place := range slices.Compact([]mountns.Namespace{mountns.Here(), m.Node.Host}) {
-		hostRoot := m.Node.Settings.HostRoot
-		if place != mountns.Here() {
-			hostRoot = ""
-		}
-		found := false
-		_ = place.Do(func() error { // a place that cannot be entered has no plugin for us
-			program, ok := netconf.Find(call.Type, filepath.SplitList(call.Path))
-			if found = ok; found {
-				o = m.execute(ctx, program, call, proc.Override(env, hostRootVariable+"="+hostRoot))
+		e.variables = []string{modeVariable + "=" + string(mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable + "=" + hostRoot}
+		if place.Do(func() error {
+			program, notFound := invoke.FindInPath(call.Type, filepath.SplitList(call.Path))
+			if notFound == nil {
+				err = invoke.ExecPluginWithoutResult(ctx, program, call.Request, args, e) // a result passes through as it was printed
 			}
-			return nil
-		})
-		if found {
-			return o
+			return notFound
+		}) == nil {
+			_, _ = m.Stderr.Write(e.Stderr) // it is the delegate's log, and may be lost as that would
+			return e, err
 		}
+		hostRoot = ""
 	}
-	missing := cause.New(cause.BinaryMissing, fmt.Sprintf("there is no plugin %q in %s", call.Type, call.Path))
-	return outcome{failure: missing.WithRemedy(`install it, or correct the delegate's "type"`)}
+	return e, cause.New(cause.BinaryMissing, fmt.Sprintf("there is no plugin %q in %s", call.Type, call.Path)).
+		WithRemedy(`install it, or correct the delegate's "type"`)
 }
 
-func (m Manager) execute(ctx context.Context, program string, call Call, env []string) (o outcome) {
-	links, err := makeLinks(call)
+// ExecPlugin implements invoke.Exec.
+func (e *execution) ExecPlugin(ctx context.Context, program string, request []byte, env []string) ([]byte, error) {
+	links, err := makeLinks(e.call)
 	defer os.RemoveAll(links)
 	if err != nil {
-		return outcome{failure: err}
+		return nil, err
 	}
 	report := filepath.Join(links, reportName)
-	env = proc.Override(env, "PATH="+strings.Join(append([]string{links}, proc.Folders()...), ":"), reportVariable+"="+report)
-	result, err := proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: call.Request})
-	_, _ = m.Stderr.Write(result.Stderr) // it is the delegate's log, and may be lost as that would
+	env = proc.Override(env, append(e.variables, "PATH="+links+":"+strings.Join(proc.Folders(), ":"), reportVariable+"="+report)...)
+	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
+	e.iptablesErr = readReport(report, len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6))
 
-	o.stdout = result.Stdout
-	o.unusable = readReport(report, len(call.Addresses) == 0 || slices.ContainsFunc(call.Addresses, netip.Addr.Is6))
-	evidence := cause.Evidence{Path: program, ExitStatus: result.Status, Stderr: string(result.Stderr)}
-	var said types.Error
+	evidence := cause.Evidence{Path: program, ExitStatus: e.Status, Stderr: string(e.Stderr)}
+	var printed types.Error
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
-		o.failure = cause.New(cause.CommandTimeout, call.Type+" did not finish").WithEvidence(evidence)
+		return nil, cause.New(cause.CommandTimeout, e.call.Type+" did not finish").WithEvidence(evidence)
 	case err != nil:
-		o.failure = cause.Wrap(cause.BinaryBroken, err)
-	case result.Status == 0:
-	case json.Unmarshal(result.Stdout, &said) == nil && said.Msg != "":
-		o.failure = &said
-	default:
-		o.failure = cause.New(cause.BinaryBroken, call.Type+" failed without a CNI error").WithEvidence(evidence)
+		return nil, cause.Wrap(cause.BinaryBroken, err)
+	case e.Status == 0:
+		return e.Stdout, nil
+	case json.Unmarshal(e.Stdout, &printed) == nil && printed.Msg != "":
+		return nil, &printed
 	}
-	return o
+	return nil, cause.New(cause.BinaryBroken, e.call.Type+" failed without a CNI error").WithEvidence(evidence)
+}
+
+// makeLinks makes a folder for one run, with the six commands and an empty report.
+func makeLinks(call Call) (dir string, err error) {
+	shim := call.Shim
+	if _, gone := os.Stat(shim); gone != nil {
+		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(call.Path)); err != nil {
+			return "", cause.Wrap(cause.BinaryMissing, gone).WithRemedy("put iptables-shim back")
+		}
+	}
+	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
+	if dir, err = os.MkdirTemp(state.RunDir, linksPrefix); err != nil {
+		if dir, err = os.MkdirTemp("", "iptables-shim"); err != nil {
+			return "", cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
+		}
+	}
+	err = os.WriteFile(filepath.Join(dir, reportName), nil, 0o600)
+	for _, family := range xtables.Families() {
+		for _, tool := range xtables.Tools() {
+			err = cmp.Or(err, os.Symlink(shim, filepath.Join(dir, family.Command()+string(tool))))
+		}
+	}
+	return dir, err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -24,11 +25,12 @@ type Teardown struct {
 	Time time.Time `json:"time"`
 }
 
-// Mark is the file of a pending teardown.
-type Mark = state.File[state.Pending[Teardown]]
+// PendingTeardown is the file of a delegate's DEL that is not finished.
+type PendingTeardown = hostport.PendingFile[Teardown]
 
-func (m Manager) teardowns() state.Queue[Teardown] {
-	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.Ports.State, "wrapped-pending"), Do: m.replay}
+// Teardowns are the DELs that are not finished.
+func (m Manager) Teardowns() hostport.Queue[Teardown] {
+	return hostport.Queue[Teardown]{Folder: state.In[hostport.Pending[Teardown]](m.Ports.State, "wrapped-pending"), Do: m.replay}
 }
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
@@ -37,7 +39,7 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 		call.Addresses = record.Value.Addresses
 	}
 	this := Teardown{call, time.Now().UTC()}
-	queue := m.teardowns()
+	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
 		err := m.tearDown(ctx, key, netns, call)
@@ -50,42 +52,26 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 	if err := queue.Run(ctx, key, this); err != nil {
 		return err
 	}
-	m.CatchUp(ctx)
+	m.Teardowns().CatchUp(ctx)
 	return nil
 }
 
-// CatchUp finishes pending teardowns, on a small time budget.
-func (m Manager) CatchUp(ctx context.Context) {
-	m.teardowns().CatchUp(ctx, func(state.Key, Teardown) state.Urgency { return state.Routine })
-}
-
-// Pending returns the teardowns that no process is working on, oldest first.
-func (m Manager) Pending() []*Mark { return m.teardowns().Waiting() }
-
-// Finish tries a pending teardown again. It returns state.ErrBusy if another process has it.
-func (m Manager) Finish(ctx context.Context, mark *Mark) error {
-	return m.teardowns().Finish(ctx, mark)
-}
-
-// Discard removes a mark that is too damaged to say whose it is.
-func (m Manager) Discard(mark *Mark) { m.teardowns().Discard(mark) }
-
 // GiveUp ends a pending teardown without its plugin.
-func (m Manager) GiveUp(ctx context.Context, mark *Mark) error {
-	queue := m.teardowns()
+func (m Manager) GiveUp(ctx context.Context, file *PendingTeardown) error {
+	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, t *Teardown) error {
-		if container, _ := m.handedOut(key, t); container {
+		if container, _ := m.reused(key, t); container {
 			return nil
 		}
 		return m.removeByName(ctx, key)
 	}
-	return queue.Finish(ctx, mark)
+	return queue.Finish(ctx, file)
 }
 
 // replay gives the delegate no namespace: that path may be another pod's by now.
 func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	log := m.Node.Log.WithFields(key.Fields())
-	switch container, address := m.handedOut(key, t); {
+	switch container, address := m.reused(key, t); {
 	case container:
 		log.Info("a pending teardown is dropped: its container was added again")
 		return nil
@@ -99,16 +85,41 @@ func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	return m.removeByName(ctx, key)
 }
 
-func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
-	o := m.run(ctx, plugin.Del, key, netns, call)
-	if said, ok := errors.AsType[*types.Error](o.failure); ok {
-		o.failure = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, said)).
-			WithRemedy("mend that, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
+// reused reports whether the attachment was added again after the DEL, and whether
+// another has one of its addresses. For that, a running pod counts whatever its
+// time, since the clock may have been set back.
+func (m Manager) reused(key state.Key, t *Teardown) (container, address bool) {
+	note := func(other state.Key, addresses []netip.Addr, added time.Time, runs bool) {
+		other.Delegate = key.Delegate
+		if later := added.After(t.Time); other.Overlaps(key) {
+			container = container || later
+		} else if later || runs {
+			address = address || overlap(addresses, t.Addresses)
+		}
 	}
-	if o.failure == nil && o.unusable != nil && hasNoIptablesRules(ctx) {
+	runs := func(pod hostport.NetnsIdentity) bool { return pod.Liveness(m.Node.Host).Life == hostport.Alive }
+	for _, file := range m.records().List(nil) {
+		note(file.Key, file.Value.Addresses, file.Value.Time, runs(file.Value.Netns))
+	}
+	for _, file := range m.Ports.RecordFiles(nil) {
+		note(file.Key, AddressesOf(file.Value.Request.Addresses), file.Value.Time, runs(file.Value.Netns))
+	}
+	for _, cached := range netconf.ReadCache(m.Node.Host) {
+		note(state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}, AddressesOf(cached.Addresses), cached.Added, cached.Runs)
+	}
+	return container, address
+}
+
+func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
+	e, err := m.run(ctx, plugin.Del, key, netns, call)
+	if printed, ok := errors.AsType[*types.Error](err); ok {
+		err = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, printed)).
+			WithRemedy("fix the cause, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
+	}
+	if err == nil && e.iptablesErr != nil && hasNoIptablesRules(ctx) {
 		return nil // the delegate only looked, on a node that does without iptables
 	}
-	if err := errors.Join(o.unusable, o.failure); err != nil {
+	if err := errors.Join(e.iptablesErr, err); err != nil {
 		return err
 	}
 	return m.removeByName(ctx, key)

@@ -39,7 +39,7 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 
 func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachment, plans []Plan, netns NetnsIdentity) (*written, error) {
 	// This ADD cancels only the DELs that came before it.
-	earlierDels := m.teardowns().Overlapping(a.ID)
+	earlierDels := m.Teardowns().Overlapping(a.ID)
 	unlock, err := m.State.Lock(ctx, a.ID.Lock())
 	if err != nil {
 		return nil, err
@@ -65,7 +65,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 		return nil, err
 	}
 
-	m.teardowns().Cancel(earlierDels)
+	m.Teardowns().Cancel(earlierDels)
 	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
 	m.records().Put(a.ID, record)
 	m.cleanOtherStores(ctx, backend.Store(), a, w)
@@ -108,7 +108,7 @@ func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earli
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 		defer cancel()
 		if _, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, a.owns); err != nil {
-			m.teardowns().Mark(a.ID, Teardown{Request: a})
+			m.Teardowns().Enqueue(a.ID, Teardown{Request: a})
 			logging.Failure(m.Log, err).Warn("the rules of a failed ADD could not be removed; a later call will remove them")
 		}
 	}

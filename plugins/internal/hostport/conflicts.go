@@ -64,9 +64,9 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 func (m *Manager) evict(ctx context.Context, entry Entry) error {
 	ctx, cancel := context.WithTimeout(ctx, evictionLimit)
 	defer cancel()
-	for _, pending := range m.teardowns().List(entry.Owner.mayBeIn) {
+	for _, pending := range m.Teardowns().List(entry.Owner.mayBeIn) {
 		if pending.Usable() && entry.Owner.MayBe(pending.Key) {
-			return m.teardowns().Finish(ctx, pending)
+			return m.Teardowns().Finish(ctx, pending)
 		}
 	}
 	liveness := Liveness{Reason: "there is no record of it"}

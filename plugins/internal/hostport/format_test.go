@@ -43,5 +43,5 @@ func expectKept(t *testing.T, path string, frozen, kept any) {
 
 func TestEveryFieldOfFormat1IsStillRead(t *testing.T) {
 	whole[Record](t, "record-1.json")
-	whole[state.Pending[Teardown]](t, "pending-1.json")
+	whole[Pending[Teardown]](t, "pending-1.json")
 }

@@ -42,7 +42,7 @@ func (m *Manager) Unchanged(o Observed) bool {
 
 // Deleting reports whether the attachment's DEL has begun. A DEL makes itself
 // pending before it waits for the lock, and removes the record before it lets go.
-func (m *Manager) Deleting(id ID) bool { return len(m.teardowns().Overlapping(id)) > 0 }
+func (m *Manager) Deleting(id ID) bool { return len(m.Teardowns().Overlapping(id)) > 0 }
 
 // batch is attachments that are worked on together, each with an outcome of its own.
 type batch struct {

@@ -1,7 +1,6 @@
 package hostport
 
 import (
-	"context"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -70,29 +69,5 @@ func (m *Manager) recordOwning(entry Entry) *Record {
 	return nil
 }
 
-// PendingTeardown is the file of a DEL that is not finished.
-type PendingTeardown = state.File[state.Pending[Teardown]]
-
-// Pending returns the teardowns that no process is working on, oldest first.
-func (m *Manager) Pending() []*PendingTeardown { return m.teardowns().Waiting() }
-
-// Finish tries a pending teardown again. It returns state.ErrBusy if another process has it.
-func (m *Manager) Finish(ctx context.Context, pending *PendingTeardown) error {
-	return m.teardowns().Finish(ctx, pending)
-}
-
 // DiscardRecord removes a damaged record.
-func (m *Manager) DiscardRecord(file *state.File[Record]) { discard(m.State, m.records(), file) }
-
-// DiscardPending removes the damaged file of a pending teardown.
-func (m *Manager) DiscardPending(file *PendingTeardown) { discard(m.State, m.teardowns().Folder, file) }
-
-// discard spares a file that a call has written anew since it was read.
-func discard[T any](dir *state.Dir, folder state.Folder[T], file *state.File[T]) {
-	if unlock, ok := dir.TryLock(file.Lock()); ok {
-		defer unlock()
-		if now := folder.Get(file.Key); now == nil || now.Err != nil {
-			folder.Discard(file)
-		}
-	}
-}
+func (m *Manager) DiscardRecord(file *state.File[Record]) { m.records().Discard(file) }

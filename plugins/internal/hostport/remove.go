@@ -27,8 +27,12 @@ func (t Teardown) concerns(a Attachment) bool {
 		slices.ContainsFunc(t.Request.Mappings, func(m Mapping) bool { return ports.Has(Port{m.Protocol, m.HostPort}) })
 }
 
-func (m *Manager) teardowns() state.Queue[Teardown] {
-	return state.Queue[Teardown]{Folder: state.In[state.Pending[Teardown]](m.State, "pending"), Do: m.tearDown}
+// PendingTeardown is the file of a DEL that is not finished.
+type PendingTeardown = PendingFile[Teardown]
+
+// Teardowns are the DELs that are not finished.
+func (m *Manager) Teardowns() Queue[Teardown] {
+	return Queue[Teardown]{Folder: state.In[Pending[Teardown]](m.State, "pending"), Do: m.tearDown}
 }
 
 // Del removes the attachment's rules from every store. If it fails, the teardown
@@ -36,14 +40,14 @@ func (m *Manager) teardowns() state.Queue[Teardown] {
 func (m *Manager) Del(ctx context.Context, a Attachment) error {
 	teardown := Teardown{Request: a}
 	if len(a.Addresses) == 0 {
-		// If this call is killed, the mark must tell the address's next owner to finish it.
-		for _, record := range m.recordsOf(a.ID) {
+		// If this call is killed, its file must tell the address's next owner to finish it.
+		for _, record := range m.records().Overlapping(a.ID) {
 			for _, address := range record.Value.Request.Addresses {
 				teardown.Targets = append(teardown.Targets, address.Addr())
 			}
 		}
 	}
-	if err := m.teardowns().Run(ctx, a.ID, teardown); err != nil {
+	if err := m.Teardowns().Run(ctx, a.ID, teardown); err != nil {
 		return err
 	}
 	if len(a.Mappings) == 0 {
@@ -64,15 +68,13 @@ func (m *Manager) RemoveRules(ctx context.Context, id ID) error {
 }
 
 // CatchUp finishes pending teardowns, on a small time budget.
-func (m *Manager) CatchUp(ctx context.Context) {
-	m.teardowns().CatchUp(ctx, func(ID, Teardown) state.Urgency { return state.Routine })
-}
+func (m *Manager) CatchUp(ctx context.Context) { m.Teardowns().CatchUp(ctx) }
 
 // tearDown is called with the attachment's lock held.
 func (m *Manager) tearDown(ctx context.Context, id ID, t *Teardown) error {
 	a := t.Request
 	a.ID = id
-	files := m.recordsOf(id)
+	files := m.records().Overlapping(id)
 	var records []*Record
 	for _, file := range files {
 		records = append(records, &file.Value)
@@ -90,7 +92,7 @@ func (m *Manager) tearDown(ctx context.Context, id ID, t *Teardown) error {
 	m.purgeFlows(nil, append(removed, entriesOf(records)...))
 	if err == nil {
 		for _, file := range files {
-			m.records().Discard(file)
+			m.records().Delete(file.Key)
 		}
 	}
 	return err
@@ -113,14 +115,4 @@ func entriesOf(records []*Record) (entries []Entry) {
 		}
 	}
 	return entries
-}
-
-func (m *Manager) recordsOf(id ID) []*state.File[Record] {
-	if id.Interface == "" {
-		return m.records().Overlapping(id)
-	}
-	if file := m.records().Get(id); file != nil {
-		return []*state.File[Record]{file}
-	}
-	return nil
 }

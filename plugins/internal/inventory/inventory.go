@@ -41,7 +41,7 @@ type table struct {
 
 // WrappedTeardown is a wrapped plugin's DEL that is not finished.
 type WrappedTeardown struct {
-	*delegate.Mark
+	*delegate.PendingTeardown
 	Owner Owner
 	Dir   *DataDir
 }
@@ -135,9 +135,9 @@ func (inv *Inventory) readKernel(ctx context.Context) {
 
 func (inv *Inventory) readPending() {
 	for _, dir := range inv.source.Dirs {
-		for _, file := range dir.Ports.Pending() {
+		for _, file := range dir.Ports.Teardowns().Waiting() {
 			if !file.Usable() {
-				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { dir.Ports.DiscardPending(file) }})
+				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { dir.Ports.Teardowns().Discard(file) }})
 				continue
 			}
 			a := inv.find(dir, file.Key)
@@ -147,11 +147,11 @@ func (inv *Inventory) readPending() {
 			a.Pending, a.Liveness = file, hostport.Liveness{Life: hostport.Dead, Reason: "its teardown is pending"}
 		}
 		wrapper := dir.Wrapper()
-		for _, file := range wrapper.Pending() {
+		for _, file := range wrapper.Teardowns().Waiting() {
 			if file.Usable() {
 				inv.Wrapped = append(inv.Wrapped, WrappedTeardown{file, ownerNamed(file.Key, config.PodIn(file.Value.Teardown.Args)), dir})
 			} else {
-				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { wrapper.Discard(file) }})
+				inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { wrapper.Teardowns().Discard(file) }})
 			}
 		}
 	}

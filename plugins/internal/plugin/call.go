@@ -80,7 +80,7 @@ func (c *Call) conclude(err error) {
 		log.Info(string(c.Verb) + " done")
 	case errors.As(err, &nothingPending{}):
 		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
-	case errors.Is(err, state.ErrUnmarked):
+	case errors.Is(err, hostport.ErrNotSaved):
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and no later call will finish it")
 	case c.Verb == Del:
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")

@@ -25,7 +25,7 @@ func GC(ctx context.Context, source *inventory.Source, network string, valid []h
 		switch life := a.Liveness.Life; {
 		case !hostport.RuleID(a.ID.Network).Names(network):
 		case a.Pending != nil:
-			failures = append(failures, a.Dir.Ports.Finish(ctx, a.Pending))
+			failures = append(failures, a.Dir.Ports.Teardowns().Finish(ctx, a.Pending))
 		case valid == nil && life == hostport.Unknown:
 			source.Node.Log.WithFields(a.ID.Fields()).WithField("reason", a.Liveness.Reason).Info("kept an attachment that is not known to be dead")
 		case valid == nil && life == hostport.Alive, isListed(a, &listed):

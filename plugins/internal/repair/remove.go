@@ -13,11 +13,11 @@ import (
 func (p pass) finishWrapped(ctx context.Context) {
 	for _, teardown := range p.inv.Wrapped {
 		action := Action{Kind: Finish, Owner: teardown.Owner, What: "the teardown in " + teardown.Delegate, Why: inventory.PendingFor(teardown.Value.Since)}
-		finish := teardown.Dir.Wrapper().Finish
+		finish := teardown.Dir.Wrapper().Teardowns().Finish
 		if slices.Contains(p.forceRemove, teardown.Container) {
 			action.Kind, action.Why, finish = Discard, "--remove names it", teardown.Dir.Wrapper().GiveUp
 		}
-		p.do(ctx, action, func(ctx context.Context) error { return finish(ctx, teardown.Mark) })
+		p.do(ctx, action, func(ctx context.Context) error { return finish(ctx, teardown.PendingTeardown) })
 	}
 	for _, dir := range p.source.Dirs {
 		if !p.DryRun {
@@ -33,7 +33,7 @@ func (p pass) remove(ctx context.Context) {
 		switch {
 		case a.Pending != nil:
 			p.do(ctx, Action{Kind: Finish, Owner: a.Owner, What: "the teardown", Why: inventory.PendingFor(a.Pending.Value.Since)},
-				func(ctx context.Context) error { return a.Dir.Ports.Finish(ctx, a.Pending) })
+				func(ctx context.Context) error { return a.Dir.Ports.Teardowns().Finish(ctx, a.Pending) })
 		case a.Wrapped:
 		case a.Liveness.Life == hostport.Dead, slices.Contains(p.forceRemove, a.Owner.Container):
 			gone = append(gone, a)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
@@ -36,11 +35,11 @@ type Dir struct {
 
 	dataDir   string
 	data, run place
-	// spill is the folder in run that stands in for an unwritable data folder.
-	spill  string
-	access Access
-	locks  *os.File
-	warned []string
+	// fallback is the folder in run that stands in for an unwritable data folder.
+	fallback string
+	access   Access
+	locks    *os.File
+	warned   []string
 }
 
 // place is an open folder, or the reason why it is not.
@@ -52,18 +51,18 @@ type place struct {
 // Open opens the folders as the host sees them. If the host's RunDir is out of
 // reach, this process's own stands in.
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
-	s := &Dir{Log: log, dataDir: dataDir, access: access, spill: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
+	d := &Dir{Log: log, dataDir: dataDir, access: access, fallback: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
 	if err := host.Do(func() error {
-		s.data, s.run = openPlace(dataDir, access), openPlace(RunDir, access)
+		d.data, d.run = openPlace(dataDir, access), openPlace(RunDir, access)
 		return nil
 	}); err != nil {
-		s.data.err, s.run.err = err, err
+		d.data.err, d.run.err = err, err
 	}
 	// A pending teardown that only this container sees is better than none.
-	if s.run.err != nil && host != mountns.Here() && access == ReadWrite {
-		s.run = openPlace(RunDir, access)
+	if d.run.err != nil && host != mountns.Here() && access == ReadWrite {
+		d.run = openPlace(RunDir, access)
 	}
-	return s
+	return d
 }
 
 func openPlace(dir string, access Access) place {
@@ -77,24 +76,24 @@ func openPlace(dir string, access Access) place {
 }
 
 // Scratch is RunDir, for caches; nil if it could not be opened.
-func (s *Dir) Scratch() *os.Root { return s.run.Root }
+func (d *Dir) Scratch() *os.Root { return d.run.Root }
 
 // Close releases the folders and every lock.
-func (s *Dir) Close() {
-	for _, p := range []place{s.data, s.run} {
+func (d *Dir) Close() {
+	for _, p := range []place{d.data, d.run} {
 		if p.Root != nil {
 			p.Close()
 		}
 	}
-	if s.locks != nil {
-		s.locks.Close()
+	if d.locks != nil {
+		d.locks.Close()
 	}
 }
 
-// warnOnce logs the first of the failures that share a remedy.
-func (s *Dir) warnOnce(err error) {
-	if remedy := cause.Of(err).Remedy; !slices.Contains(s.warned, remedy) {
-		s.warned = append(s.warned, remedy)
-		logging.Failure(s.Log, err).Warn("state is not kept as usual")
+// warnOnce logs the first of the failures that have the same consequence.
+func (d *Dir) warnOnce(consequence string, err error) {
+	if !slices.Contains(d.warned, consequence) {
+		d.warned = append(d.warned, consequence)
+		logging.Failure(d.Log, err).Warn(consequence)
 	}
 }

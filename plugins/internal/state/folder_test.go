@@ -57,7 +57,7 @@ func TestFilesAreKeptForRootAloneUnderKeysOfAnyLength(t *testing.T) {
 	})
 }
 
-func TestChangesSpillWhileTheDataFolderIsReadOnly(t *testing.T) {
+func TestChangesGoToRunWhileTheDataFolderIsReadOnly(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		notes, warnings := openNotes(n)
 		notes.Put(web, "old")
@@ -68,8 +68,8 @@ func TestChangesSpillWhileTheDataFolderIsReadOnly(t *testing.T) {
 		notes.Put(web, "newer")
 		notes.Delete(db)
 		testbed.Equal(n, "contents", contents(notes), "newer")
-		testbed.Equal(n, "warnings", strings.Count(warnings.String(), testbed.DataDir+" is unwritable"), 1)
-		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.dir.Log), "notes")), "")
+		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "cannot write to "+testbed.DataDir), 1)
+		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.Dir.Log), "notes")), "")
 
 		n.Sh("mount -o remount,bind,rw /var/lib")
 		notes.Put(web, "newest")

@@ -19,6 +19,9 @@ import (
 // clean up, the kernel names the holder, and a child inherits nothing.
 const lockFile = "locks"
 
+// ErrBusy means that another process is working on the attachment.
+var ErrBusy = errors.New("another call is working on it")
+
 // Lock is one of the node's locks. A process must not take one that it holds.
 type Lock struct {
 	name   string
@@ -35,7 +38,7 @@ func (k Key) Lock() Lock {
 	return Lock{name: fmt.Sprintf("the lock of container %q", k.Container), offset: offsetOf(k.Container + "\x00" + k.Delegate)}
 }
 
-// writeLock covers a file's draft. A DEL marks itself pending before it has the
+// writeLock covers a file's draft. A DEL saves its teardown before it has the
 // key's lock, so two processes can write one file at once.
 func writeLock(fileName string) Lock { return Lock{name: fileName, offset: offsetOf(fileName)} }
 
@@ -46,65 +49,65 @@ func offsetOf(subject string) int64 {
 }
 
 // lockForWriting gives up on a holder that has stopped: a file at risk is better than a call that hangs.
-func (s *Dir) lockForWriting(fileName string) (unlock func()) {
-	if unlock, ok := s.TryLock(writeLock(fileName)); ok {
+func (d *Dir) lockForWriting(fileName string) (unlock func()) {
+	if unlock, ok := d.TryLock(writeLock(fileName)); ok {
 		return unlock
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	if unlock, err := s.Lock(ctx, writeLock(fileName)); err == nil {
+	if unlock, err := d.Lock(ctx, writeLock(fileName)); err == nil {
 		return unlock
 	}
 	return func() {}
 }
 
-func (s *Dir) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
+func (d *Dir) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
 	region := unix.Flock_t{Type: kind, Start: lock.offset, Len: 1}
-	if s.locks == nil {
-		if s.run.err != nil {
-			return region, s.run.err
+	if d.locks == nil {
+		if d.run.err != nil {
+			return region, d.run.err
 		}
 		flags := os.O_RDWR | os.O_CREATE
-		if s.access == ReadOnly {
+		if d.access == ReadOnly {
 			flags = os.O_RDONLY
 		}
 		var err error
-		if s.locks, err = s.run.OpenFile(lockFile, flags, 0o600); err != nil {
+		if d.locks, err = d.run.OpenFile(lockFile, flags, 0o600); err != nil {
 			return region, err
 		}
 	}
-	err := unix.FcntlFlock(s.locks.Fd(), command, &region)
+	err := unix.FcntlFlock(d.locks.Fd(), command, &region)
 	return region, err
 }
 
 // TryLock takes a lock unless another process holds it. If the lock file cannot
 // be used, it warns and lets the caller go on.
-func (s *Dir) TryLock(lock Lock) (unlock func(), ok bool) {
-	switch _, err := s.control(lock, unix.F_SETLK, unix.F_WRLCK); {
+func (d *Dir) TryLock(lock Lock) (unlock func(), ok bool) {
+	switch _, err := d.control(lock, unix.F_SETLK, unix.F_WRLCK); {
 	case errors.Is(err, unix.EAGAIN):
 		return nil, false
 	case err != nil:
-		s.warnOnce(cause.Wrap(cause.StaleState, fmt.Errorf("going on without locks: %w", err)).WithRemedy("make " + RunDir + " writable"))
+		d.warnOnce("going on without locks", cause.Wrap(cause.StaleState, err).WithRemedy("make "+RunDir+" writable"))
 		return func() {}, true
 	}
-	return func() { _, _ = s.control(lock, unix.F_SETLK, unix.F_UNLCK) }, true
+	return func() { _, _ = d.control(lock, unix.F_SETLK, unix.F_UNLCK) }, true
 }
 
 // Lock is TryLock until ctx ends.
-func (s *Dir) Lock(ctx context.Context, lock Lock) (unlock func(), err error) {
+func (d *Dir) Lock(ctx context.Context, lock Lock) (unlock func(), err error) {
 	began := time.Now()
 	for range retry.Attempts(ctx) {
-		if unlock, ok := s.TryLock(lock); ok {
+		if unlock, ok := d.TryLock(lock); ok {
 			return unlock, nil
 		}
 	}
-	region, _ := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
+	region, _ := d.control(lock, unix.F_GETLK, unix.F_WRLCK)
 	return nil, cause.New(cause.LockTimeout, fmt.Sprintf("%s in %s/%s was still held by %s after %s",
 		lock.name, RunDir, lockFile, proc.Describe(int(region.Pid)), time.Since(began).Round(100*time.Millisecond)))
 }
 
 // Busy reports whether another process holds the lock now.
-func (s *Dir) Busy(lock Lock) bool {
-	region, err := s.control(lock, unix.F_GETLK, unix.F_WRLCK)
+func (d *Dir) Busy(lock Lock) bool {
+	region, err := d.control(lock, unix.F_GETLK, unix.F_WRLCK)
 	return err == nil && region.Type != unix.F_UNLCK
 }

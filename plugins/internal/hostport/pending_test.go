@@ -1,0 +1,117 @@
+package hostport
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+var webID = ID{Network: "pods", Container: "web", Interface: "eth0"}
+
+// teardowns is a queue whose teardowns end as the story says.
+type teardowns struct {
+	Queue[string]
+	failure error
+	tried   []string
+}
+
+func openQueue(n *testbed.Node, failure error) *teardowns {
+	dir := state.Open(mountns.Here(), testbed.DataDir, state.ReadWrite, logging.New(io.Discard))
+	n.Cleanup(dir.Close)
+	q := &teardowns{failure: failure}
+	q.Folder = state.In[Pending[string]](dir, "pending")
+	q.Do = func(_ context.Context, key ID, _ *string) error {
+		testbed.Equal(n, "saved before the attempt", q.Get(key) != nil, true)
+		q.tried = append(q.tried, key.Container)
+		return q.failure
+	}
+	return q
+}
+
+// leave makes each container's DEL fail.
+func (q *teardowns) leave(n *testbed.Node, containers ...string) {
+	for _, container := range containers {
+		testbed.Equal(n, "the DEL's error", q.Run(n.Context(), ID{Network: "pods", Container: container, Interface: "eth0"}, container), q.failure)
+	}
+}
+
+// catchUp returns the containers that were tried.
+func (q *teardowns) catchUp(n *testbed.Node) string {
+	q.tried = nil
+	q.CatchUp(n.Context())
+	return strings.Join(q.tried, " ")
+}
+
+func TestAPendingTeardownKeepsTheFirstRequestAndTheLastCauseUntilItSucceeds(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		q := openQueue(n, cause.New(cause.BinaryBroken, "first"))
+		q.leave(n, "web")
+		since := q.Get(webID).Value.Since
+		q.failure = cause.New(cause.LockTimeout, "second")
+		n.Contains(fmt.Sprint(q.Run(n.Context(), webID, "says less")), `raise "teardownTimeout"`)
+
+		pending := q.Get(webID).Value
+		testbed.Equal(n, "the file", fmt.Sprintln(pending.Teardown, pending.Attempts, pending.Cause.Summary, pending.Since.Equal(since)), "web 2 second true\n")
+
+		q.failure = nil
+		n.Must(q.Run(n.Context(), webID, ""))
+		testbed.Equal(n, "files", len(q.Waiting()), 0)
+	})
+}
+
+func TestFailingTeardownsTakeTurns(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		q := openQueue(n, cause.New(cause.BinaryBroken, "broken"))
+		q.leave(n, "e", "d", "c", "b", "a")
+
+		testbed.Equal(n, "first call", q.catchUp(n), "e d c")
+		testbed.Equal(n, "second call", q.catchUp(n), "b a e")
+		q.failure = nil
+		testbed.Equal(n, "once fixed", q.catchUp(n), "d c b a e")
+	})
+}
+
+func TestTeardownsThatHangRestTogether(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		q := openQueue(n, cause.New(cause.CommandTimeout, "hung"))
+		q.leave(n, "web", "db")
+		testbed.Equal(n, "an attempt", q.Finish(n.Context(), q.Get(webID)), q.failure)
+		testbed.Equal(n, "the next call", q.catchUp(n), "")
+
+		rested := q.Get(webID).Value
+		rested.Retried = rested.Retried.Add(-restAfterTimeout)
+		q.Put(webID, rested)
+		testbed.Equal(n, "after the rest", q.catchUp(n), "db web")
+	})
+}
+
+func TestATeardownThatWasCancelledIsNotActedOn(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		q := openQueue(n, nil)
+		q.Enqueue(webID, "")
+		files := q.Waiting()
+
+		q.Cancel(files)
+		testbed.Equal(n, "once cancelled", q.Finish(n.Context(), files[0]), state.ErrBusy)
+		testbed.Equal(n, "tries", len(q.tried), 0)
+	})
+}
+
+func TestCancelSparesATeardownThatADelHasRenewed(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		q := openQueue(n, nil)
+		q.Enqueue(webID, "")
+		files := q.Overlapping(webID)
+		q.Enqueue(webID, "")
+		q.Cancel(files)
+		testbed.Equal(n, "files", len(q.Waiting()), 1)
+	})
+}
