@@ -27,8 +27,9 @@ type Command struct {
 	// Path is used as it is; PATH is not searched.
 	Path string
 	// File, if set, is run in its place, under Path as its name.
-	File  string
-	Args  []string
+	File string
+	Args []string
+	// In Env, the last value of a name counts.
 	Env   []string
 	Stdin []byte
 }
@@ -101,6 +102,15 @@ type limitedBuffer []byte
 func (b *limitedBuffer) Write(text []byte) (int, error) {
 	*b = append(*b, text[:min(len(text), stderrLimit-len(*b))]...)
 	return len(text), nil
+}
+
+// HasCapability reports whether a capability, such as unix.CAP_NET_RAW, is in effect.
+func HasCapability(number int) bool {
+	var sets [2]unix.CapUserData
+	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil {
+		return true // the work itself will tell
+	}
+	return sets[number/32].Effective&(1<<(number%32)) != 0
 }
 
 // Describe names any process for a message: "PID 812 (kube-proxy)".

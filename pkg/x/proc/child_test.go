@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -90,9 +89,9 @@ func TestFoldersAreAbsoluteAndComeOnceWithPathFirst(t *testing.T) {
 	}
 }
 
-func TestOverrideReplacesWholeNamesOnly(t *testing.T) {
-	if got := Override([]string{"A=1", "AB=2", "A=3", "LC=4"}, "A=5", "LC_ALL=C"); !slices.Equal(got, []string{"AB=2", "LC=4", "A=5", "LC_ALL=C"}) {
-		t.Errorf("got %q", got)
+func TestTheLastValueOfAVariableCounts(t *testing.T) {
+	if got, err := Run(t.Context(), Command{Path: "/usr/bin/env", Env: []string{"A=1", "AB=2", "A=3"}}); string(got.Stdout) != "AB=2\nA=3\n" {
+		t.Errorf("got %q, %v", got.Stdout, err)
 	}
 }
 

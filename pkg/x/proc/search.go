@@ -34,14 +34,5 @@ func ToolEnvironment(elsewhere bool) []string {
 			return strings.HasPrefix(variable, "LD_") || strings.HasPrefix(variable, "XTABLES_")
 		})
 	}
-	return Override(env, "LC_ALL=C", "PATH="+strings.Join(Folders(), ":"), NestedVariable+"=1")
-}
-
-// Override returns an environment with variables, given as "NAME=value", in place of any that it had.
-func Override(env []string, variables ...string) []string {
-	kept := slices.DeleteFunc(slices.Clone(env), func(old string) bool {
-		name, _, _ := strings.Cut(old, "=")
-		return slices.ContainsFunc(variables, func(variable string) bool { return strings.HasPrefix(variable, name+"=") })
-	})
-	return append(kept, variables...)
+	return append(env, "LC_ALL=C", "PATH="+strings.Join(Folders(), ":"), NestedVariable+"=1")
 }

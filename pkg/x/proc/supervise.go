@@ -20,54 +20,44 @@ import (
 // Supervise calls work in a mount namespace, and kills the programs that it
 // starts there once ctx has ended. It is for a library that takes no context,
 // such as go-iptables. If work does not return even then, it is left behind.
-// A panic in work is raised in the caller.
+// A panic in work becomes the error.
 func Supervise(ctx context.Context, namespace mountns.Namespace, work func() error) error {
-	var err error
-	ended := make(chan any, 1)
+	ended := make(chan error, 1)
 	go func() {
-		defer func() { ended <- recover() }()
-		err = namespace.Do(func() error {
+		defer func() {
+			if bug := recover(); bug != nil {
+				ended <- fmt.Errorf("panic: %v", bug)
+			}
+		}()
+		ended <- namespace.Do(func() error {
 			runtime.LockOSThread() // the kernel lists a child under the thread that started it
 			defer runtime.UnlockOSThread()
 			defer killChildrenAfter(ctx)()
 			return work()
 		})
 	}()
-	var bug any
 	select {
-	case bug = <-ended:
+	case err := <-ended:
+		return err
 	case <-ctx.Done():
-		select {
-		case bug = <-ended:
-		case <-time.After(killWait):
-			return ctx.Err()
-		}
 	}
-	if bug != nil {
-		panic(bug)
+	select {
+	case <-ended:
+	case <-time.After(100 * time.Millisecond): // for the killed programs to end
 	}
-	return err
+	return ctx.Err()
 }
 
-// killWait is how long a killed program gets to end.
-const killWait = 100 * time.Millisecond
-
 // killChildrenAfter kills every program that the calling thread starts, from the
-// end of ctx until stop is called. It reads /proc from another goroutine,
+// end of ctx until stop is called. It reads /proc from other goroutines,
 // because the caller may be in a namespace that has none.
 func killChildrenAfter(ctx context.Context) (stop func()) {
-	thread := strconv.Itoa(unix.Gettid())
+	thread, listed := strconv.Itoa(unix.Gettid()), make(chan []int)
+	go func() { listed <- children(os.Getpid(), thread) }()
+	earlier := <-listed // other goroutines have run on this thread
 	watching, cancel := context.WithCancel(context.Background())
-	started, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		earlier := children(os.Getpid(), thread) // other goroutines have run on this thread
-		close(started)
-		select {
-		case <-watching.Done():
-			return
-		case <-ctx.Done():
-		}
+	stopKiller := context.AfterFunc(ctx, func() {
+		defer close(listed)
 		for range retry.Attempts(watching) {
 			for _, pid := range children(os.Getpid(), thread) {
 				if !slices.Contains(earlier, pid) {
@@ -75,11 +65,11 @@ func killChildrenAfter(ctx context.Context) (stop func()) {
 				}
 			}
 		}
-	}()
-	<-started
+	})
 	return func() {
-		cancel()
-		<-stopped
+		if cancel(); !stopKiller() {
+			<-listed
+		}
 	}
 }
 

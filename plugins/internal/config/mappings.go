@@ -2,6 +2,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -31,8 +32,7 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 		return nil, list.invalid("portMappings", "must be a list")
 	}
 	var mappings hostport.Mappings
-	var ports hostport.PortSet
-	var seen map[hostport.Mapping]bool
+	seen := map[hostport.Mapping]bool{}
 	for i := 0; decoder.More(); i++ {
 		var item mappingDocument
 		if decoder.Decode(&item) != nil {
@@ -42,41 +42,20 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 		if err != nil {
 			return nil, cause.New(cause.InvalidConfig, fmt.Sprintf("portMappings[%d].%s", i, cause.Of(err).Summary)).WithRemedy("correct the pod's ports")
 		}
-		// Most lists have no port twice, and need no index.
-		port := hostport.Port{Protocol: mapping.Protocol, Number: mapping.HostPort}
-		if seen == nil && ports.Has(port) {
-			seen = map[hostport.Mapping]bool{}
-			for _, earlier := range mappings {
-				seen[earlier] = true
-			}
-		}
-		if ports.Add(port); !seen[mapping] {
-			mappings = append(mappings, mapping)
-		}
-		if seen != nil {
-			seen[mapping] = true
+		if !seen[mapping] {
+			mappings, seen[mapping] = append(mappings, mapping), true
 		}
 	}
 	return mappings, nil
 }
 
-func (d mappingDocument) mapping() (m hostport.Mapping, err error) {
-	if m.HostPort, err = d.HostPort.port("hostPort"); err != nil {
-		return m, err
-	}
-	if m.ContainerPort, err = d.ContainerPort.port("containerPort"); err != nil {
-		return m, err
-	}
-	if m.Protocol, err = d.Protocol.protocol("protocol"); err != nil {
-		return m, err
-	}
-	m.HostIP, err = d.HostIP.address("hostIP")
-	return m, err
-}
-
-func (v value) port(key string) (uint16, error) {
-	number, err := v.number(key, 1, 65535)
-	return uint16(number), err
+func (d mappingDocument) mapping() (hostport.Mapping, error) {
+	hostPort, badHostPort := d.HostPort.number("hostPort", 1, 65535)
+	containerPort, badContainerPort := d.ContainerPort.number("containerPort", 1, 65535)
+	protocol, badProtocol := d.Protocol.protocol("protocol")
+	hostIP, badHostIP := d.HostIP.address("hostIP")
+	mapping := hostport.Mapping{Protocol: protocol, HostIP: hostIP, HostPort: uint16(hostPort), ContainerPort: uint16(containerPort)}
+	return mapping, cmp.Or(badHostPort, badContainerPort, badProtocol, badHostIP)
 }
 
 func (v value) protocol(key string) (protocol hostport.Protocol, err error) {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -29,33 +30,21 @@ func (r *Request) Options() (o hostport.Options, err error) {
 		return hostport.Options{}, err
 	}
 
-	requirements := []requirement{{"backend", r.Backend, o.Engine}, {"conditionsV4", r.ConditionsV4, v4}, {"conditionsV6", r.ConditionsV6, v6}}
+	// Some keys work with one engine only.
+	required := map[hostport.Engine]string{o.Engine: "backend " + r.Backend.String()}
+	required[v4], required[v6] = "conditionsV4 "+r.ConditionsV4.String(), "conditionsV6 "+r.ConditionsV6.String()
 	if o.MarkChain != "" {
-		requirements = append(requirements, requirement{"externalSetMarkChain", r.MarkChain, hostport.EngineIptables})
+		required[hostport.EngineIptables] = "externalSetMarkChain " + r.MarkChain.String()
 	}
-	o.Engine, err = commonEngine(requirements)
-	return o, err
-}
-
-// requirement is a key that may work with one engine only.
-type requirement struct {
-	key    string
-	value  value
-	engine hostport.Engine
-}
-
-func commonEngine(requirements []requirement) (hostport.Engine, error) {
-	var first requirement
-	for _, d := range requirements {
-		switch {
-		case d.engine == "" || d.engine == first.engine:
-		case first.engine == "":
-			first = d
-		default:
-			return "", d.value.invalid(d.key, fmt.Sprintf("is for %s, but %s %s is for %s", d.engine, first.key, first.value, first.engine))
-		}
+	switch iptables, nftables := required[hostport.EngineIptables], required[hostport.EngineNftables]; {
+	case iptables != "" && nftables != "":
+		return o, cause.New(cause.InvalidConfig, fmt.Sprintf("%s: is for iptables, but %s is for nftables", iptables, nftables))
+	case iptables != "":
+		o.Engine = hostport.EngineIptables
+	case nftables != "":
+		o.Engine = hostport.EngineNftables
 	}
-	return first.engine, nil
+	return o, nil
 }
 
 func (r *Request) markBit() (uint8, error) {

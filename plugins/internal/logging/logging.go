@@ -24,7 +24,7 @@ const maxFieldLength = 16 << 10
 // until AddFile is called.
 func New(stderr io.Writer) *logrus.Entry {
 	logger := logrus.New()
-	logger.Out, logger.Level, logger.Formatter = io.Discard, logrus.WarnLevel, nullFormatter{}
+	logger.Out, logger.Level = io.Discard, logrus.WarnLevel
 	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, stderr})
 	return logrus.NewEntry(logger)
 }
@@ -88,8 +88,3 @@ func (s sink) Fire(entry *logrus.Entry) error {
 	}
 	return nil
 }
-
-// nullFormatter formats for the logger's own output, which is not used.
-type nullFormatter struct{}
-
-func (nullFormatter) Format(*logrus.Entry) ([]byte, error) { return nil, nil }
