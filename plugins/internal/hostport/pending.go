@@ -75,7 +75,7 @@ func (q Queue[T]) Enqueue(id ID, teardown T) Pending[T] {
 	if earlier := q.Get(id); earlier != nil && earlier.Err == nil {
 		pending, pending.Asked = earlier.Value, now // a runtime's second DEL says less than its first
 	}
-	q.Put(id, pending)
+	q.PutOrKeep(id, pending)
 	return pending
 }
 
@@ -89,7 +89,7 @@ func (q Queue[T]) conclude(id ID, pending Pending[T], err error) {
 	}
 	pending.Attempts++
 	pending.Cause = cause.Of(err)
-	q.Put(id, pending)
+	q.PutOrKeep(id, pending)
 }
 
 // Cancel drops teardowns that were read earlier, unless a DEL has asked again since.

@@ -88,7 +88,7 @@ func TestTeardownsThatHangRestTogether(t *testing.T) {
 
 		rested := q.Get(webID).Value
 		rested.Retried = rested.Retried.Add(-restAfterTimeout)
-		q.Put(webID, rested)
+		q.PutOrKeep(webID, rested)
 		testbed.Equal(n, "after the rest", q.catchUp(n), "db web")
 	})
 }

@@ -4,9 +4,7 @@
 package state
 
 import (
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"slices"
@@ -17,7 +15,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// RunDir holds the locks, and whatever the data folder could not take.
+// RunDir holds the locks, the indexes, and whatever the data folder could not take.
 const RunDir = "/run/portmap-shim"
 
 // Access says whether a Dir may create its folders.
@@ -32,14 +30,24 @@ const (
 // Dir is the state of one data folder.
 type Dir struct {
 	Log *logrus.Entry
+	*shared
 
-	dataDir   string
-	data, run place
-	// fallback is the folder in run that stands in for an unwritable data folder.
-	fallback string
-	access   Access
-	locks    *os.File
-	warned   []string
+	dataDir string
+	data    place
+	// id names what RunDir holds for this data folder.
+	id string
+}
+
+// shared is what a Dir has in common with its Others. There is one lock file for
+// them all, because closing a second would drop the locks of the first.
+type shared struct {
+	host   mountns.Namespace
+	access Access
+	run    place
+	locks  *os.File
+	warned []string
+	// opened is nil until Others is called.
+	opened []*Dir
 }
 
 // place is an open folder, or the reason why it is not.
@@ -51,7 +59,7 @@ type place struct {
 // Open opens the folders as the host sees them. If the host's RunDir is out of
 // reach, this process's own stands in.
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
-	d := &Dir{Log: log, dataDir: dataDir, access: access, fallback: fmt.Sprintf("spill/%.8x", sha256.Sum256([]byte(dataDir)))}
+	d := &Dir{Log: log, shared: &shared{host: host, access: access}, dataDir: dataDir, id: idOf(dataDir)}
 	if err := host.Do(func() error {
 		d.data, d.run = openPlace(dataDir, access), openPlace(RunDir, access)
 		return nil
@@ -62,6 +70,7 @@ func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Ent
 	if d.run.err != nil && host != mountns.Here() && access == ReadWrite {
 		d.run = openPlace(RunDir, access)
 	}
+	d.register()
 	return d
 }
 
@@ -80,7 +89,11 @@ func (d *Dir) Scratch() *os.Root { return d.run.Root }
 
 // Close releases the folders and every lock.
 func (d *Dir) Close() {
-	for _, p := range []place{d.data, d.run} {
+	places := []place{d.data, d.run}
+	for _, other := range d.opened {
+		places = append(places, other.data)
+	}
+	for _, p := range places {
 		if p.Root != nil {
 			p.Close()
 		}

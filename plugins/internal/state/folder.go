@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math/rand/v2"
+	"net/netip"
 	"path"
 	"slices"
 	"strings"
@@ -28,10 +30,12 @@ const tombstone = "removed\n"
 type Folder[T any] struct {
 	Dir  *Dir
 	name string
+	// addresses is nil if the folder has no index.
+	addresses func(T) []netip.Addr
 }
 
-// In returns one of a store's folders.
-func In[T any](dir *Dir, name string) Folder[T] { return Folder[T]{dir, name} }
+// In returns one of a data folder's folders.
+func In[T any](dir *Dir, name string) Folder[T] { return Folder[T]{Dir: dir, name: name} }
 
 // File is what a folder holds for one key.
 type File[T any] struct {
@@ -52,7 +56,7 @@ type File[T any] struct {
 func (f *File[T]) Usable() bool { return f.Key != Key{} && f.Format <= Format }
 
 func (f Folder[T]) layers() (fallback, data layer) {
-	return layer{f.Dir.run, path.Join(f.Dir.fallback, f.name)}, layer{f.Dir.data, f.name}
+	return layer{f.Dir.run, path.Join("spill", f.Dir.id, f.name)}, layer{f.Dir.data, f.name}
 }
 
 // Get returns nil if there is no file for the key.
@@ -101,11 +105,28 @@ func (f Folder[T]) load(name string) (text []byte, where string, err error) {
 // A key that the name does not spell out is offered as the zero Key.
 func (f Folder[T]) List(wanted func(Key) bool) []*File[T] {
 	var files []*File[T]
-	for _, name := range f.names() {
+	for _, name := range f.names(0) {
 		if wanted == nil || wanted(keyIn(name)) {
 			if file := f.read(name); file != nil {
 				files = append(files, file)
 			}
+		}
+	}
+	return files
+}
+
+// Sample returns about count files, at a cost that hardly depends on how many there
+// are. A folder always lists the same ones first, so now and then it picks from all.
+func (f Folder[T]) Sample(count int) (files []*File[T]) {
+	names := f.names(count + 1)
+	if len(names) > count && rand.N(count) == 0 {
+		names = f.names(0)
+		rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
+		names = names[:min(count, len(names))]
+	}
+	for _, name := range names {
+		if file := f.read(name); file != nil {
+			files = append(files, file)
 		}
 	}
 	return files
@@ -120,10 +141,10 @@ func (f Folder[T]) Overlapping(key Key) []*File[T] {
 	return slices.DeleteFunc(files, func(file *File[T]) bool { return file == nil || !file.Overlaps(key) })
 }
 
-func (f Folder[T]) names() (names []string) {
+func (f Folder[T]) names(most int) (names []string) {
 	fallback, data := f.layers()
 	for _, l := range []layer{fallback, data} {
-		for _, name := range l.names() {
+		for _, name := range l.names(most) {
 			if strings.HasSuffix(name, fileSuffix) {
 				names = append(names, name)
 			} else if strings.HasSuffix(name, fileSuffix+draftSuffix) && f.Dir.access == ReadWrite {
@@ -143,25 +164,40 @@ func (f Folder[T]) dropAbandoned(l layer, draft string) {
 	}
 }
 
-// Put writes the key's file, whole or not at all. A failure is logged.
-func (f Folder[T]) Put(key Key, value T) {
+// Put writes the key's file, whole or not at all. If it cannot, it logs why, and
+// removes the earlier file, which is now out of date.
+func (f Folder[T]) Put(key Key, value T) error {
+	err := f.write(key, value)
+	if err != nil {
+		f.Delete(key)
+	}
+	return err
+}
+
+// PutOrKeep is Put for a file that is better out of date than absent. A disk that is
+// full still takes an empty one, which reads as damaged but has the key in its name.
+func (f Folder[T]) PutOrKeep(key Key, value T) {
+	if fallback, data := f.layers(); f.write(key, value) != nil && f.Get(key) == nil && fallback.write(key.fileName(), nil) != nil {
+		_ = data.write(key.fileName(), nil) // the first failure was logged
+	}
+}
+
+func (f Folder[T]) write(key Key, value T) error {
+	file := &File[T]{Format: Format, Key: key, Value: value}
+	text, err := json.Marshal(file)
+	if err != nil {
+		return err
+	}
 	name := key.fileName()
-	if f.isNewer(name) {
-		return
-	}
-	defer f.Dir.lockForWriting(name)()
-	text, err := json.Marshal(File[T]{Format: Format, Key: key, Value: value})
-	if err == nil {
-		fallback, data := f.layers()
-		if err = data.write(name, text); err == nil {
-			err = fallback.remove(name)
-		} else {
-			f.Dir.warnOnce("using "+RunDir+" until the next boot", cause.Wrap(cause.StaleState, fmt.Errorf("cannot write to %s: %w", f.Dir.dataDir, err)).
-				WithRemedy(`make it writable, or set "dataDir"`))
-			err = fallback.write(name, text)
+	return f.change(name, file, func(fallback, data layer) error {
+		err := data.write(name, text)
+		if err == nil {
+			return fallback.remove(name)
 		}
-	}
-	f.report(name, err)
+		f.Dir.warnOnce("using "+RunDir+" until the next boot", cause.Wrap(cause.StaleState, fmt.Errorf("cannot write to %s: %w", f.Dir.dataDir, err)).
+			WithRemedy(`make it writable, or set "dataDir"`))
+		return fallback.write(name, text)
+	})
 }
 
 // Delete removes the key's file. A failure is logged.
@@ -179,30 +215,35 @@ func (f Folder[T]) Discard(file *File[T]) {
 }
 
 func (f Folder[T]) delete(name string) {
-	if f.isNewer(name) {
-		return
-	}
+	_ = f.change(name, nil, func(fallback, data layer) error { // it logs
+		if data.remove(name) == nil {
+			return fallback.remove(name)
+		}
+		err := fallback.write(name, []byte(tombstone))
+		if err != nil {
+			_ = fallback.write(name, nil) // it needs no space, and hides the file too
+		}
+		return err
+	})
+}
+
+// change replaces a file by another, or by none, unless it is a newer release's. It logs a failure.
+func (f Folder[T]) change(name string, to *File[T], apply func(fallback, data layer) error) error {
 	defer f.Dir.lockForWriting(name)()
-	if fallback, data := f.layers(); data.remove(name) != nil {
-		f.report(name, fallback.write(name, []byte(tombstone)))
-	} else {
-		f.report(name, fallback.remove(name))
+	from := f.read(name)
+	switch {
+	case from == nil && to == nil:
+		_ = apply(f.layers()) // a tombstone may have become needless
+		return nil
+	case from != nil && from.Format > Format:
+		f.Dir.warnOnce("leaving a newer release's file alone", from.Err)
+		return from.Err
 	}
-}
-
-// isNewer reports, and logs, that a file is a newer release's to keep.
-func (f Folder[T]) isNewer(name string) bool {
-	file := f.read(name)
-	if file == nil || file.Format <= Format {
-		return false
+	done := f.updateIndex(name, from, to)
+	err := apply(f.layers())
+	if done(err == nil); err != nil {
+		err = cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).WithRemedy("make " + RunDir + " writable")
+		f.Dir.warnOnce("going on without a state file", err)
 	}
-	f.Dir.warnOnce("leaving a newer release's file alone", file.Err)
-	return true
-}
-
-func (f Folder[T]) report(name string, err error) {
-	if err != nil {
-		f.Dir.warnOnce("going on without a state file", cause.Wrap(cause.StaleState, fmt.Errorf("cannot update %s: %w", path.Join(f.name, name), err)).
-			WithRemedy("make "+RunDir+" writable"))
-	}
+	return err
 }

@@ -44,12 +44,12 @@ func TestFilesAreKeptForRootAloneUnderKeysOfAnyLength(t *testing.T) {
 		notes, warnings := openNotes(n)
 		for size := longestKey - 20; size < longestKey+20; size++ {
 			key := Key{"pods", strings.Repeat("c", size), "eth0", ""}
-			notes.Put(key, "long")
+			n.Must(notes.Put(key, "long"))
 			testbed.Equal(n, "files found with no interface", len(notes.Overlapping(Key{Network: key.Network, Container: key.Container})), 1)
 			notes.Delete(key)
 		}
-		notes.Put(web, "old")
-		notes.Put(web, "new")
+		n.Must(notes.Put(web, "old"))
+		n.Must(notes.Put(web, "new"))
 
 		testbed.Equal(n, "contents", contents(notes), "new")
 		testbed.Equal(n, "modes", n.Sh("stat -c %a "+testbed.DataDir+" "+RunDir+" "+webFile), "700\n700\n600\n")
@@ -60,19 +60,19 @@ func TestFilesAreKeptForRootAloneUnderKeysOfAnyLength(t *testing.T) {
 func TestChangesGoToRunWhileTheDataFolderIsReadOnly(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		notes, warnings := openNotes(n)
-		notes.Put(web, "old")
-		notes.Put(db, "deleted")
+		n.Must(notes.Put(web, "old"))
+		n.Must(notes.Put(db, "deleted"))
 		n.Sh(readOnly)
 
-		notes.Put(web, "new")
-		notes.Put(web, "newer")
+		n.Must(notes.Put(web, "new"))
+		n.Must(notes.Put(web, "newer"))
 		notes.Delete(db)
 		testbed.Equal(n, "contents", contents(notes), "newer")
 		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "cannot write to "+testbed.DataDir), 1)
 		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.Dir.Log), "notes")), "")
 
 		n.Sh("mount -o remount,bind,rw /var/lib")
-		notes.Put(web, "newest")
+		n.Must(notes.Put(web, "newest"))
 		notes.Delete(db)
 		testbed.Equal(n, "contents", contents(notes), "newest")
 		testbed.Equal(n, "files", n.Sh("find "+testbed.DataDir+" "+RunDir+"/spill -type f"), webFile+"\n")
@@ -99,7 +99,7 @@ func TestAnUnreadableFileKeepsItsKeyAndOnlyANewerOneIsSpared(t *testing.T) {
 				n.Errorf("%s reads as %+v", text, file)
 			}
 
-			notes.Put(web, "ours")
+			testbed.Equal(n, "written", notes.Put(web, "ours") == nil, want == cause.StaleState)
 			notes.Delete(web)
 			left, _ := os.ReadFile(webFile)
 			testbed.Equal(n, "what is left", string(left), map[cause.Kind]string{cause.VersionSkew: text}[want])

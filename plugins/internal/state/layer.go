@@ -18,7 +18,8 @@ type layer struct {
 	dir string
 }
 
-func (l layer) names() []string {
+// names returns at most that many; zero means all.
+func (l layer) names(most int) []string {
 	if l.err != nil {
 		return nil
 	}
@@ -27,7 +28,7 @@ func (l layer) names() []string {
 		return nil
 	}
 	defer dir.Close()
-	names, _ := dir.Readdirnames(0) // what was read is all there is to work with
+	names, _ := dir.Readdirnames(most) // what was read is all there is to work with
 	return names
 }
 
@@ -39,17 +40,23 @@ func (l layer) write(name string, text []byte) error {
 		return l.err
 	}
 	name = path.Join(l.dir, name)
-	err := l.WriteFile(name+draftSuffix, text, 0o600)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = l.MkdirAll(l.dir, 0o700); err == nil {
-			err = l.WriteFile(name+draftSuffix, text, 0o600)
-		}
-	}
+	err := l.inFolder(func() error { return l.WriteFile(name+draftSuffix, text, 0o600) })
 	if err == nil {
 		err = l.Rename(name+draftSuffix, name)
 	}
 	if err != nil {
 		_ = l.Remove(name + draftSuffix) // a full disk leaves it empty
+	}
+	return err
+}
+
+// inFolder makes the folder if creating a file in it fails for want of it.
+func (l layer) inFolder(create func() error) error {
+	err := create()
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = l.MkdirAll(l.dir, 0o700); err == nil {
+			err = create()
+		}
 	}
 	return err
 }
