@@ -85,7 +85,7 @@ func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
 		refused := n.try("install --json", testbed.Without("net_admin"))
 		testbed.Equal(n.Node, "exit", refused.Exit, 1)
 		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: nothing was changed", "CAP_NET_ADMIN")
-		n.fails(1, "install --bin-dir "+conflist, "not a directory", "--bin-dir")
+		n.fails(1, "install --force --bin-dir "+conflist, "not a directory", "--bin-dir")
 
 		other := confDir + "/20-other.conflist"
 		n.WriteFile(other, strings.Replace(named("other", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)
@@ -114,8 +114,8 @@ func TestNoConflistNamesABinaryThatCannotRun(t *testing.T) {
 		n.Contains(lone.Stderr, "put iptables-shim beside /run/lone/portmap-shim")
 
 		n.Sh(`mkdir /run/noexec /run/full; mount -t tmpfs -o noexec none /run/noexec; mount -t tmpfs -o size=1m none /run/full`)
-		n.fails(1, "install --bin-dir /run/noexec", "could not copy", "noexec")
-		n.fails(1, "install --bin-dir /run/full", "could not copy", "no space left")
+		n.fails(1, "install --force --bin-dir /run/noexec", "could not copy", "noexec")
+		n.fails(1, "install --force --bin-dir /run/full", "could not copy", "no space left")
 		testbed.Equal(n.Node, "binaries", n.Sh("find /run/noexec /run/full -maxdepth 1 -type f"), "")
 		n.holds(conflist, stock)
 	})
@@ -237,6 +237,7 @@ func TestInstallDoesNotWrapAPluginThatWouldThenHaveNoIptables(t *testing.T) {
 func TestInstallTellsOfWhatLooksMistyped(t *testing.T) {
 	run(t, func(n node) {
 		n.edit(conflist, `"portmap",`, `"portmap", "hostRoot": "/hots",`)
-		n.Contains(n.must("install --dry-run --bin-dir /opt/cni/bn"), "it has none of the plugins of "+conflist, `"/hots" does not exist`)
+		n.fails(1, "install --bin-dir /opt/cni/bn", "nothing was changed", "the other plugins are in "+binDir)
+		n.Contains(n.must("install --dry-run --force --bin-dir /opt/cni/bn"), "it has none of the plugins that "+confDir, `"/hots" does not exist`)
 	})
 }

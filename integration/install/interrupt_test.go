@@ -35,12 +35,16 @@ func (n node) trace(line string, flags ...string) testbed.Reply {
 // killPoints runs a command, and returns strace's words for a kill before each call that changed a file.
 func (n node) killPoints(line string) (points []string) {
 	n.trace(line).OK()
-	counts := map[string]int{}
+	counts, written := map[string]int{}, ""
 	for _, call := range tracedCall.FindAllStringSubmatch(n.Text("/run/trace"), -1) {
 		thread, name, rest := call[1], call[2], call[3]
 		counts[thread+name]++
 		point := fmt.Sprintf("inject=%s:signal=KILL:when=%d", name, counts[thread+name])
-		if !strings.Contains(rest, " = -1 E") && !slices.Contains(points, point) {
+		// A binary is copied in hundreds of writes, of which the first stands for all.
+		descriptor, _, _ := strings.Cut(rest, ",")
+		repeated := name == "write" && written == name+descriptor
+		written = name + descriptor
+		if !repeated && !strings.Contains(rest, " = -1 E") && !slices.Contains(points, point) {
 			points = append(points, point)
 		}
 	}

@@ -107,7 +107,7 @@ func TestUninstallDoesNotSwitchToAStockThatIsGone(t *testing.T) {
 	})
 }
 
-func TestConflistThatBrokeSinceGoesBackOnceItIsMended(t *testing.T) {
+func TestConflistThatBrokeSinceGoesBackOnceItIsCorrected(t *testing.T) {
 	run(t, func(n node) {
 		n.must("install")
 		n.edit(conflist, `"pods",`, `"pods",,`)

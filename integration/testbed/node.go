@@ -67,6 +67,7 @@ func newNode(t *testing.T, store Store) *Node {
 	n := &Node{T: t, Store: store}
 	n.Self, n.Client = Place{node: n}, Place{node: n, Netns: "/run/netns/lan"}
 	n.privateFolders()
+	n.hideRuntimes()
 	n.Sh(`mkdir ` + ToolDir + `; cd /usr/sbin
 		cp xtables-legacy-multi xtables-nft-multi nft conntrack ` + ToolDir + `
 		cp "$(command -v ip)" bridge ` + ToolDir + `

@@ -15,7 +15,6 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 )
 
@@ -57,6 +56,9 @@ func Main(args []string) int {
 	return trouble
 }
 
+// Command returns the tree of commands, for the man pages.
+func Command() *cobra.Command { return new(app).root() }
+
 func complain(err error) { fmt.Fprintln(os.Stderr, "portmap-shim:", printable(logging.Message(err))) }
 
 func (a *app) root() *cobra.Command {
@@ -69,12 +71,14 @@ plugin; these commands are for the node's operator.
 Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 		Example: `  portmap-shim install
   portmap-shim doctor`,
+		Version:       plugin.CurrentRelease().String(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
+	root.SetVersionTemplate("portmap-shim {{.Version}}\n")
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	flags.StringVar(&a.ConfDir, "conf-dir", netconf.DefaultConfDir, "`folder` of the runtime's conflists")
+	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the runtime's conflists (default: found on the node)")
 	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: what the conflists say)")
 	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` where a container has the host's /; other paths are then the host's")
 	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
@@ -116,7 +120,11 @@ func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *c
 
 // settlePaths makes the paths absolute, since they are opened in other mount namespaces too.
 func (a *app) settlePaths() (err error) {
-	for _, path := range []*string{&a.ConfDir, &a.DataDir, &a.HostRoot} {
+	paths := []*string{&a.ConfDir, &a.DataDir, &a.HostRoot}
+	for i := range a.BinDirs {
+		paths = append(paths, &a.BinDirs[i])
+	}
+	for _, path := range paths {
 		if *path != "" && err == nil {
 			*path, err = filepath.Abs(*path)
 		}

@@ -13,12 +13,10 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/doctor"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 func (a *app) doctor() *cobra.Command {
-	var binDirs []string
 	command := a.asRoot(&cobra.Command{
 		Use:   "doctor",
 		Short: "Say why host ports fail on this node",
@@ -36,7 +34,7 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
-		report := doctor.Examine(ctx, s, binDirs)
+		report := doctor.Examine(ctx, s)
 		if !a.json {
 			a.printReport(report)
 		} else if err := printJSON(a.out, report); err != nil {
@@ -47,13 +45,16 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 		}
 		return nil
 	})
-	command.Flags().StringSliceVar(&binDirs, "bin-dir", []string{netconf.DefaultBinDir}, "`folders` of the runtime's plugins")
+	command.Flags().StringSliceVar(&a.BinDirs, "bin-dir", nil, "`folders` of the runtime's plugins (default: found on the node)")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command
 }
 
 func (a *app) printReport(report doctor.Report) {
 	out := a.out
+	for _, l := range report.Layouts {
+		out.paragraph("Layout:    ", l.String())
+	}
 	out.paragraph("Mode:      ", fmt.Sprintf("%s (%s)", report.Mode, report.Reason))
 	for _, backEnd := range report.BackEnds {
 		network := ""

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -22,7 +22,9 @@ import (
 
 // installReport is the JSON of an install or an uninstall.
 type installReport struct {
-	DryRun  bool             `json:"dryRun"`
+	DryRun bool `json:"dryRun"`
+	// Layouts are all that were found.
+	Layouts []layout.Layout  `json:"layouts"`
 	Actions []install.Action `json:"actions"`
 	// Failure is why the command stopped early.
 	Failure *cause.Error `json:"error,omitempty"`
@@ -37,28 +39,24 @@ func (a *app) install() *cobra.Command {
 and change the type portmap to portmap-shim in each conflist. No other byte of a
 conflist changes, running pods keep their ports, and nothing needs a restart.
 
+The folders of containerd, k3s, RKE2, podman and nerdctl are found from their
+settings. If there is more than one choice, install lists them and stops.
+
 It is safe to run again, and to interrupt.`,
 		Example: `  portmap-shim install --dry-run
   portmap-shim install --wrap bridge,firewall
 
-  # Where flannel, Calico or k3s would write its conflist anew
+  # Where flannel, Calico or k3s would rewrite its conflist
   portmap-shim install --as-portmap`,
 	}, func(ctx context.Context, target install.Target) error { return install.Install(ctx, target, options) })
 	flags := command.Flags()
 	flags.StringSliceVar(&options.Wrap, "wrap", nil, "wrap the plugins of these `types` in iptables-shim")
 	flags.BoolVar(&options.AsPortmap, "as-portmap", false, "take the name portmap, and keep the original aside, instead of changing the type")
 	flags.BoolVar(&options.BinariesOnly, "binaries-only", false, "change no conflist")
-	command.MarkFlagsMutuallyExclusive("wrap", "binaries-only")
+	flags.BoolVar(&options.Force, "force", false, "edit the conflists even if their runtime does not seem to search --bin-dir")
 	// It fails only for a flag that does not exist.
 	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions([]string{"bridge", "firewall", "flannel", "ptp"}, cobra.ShellCompDirectiveNoFileComp))
-	command.PreRunE = func(*cobra.Command, []string) error {
-		for i, name := range options.Wrap {
-			if options.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", netconf.Shim, netconf.Wrapper}, options.Wrap[i]) {
-				return fmt.Errorf("--wrap takes the types of other plugins, such as bridge,firewall, and not %q", name)
-			}
-		}
-		return nil
-	}
+	command.PreRunE = func(*cobra.Command, []string) error { return options.Validate() }
 	return command
 }
 
@@ -80,6 +78,11 @@ until --purge finds nothing that needs them.`,
 	flags.BoolVar(&options.Purge, "purge", false, "remove the binaries too, if no pod or conflist needs them")
 	flags.BoolVar(&options.All, "all", false, "also take our plugins out where install did not put them")
 	flags.BoolVar(&options.Force, "force", false, "switch to stock portmap even if it is not in --bin-dir")
+	// A rollback is often install's command line with one word changed.
+	const ignored = "ignored, so that install's flags may stay"
+	flags.StringSlice("wrap", nil, ignored)
+	flags.Bool("as-portmap", false, ignored)
+	flags.Bool("binaries-only", false, ignored)
 	return command
 }
 
@@ -87,12 +90,10 @@ until --purge finds nothing that needs them.`,
 func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
 	var target install.Target
 	a.asRoot(command, func(ctx context.Context) (err error) {
-		if target.BinDir, err = filepath.Abs(cmp.Or(target.BinDir, netconf.DefaultBinDir)); err != nil {
-			return err
-		}
-		target.Site = inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
-		defer target.Site.Close()
-		report := installReport{DryRun: target.DryRun, Actions: []install.Action{}}
+		target.Source = inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		defer target.Source.Close()
+		report := installReport{DryRun: target.DryRun, Layouts: target.Source.Layouts.All, Actions: []install.Action{}}
+		a.printLayouts(report.Layouts)
 		target.Report = func(action install.Action) {
 			if report.Actions = append(report.Actions, action); !a.json {
 				a.printInstallAction(action, target.DryRun)
@@ -111,10 +112,24 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		}
 		return err
 	})
-	command.Flags().StringVar(&target.BinDir, "bin-dir", netconf.DefaultBinDir, "`folder` of the runtime's plugins")
+	command.Flags().Func("bin-dir", "`folder` of the runtime's plugins (default: found on the node)", func(dir string) error {
+		if a.BinDirs = nil; dir != "" {
+			a.BinDirs = []string{dir}
+		}
+		return nil
+	})
 	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, with a diff, and change nothing")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command
+}
+
+// printLayouts says what was found, unless the flags and the usual folder of plugins leave nothing to say.
+func (a *app) printLayouts(layouts []layout.Layout) {
+	for _, l := range layouts {
+		if !a.json && (a.ConfDir == "" || a.BinDirs == nil && !slices.Equal(l.BinDirs, []string{netconf.DefaultBinDir})) {
+			a.out.line("found " + printable(l.String()))
+		}
+	}
 }
 
 func (a *app) printInstallAction(action install.Action, dryRun bool) {

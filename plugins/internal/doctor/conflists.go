@@ -6,57 +6,97 @@ import (
 	"fmt"
 	"path/filepath"
 
+	"github.com/containernetworking/cni/pkg/utils"
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
 
+// longestName leaves room for "-CONTAINER-eth0" in the name of the runtime's cache file.
+const longestName = unix.NAME_MAX - 70
+
+// network is a list under examination.
+type network struct {
+	netconf.List
+	layout layout.Layout
+	// where starts the evidence of each finding about it.
+	where string
+}
+
 func (e *exam) checkConflists(ctx context.Context) {
-	switch {
-	case e.source.ListsErr != nil:
-		e.find(UnreadableConflist, Error, e.source.ListsErr.Error(), "correct --conf-dir")
-	case len(e.source.Lists) == 0:
-		e.find(NoConflist, Warning, "there is no network configuration in "+e.source.ConfDir, "give the runtime's folder with --conf-dir")
-	}
-	for _, list := range e.source.Lists {
-		if list.Err != nil {
-			e.find(UnreadableConflist, Error, fmt.Sprintf("%s: %v", list.Path, list.Err), "correct the file")
-			continue
+	e.checkLayouts()
+	for _, l := range e.source.Layouts.All {
+		switch {
+		case l.Err != nil:
+			e.find(UnreadableConflist, Error, l.Err.Error(), "correct --conf-dir")
+		case len(l.Lists) == 0:
+			e.find(NoConflist, Warning, "there is no network configuration in "+l.ConfDir, "give the runtime's folder with --conf-dir")
 		}
-		where, maps := filepath.Base(list.Path)+": ", false
-		if first := list.Plugins[0].Inner(); first.MapsPorts() {
-			e.find(BadValue, Warning, where+first.Type+" is the first plugin, so unless its caller supplies a prevResult, ADD fails", "put it after the plugin that gives the pod its address")
-		}
-		for _, plugin := range list.Plugins {
-			inner := plugin
-			if plugin.Type == netconf.Wrapper {
-				e.checkWrapper(ctx, where, list, plugin)
-				if plugin.Wrapped == nil {
-					continue
-				}
-				inner = *plugin.Wrapped
+		for _, list := range l.Lists {
+			name, _ := filepath.Rel(l.ConfDir, list.Path)
+			if list.Err != nil || len(e.source.Layouts.All) > 1 {
+				name = list.Path
 			}
-			ours := e.checkInstalled(ctx, where, list, inner)
-			if !ours && plugin.Type != netconf.Wrapper {
-				e.checkUnwrapped(ctx, where, plugin)
+			if list.Multus != nil {
+				name += fmt.Sprintf(", delegate %q", list.Name)
 			}
-			// A wrapper's capabilities count, and its delegate's do not.
-			if inner.MapsPorts() && !plugin.Capabilities["portMappings"] {
-				e.find(NoPortMappings, Error, fmt.Sprintf("%s%s lacks the portMappings capability, so the runtime gives it no ports", where, plugin.Type),
-					`add "capabilities": {"portMappings": true} beside its "type"`)
-			}
-			if maps = maps || inner.MapsPorts() || plugin.Capabilities["portMappings"]; inner.MapsPorts() {
-				e.checkMapper(ctx, where, list, inner, ours)
-			}
-		}
-		if !maps && (len(list.Plugins) > 1 || list.Plugins[0].Type != "loopback") {
-			e.find(NoPortMappings, Warning, where+"no plugin has the portMappings capability, so host ports are ignored", "add portmap-shim to the end of the chain")
+			e.checkNetwork(ctx, network{list, l, name + ": "})
 		}
 	}
 }
 
-func (e *exam) checkWrapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) {
-	e.checkInstalled(ctx, where, list, plugin)
+func (e *exam) checkNetwork(ctx context.Context, n network) {
+	if n.Err != nil {
+		e.find(UnreadableConflist, Error, n.where+n.Err.Error(), "correct the file")
+		return
+	}
+	if utils.ValidateNetworkName(n.Name) != nil || len(n.Name) > longestName {
+		e.find(BadNetworkName, Error, fmt.Sprintf("%sruntimes refuse the network name %q, so every ADD fails", n.where, n.Name),
+			fmt.Sprintf(`give it a "name" of at most %d letters, digits, "_", "." and "-", which starts with a letter or digit`, longestName))
+	}
+	first := n.Plugins[0].Inner()
+	if first.MapsPorts() {
+		e.find(BadValue, Warning, n.where+first.Type+" is the first plugin, so unless its caller supplies a prevResult, ADD fails", "put it after the plugin that gives the pod its address")
+	}
+	// A Multus that has delegates is judged with each of them.
+	needsPorts := len(n.WithDelegates()) == 1 && (len(n.Plugins) > 1 || first.Type != "loopback")
+	if problem, remedy := n.PortMappingsProblem(); problem != "" && needsPorts {
+		e.find(NoPortMappings, errorIf(n.MapsPorts()), n.where+problem, remedy)
+	}
+	for _, plugin := range n.Plugins {
+		e.checkPlugin(ctx, n, plugin)
+	}
+}
+
+func (e *exam) checkPlugin(ctx context.Context, n network, plugin netconf.Plugin) {
+	if plugin.Type == netconf.Wrapper {
+		if e.checkWrapper(ctx, n, plugin); plugin.Wrapped == nil {
+			return
+		}
+	}
+	inner := plugin.Inner()
+	ours := e.checkInstalled(ctx, n, inner)
+	if !ours && plugin.Type == netconf.Stock {
+		e.find(NotInstalled, Warning, n.where+"stock portmap maps the ports, so a broken iptables still blocks teardown", "run `portmap-shim install"+e.layoutFlags(n.layout)+"`")
+	}
+	if !ours && plugin.Type != netconf.Wrapper {
+		e.checkUnwrapped(ctx, n, plugin)
+	}
+	if inner.MapsPorts() {
+		e.checkMapper(ctx, n.where, n.List, inner, ours)
+	}
+}
+
+func (e *exam) checkWrapper(ctx context.Context, n network, plugin netconf.Plugin) {
+	where := n.where
+	e.checkInstalled(ctx, n, plugin)
+	if reader := n.layout.SubnetReader(n.List, plugin.Inner().Type); reader != "" {
+		e.find(BadValue, Warning, fmt.Sprintf("%s%s is wrapped, so %s does not see its subnet and may give the same addresses to another network", where, plugin.Inner().Type, reader),
+			"run `portmap-shim uninstall`, and install again without "+plugin.Inner().Type+" in --wrap")
+	}
 	e.checkKeys(where, plugin)
 	_, badSettings := e.source.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
@@ -72,7 +112,7 @@ func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List,
 	e.checkKeys(where, plugin)
 	settings, badSettings := e.source.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
-	// Stock passes over our keys, and they would only bite after an install.
+	// Stock ignores our keys, so a bad one matters only after an install.
 	e.findCause(BadValue, errorIf(ours), where, badSettings)
 	e.findCause(BadValue, Error, where, badOptions)
 
@@ -88,7 +128,7 @@ func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List,
 }
 
 // checkUnwrapped looks at the iptables that a plugin would find by itself.
-func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin netconf.Plugin) {
+func (e *exam) checkUnwrapped(ctx context.Context, n network, plugin netconf.Plugin) {
 	if !plugin.RunsIptables() {
 		return
 	}
@@ -103,9 +143,11 @@ func (e *exam) checkUnwrapped(ctx context.Context, where string, plugin netconf.
 	default:
 		return
 	}
-	remedy := "run `portmap-shim install --wrap " + plugin.Type + "`"
+	remedy := "run `portmap-shim install --wrap " + plugin.Type + e.layoutFlags(n.layout) + "`"
 	if plugin.Type == netconf.Stock {
-		remedy = "run `portmap-shim install`"
+		remedy = "run `portmap-shim install" + e.layoutFlags(n.layout) + "`"
+	} else if n.layout.SubnetReader(n.List, plugin.Type) != "" {
+		remedy = "give the runtime an iptables that works, in the node's mode; this plugin cannot be wrapped here"
 	}
-	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", where, plugin.Type, problem), remedy)
+	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", n.where, plugin.Type, problem), remedy)
 }

@@ -7,6 +7,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
+
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -18,8 +20,9 @@ import (
 // Report is all that was seen.
 type Report struct {
 	xtables.Decision
-	Candidates []Candidate `json:"candidates"`
-	BackEnds   []BackEnd   `json:"backEnds"`
+	Layouts    []layout.Layout `json:"layouts"`
+	Candidates []Candidate     `json:"candidates"`
+	BackEnds   []BackEnd       `json:"backEnds"`
 	// Findings have the errors first.
 	Findings []Finding `json:"findings"`
 }
@@ -39,17 +42,16 @@ func (r Report) Count(severity Severity) int {
 // exam collects the findings.
 type exam struct {
 	Report
-	source  *inventory.Source
-	node    *node.Node
-	binDirs []string
+	source *inventory.Source
+	node   *node.Node
 	// binaries are the IPv4 candidates.
 	binaries []xtables.Verdict
 }
 
-// Examine looks at the node. Plugins are looked for in binDirs.
-func Examine(ctx context.Context, s *inventory.Source, binDirs []string) Report {
-	e := &exam{source: s, node: s.Node, binDirs: binDirs}
-	e.Report = Report{Decision: e.node.Mode(ctx), Candidates: []Candidate{}, Findings: []Finding{}}
+// Examine looks at the node.
+func Examine(ctx context.Context, s *inventory.Source) Report {
+	e := &exam{source: s, node: s.Node}
+	e.Report = Report{Decision: e.node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()
 	e.checkIptables(ctx)
 	e.checkConflists(ctx)

@@ -42,6 +42,10 @@ const (
 	MistypedKey        Code = "mistyped-key"
 	MarkChainMissing   Code = "mark-chain-missing"
 	UnwrappedPlugin    Code = "unwrapped-plugin"
+	BadNetworkName     Code = "bad-network-name"
+	UnknownLayout      Code = "unknown-layout"
+	NotInstalled       Code = "not-installed"
+	Outdated           Code = "outdated"
 
 	ForwardingOff Code = "forwarding-off"
 	ForwardDrop   Code = "forward-drop"

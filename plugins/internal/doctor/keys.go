@@ -11,7 +11,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
-// checkKeys looks for slips that validation cannot see. The plugin ignores what it does not know.
+// checkKeys looks for typing mistakes, which validation cannot see because the plugin ignores unknown keys.
 func (e *exam) checkKeys(where string, plugin netconf.Plugin) {
 	if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" {
 		e.find(BadValue, Warning, where+doubt, "correct it, or run doctor in the runtime's mount namespace")

@@ -6,33 +6,78 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
-// checkInstalled asks a plugin, and its IPAM plugin, which versions they speak.
-// It reports whether the plugin is portmap-shim, under either name.
-func (e *exam) checkInstalled(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin) (ours bool) {
-	ours = plugin.Type == netconf.Shim
+// inFiles runs a check where the paths of conflists and plugins are valid.
+func (e *exam) inFiles(check func()) {
 	_ = e.source.Files().Do(func() error { // a root that cannot be entered has its own finding
-		for _, name := range []string{plugin.Type, plugin.IPAM.Type} {
-			path, found := netconf.Find(name, e.binDirs)
-			if !found {
-				if name != "" {
-					e.find(PluginMissing, Error, fmt.Sprintf("%sthere is no plugin %q in %s", where, name, strings.Join(e.binDirs, ", ")),
-						"install it, or give the runtime's folder with --bin-dir")
-				}
-				continue
-			}
-			ours = ours || name == netconf.Stock && netconf.IsShim(path)
-			switch spoken, err := netconf.Versions(ctx, path); {
-			case err != nil:
-				e.findCause(PluginMissing, Error, where, err)
-			case !slices.Contains(spoken, list.Version):
-				e.find(PluginVersion, Error, fmt.Sprintf("%sthe list has cniVersion %q, and %s speaks %s", where, list.Version, path, strings.Join(spoken, ", ")),
-					"upgrade the plugin, or give the list a version that it speaks")
-			}
-		}
+		check()
 		return nil
 	})
+}
+
+// checkLayouts finds what keeps install from choosing, and copies of our plugins that are not this release.
+func (e *exam) checkLayouts() {
+	if _, err := e.source.Layouts.Choose(); err != nil {
+		e.find(UnknownLayout, Warning, cause.Of(err).Summary, cause.Of(err).Remedy)
+	}
+	release, _ := install.OpenRelease() // a plugin that is not beside this program is not compared
+	defer release.Close()
+	e.inFiles(func() {
+		for _, l := range e.source.Layouts.All {
+			for _, dirs := range l.SearchPaths() {
+				for _, path := range release.Outdated(dirs) {
+					e.find(Outdated, Warning, path+" is not the same as the one that came with this command",
+						"run `portmap-shim install --binaries-only"+e.layoutFlags(l)+"` with the release that you want")
+				}
+			}
+		}
+	})
+}
+
+// layoutFlags returns the flags that a remedy needs for install to work on the layout.
+func (e *exam) layoutFlags(l layout.Layout) string {
+	if len(e.source.Layouts.All) == 1 && e.source.ConfDir == "" && e.source.BinDirs == nil {
+		return ""
+	}
+	return " " + l.Flags()[0]
+}
+
+// checkInstalled asks a plugin, and its IPAM plugin, which versions they support.
+// It reports whether the plugin is portmap-shim, under either name.
+func (e *exam) checkInstalled(ctx context.Context, n network, plugin netconf.Plugin) (ours bool) {
+	e.inFiles(func() {
+		ours = plugin.MapsPorts() && !n.layout.RunsStock(plugin.Type)
+		e.checkBinary(ctx, n, plugin.Type)
+		if plugin.IPAM.Type != "" {
+			e.checkBinary(ctx, n, plugin.IPAM.Type)
+		}
+	})
 	return ours
+}
+
+func (e *exam) checkBinary(ctx context.Context, n network, name string) {
+	searched, remedy := slices.Concat(n.layout.SearchPaths()...), "install it, or give the runtime's folder with --bin-dir"
+	// Runtimes that share a folder of conflists each use some networks, but any of them may need our plugins.
+	if name == netconf.Shim || name == netconf.Wrapper {
+		if dirs := n.layout.MissingFrom(name); dirs != nil {
+			searched, remedy = dirs, "run `portmap-shim install"+e.layoutFlags(n.layout)+"`"
+		}
+	}
+	path, found := netconf.Find(name, searched)
+	if !found {
+		e.find(PluginMissing, Error, fmt.Sprintf("%sthere is no plugin %q in %s", n.where, name, strings.Join(searched, ", ")), remedy)
+		return
+	}
+	switch supported, err := netconf.Versions(ctx, path); {
+	case err != nil:
+		e.findCause(PluginMissing, Error, n.where, err)
+	case !slices.Contains(supported, n.Version):
+		e.find(PluginVersion, Error, fmt.Sprintf("%sthe list has cniVersion %q, and %s supports %s", n.where, n.Version, path, strings.Join(supported, ", ")),
+			"upgrade the plugin, or give the list a version that it supports")
+	}
 }

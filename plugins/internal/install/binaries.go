@@ -1,7 +1,6 @@
 package install
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -14,42 +13,39 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
-// binaries are this release's. They are read before anything is replaced, since
-// they may lie in the folder that they go to, or outside the host's root.
-type binaries struct{ shim, wrapper []byte }
-
-func readBinaries() (b binaries, err error) {
-	self, err := os.Executable()
-	if err != nil {
-		return b, err
+// placeRelease reports whether both plugins are in place.
+func (d *binDir) placeRelease(ctx context.Context, release Release, asPortmap bool) bool {
+	if d.placed {
+		return true
 	}
-	if b.shim, err = os.ReadFile("/proc/self/exe"); err != nil {
-		return b, err
+	if !d.place(ctx, release, netconf.Wrapper, netconf.Wrapper) || !d.place(ctx, release, netconf.Shim, netconf.Shim) {
+		return false
 	}
-	if b.wrapper, err = os.ReadFile(filepath.Join(filepath.Dir(self), netconf.Wrapper)); err != nil {
-		return b, cause.Wrap(cause.BinaryMissing, err).WithRemedy("put " + netconf.Wrapper + " beside " + self)
+	// If an earlier install took stock's name, that copy gets the upgrade too.
+	if asPortmap || netconf.IsShim(d.plugin(netconf.Stock)) {
+		d.takeStockName(ctx, release)
 	}
-	return b, nil
+	d.setRemembered(!d.Source.Layouts.IsKnownBinDir(d.path))
+	d.placed = true
+	return true
 }
 
-// place puts a binary in the folder of plugins, once it has been seen to run there.
-func (r *run) place(ctx context.Context, name string, content []byte) bool {
-	path := r.bin(name)
-	if !r.DryRun {
+// place copies a plugin into the folder, and names it once the copy has been seen to run there.
+func (d *binDir) place(ctx context.Context, release Release, name, as string) bool {
+	path := d.plugin(as)
+	if !d.DryRun {
 		discardDraft(path)
 	}
-	if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() && info.Mode()&0o100 != 0 {
-		if old, _ := os.ReadFile(path); bytes.Equal(old, content) {
-			return true
-		}
+	if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() && info.Mode()&0o100 != 0 && release.matches(name, path) {
+		return true
 	}
-	return r.do(Action{Kind: Copy, Path: path}, func() error {
+	return d.do(Action{Kind: Copy, Path: path}, func() error {
 		return replace(path, func(draft string) error {
-			if err := create(draft, content, 0o755); err != nil {
+			if err := create(draft, release.content(name), 0o755); err != nil {
 				return err
 			}
 			if _, err := netconf.Versions(ctx, draft); err != nil {
-				return cmp.Or(context.Cause(ctx), error(cause.Of(err).WithRemedy("check that the file is whole, and that "+r.BinDir+" is not mounted noexec")))
+				return cmp.Or(context.Cause(ctx), error(cause.Of(err).WithRemedy("check that the file is whole, and that "+d.path+" is not mounted noexec")))
 			}
 			return nil
 		})
@@ -58,44 +54,44 @@ func (r *run) place(ctx context.Context, name string, content []byte) bool {
 
 // takeStockName puts a copy of portmap-shim in stock's place. It is not a link,
 // through which an installer that brings stock back would overwrite ours.
-func (r *run) takeStockName(ctx context.Context, shim []byte) {
-	path := r.bin(netconf.Stock)
-	if isSameFile(path, r.bin(netconf.Shim)) {
+func (d *binDir) takeStockName(ctx context.Context, release Release) {
+	path := d.plugin(netconf.Stock)
+	if isSameFile(path, d.plugin(netconf.Shim)) {
 		return // the operator's own link, which follows each upgrade
 	}
-	if isAbsent(path) || netconf.IsShim(path) || r.saveStock() {
-		r.place(ctx, netconf.Stock, shim)
+	if isAbsent(path) || netconf.IsShim(path) || d.saveStock() {
+		d.place(ctx, release, netconf.Shim, netconf.Stock)
 	}
 }
 
 // saveStock keeps stock's base name, by which a multi-call binary knows what to be.
-func (r *run) saveStock() bool {
-	path, saved := r.bin(netconf.Stock), r.own(netconf.Stock)
-	return r.do(Action{Kind: Save, Path: path, Detail: "the original is " + saved}, func() error {
+func (d *binDir) saveStock() bool {
+	path, saved := d.plugin(netconf.Stock), d.own(netconf.Stock)
+	return d.do(Action{Kind: Save, Path: path, Detail: "the original is " + saved}, func() error {
 		return duplicate(path, saved, func(target string) string { return "../" + target })
 	})
 }
 
 // restoreStock reports whether stock has its name, or would have after a dry run.
-func (r *run) restoreStock(files []confFile) bool {
-	path, saved := r.bin(netconf.Stock), r.own(netconf.Stock)
-	_, present := netconf.Find(netconf.Stock, []string{r.BinDir})
-	_, savedRuns := netconf.Find(netconf.Stock, []string{r.own("")})
+func (d *binDir) restoreStock(files []confFile) bool {
+	path, saved := d.plugin(netconf.Stock), d.own(netconf.Stock)
+	_, present := netconf.Find(netconf.Stock, []string{d.path})
+	_, savedRuns := netconf.Find(netconf.Stock, []string{d.own("")})
 	switch {
 	case present && !netconf.IsShim(path):
 		if !isAbsent(saved) {
-			r.do(Action{Kind: Remove, Path: saved, Detail: "stock portmap is back already"}, func() error { return os.Remove(saved) })
+			d.do(Action{Kind: Remove, Path: saved, Detail: "stock portmap is back already"}, func() error { return os.Remove(saved) })
 		}
 		return true
 	case savedRuns:
-		return r.do(Action{Kind: Restore, Path: path}, func() error {
+		return d.do(Action{Kind: Restore, Path: path}, func() error {
 			if err := duplicate(saved, path, func(target string) string { return strings.TrimPrefix(target, "../") }); err != nil {
 				return err
 			}
 			return os.Remove(saved)
 		})
 	case present && slices.ContainsFunc(files, confFile.mapsPorts):
-		r.fail(Action{Kind: Restore, Path: path}, fmt.Errorf("it is portmap-shim, and there is no original at %s; put stock portmap in its place", saved))
+		d.fail(Action{Kind: Restore, Path: path}, fmt.Errorf("it is portmap-shim, and there is no original at %s; put stock portmap in its place", saved))
 	}
 	return false
 }

@@ -1,13 +1,11 @@
 package install
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/containernetworking/cni/libcni"
 	"github.com/pmezard/go-difflib/difflib"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
@@ -30,14 +28,14 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 			return ""
 		}
 		if !r.DryRun {
-			tidyUp(path)
+			cleanUpAfterKill(path)
 		}
 		file := confFile{dir: dir, path: path}
 		file.err = file.read()
 		if files = append(files, file); !file.HasSubfolder() {
 			return ""
 		}
-		return filepath.Join(dir, file.Network())
+		return filepath.Join(filepath.Dir(path), file.Network())
 	}
 	for _, dir := range dirs {
 		paths, err := netconf.Files(dir)
@@ -45,11 +43,10 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 			return nil, err
 		}
 		if !r.DryRun {
-			_ = os.Remove(bellIn(dir)) // there only after a kill
+			_ = os.Remove(reloadTrigger(dir)) // there only after a kill
 		}
 		for _, path := range paths {
-			plugins, _ := libcni.ConfFiles(add(dir, path), []string{".conf"})
-			for _, path := range plugins {
+			for _, path := range netconf.PluginFiles(add(dir, path)) {
 				add(dir, path)
 			}
 		}
@@ -58,10 +55,7 @@ func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
 }
 
 func (f *confFile) read() error {
-	if info, err := os.Stat(f.path); err == nil && !info.Mode().IsRegular() {
-		return errors.New("it is not a regular file")
-	}
-	text, err := os.ReadFile(f.path)
+	text, err := netconf.ReadFile(f.path)
 	if err != nil {
 		return err
 	}
@@ -71,7 +65,7 @@ func (f *confFile) read() error {
 	return err
 }
 
-// names reports whether the file has a plugin of the type, or may have once it is mended.
+// names reports whether the file has a plugin of the type, or may have once it is corrected.
 func (f confFile) names(pluginType string) bool {
 	if f.err != nil {
 		return strings.Contains(string(f.unparsed), `"`+pluginType+`"`)
@@ -87,10 +81,10 @@ func (f confFile) mapsPorts() bool { return f.names(netconf.Shim) || f.names(net
 func (r *run) edit(file *confFile, next netconf.Document, details []string) bool {
 	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}
 	done := r.do(action, func() error {
-		// containerd reloads when a file in its folder goes, but it sees no edit behind
+		// containerd reloads when a file in its folder is removed, but it sees no edit behind
 		// a link or in a subfolder. After a kill it is the next run that removes this one.
-		_ = create(bellIn(file.dir), nil, 0o600)
-		defer os.Remove(bellIn(file.dir))
+		_ = create(reloadTrigger(file.dir), strings.NewReader(""), 0o600)
+		defer os.Remove(reloadTrigger(file.dir))
 		return rewriteFile(file.path, file.Text, next.Text)
 	})
 	if done {
@@ -99,7 +93,7 @@ func (r *run) edit(file *confFile, next netconf.Document, details []string) bool
 	return done
 }
 
-func bellIn(dir string) string { return filepath.Join(dir, ".portmap-shim.reload") }
+func reloadTrigger(dir string) string { return filepath.Join(dir, ".portmap-shim.reload") }
 
 func diff(path string, before, after []byte) string {
 	lines := func(text []byte) []string {

@@ -3,7 +3,9 @@ package install
 import (
 	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -13,28 +15,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// draftOf is where a file's next version is prepared. No runtime loads that
+// draftPath is where a file's next version is prepared. No runtime loads that
 // extension. The name is fixed so that a later run finds what a killed one left.
-func draftOf(path string) string {
+func draftPath(path string) string {
 	dir, name := filepath.Split(path)
 	return dir + "." + name[:min(len(name), 200)] + ".shim-draft"
 }
 
-func discardDraft(path string) { _ = os.Remove(draftOf(path)) } // there only after a kill
+func discardDraft(path string) { _ = os.Remove(draftPath(path)) } // there only after a kill
 
 // replace has a draft prepared, and renames it to path. A link at path is
 // replaced, and not followed.
 func replace(path string, prepare func(draft string) error) error {
 	discardDraft(path)
 	defer discardDraft(path)
-	if err := prepare(draftOf(path)); err != nil {
+	if err := prepare(draftPath(path)); err != nil {
 		return err
 	}
 	return publishDraft(path)
 }
 
 func publishDraft(path string) error {
-	if err := os.Rename(draftOf(path), path); err != nil {
+	if err := os.Rename(draftPath(path), path); err != nil {
 		return err
 	}
 	// After a power cut, a later step must not be on the disk without this one.
@@ -46,13 +48,27 @@ func publishDraft(path string) error {
 	return folder.Sync()
 }
 
-func create(path string, content []byte, mode fs.FileMode) error {
+func create(path string, content io.Reader, mode fs.FileMode) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(content)
+	_, err = io.Copy(file, content)
 	return cmp.Or(err, file.Chmod(mode), file.Sync(), file.Close())
+}
+
+// writeJSON writes nothing if the file has that content already.
+func writeJSON[T journal | []string](path string, value T, folderMode fs.FileMode) error {
+	discardDraft(path)
+	text, err := json.MarshalIndent(value, "", "  ")
+	text = append(text, '\n')
+	if old, _ := os.ReadFile(path); err != nil || bytes.Equal(old, text) {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), folderMode); err != nil {
+		return err
+	}
+	return replace(path, func(draft string) error { return create(draft, bytes.NewReader(text), 0o644) })
 }
 
 // rewriteFile changes the text of the file that a path leads to, and nothing else about it.
@@ -66,24 +82,24 @@ func rewriteFile(path string, old, text []byte) error {
 		return err
 	}
 	stat := info.Sys().(*syscall.Stat_t)
-	draft := draftOf(path)
+	draft := draftPath(path)
 	defer discardDraft(path)
-	if err := create(draft, text, 0o600); err != nil {
+	if err := create(draft, bytes.NewReader(text), 0o600); err != nil {
 		return err
 	}
 	copyAttributes(path, draft)
-	unlike := cmp.Or(os.Chown(draft, int(stat.Uid), int(stat.Gid)), os.Chmod(draft, info.Mode()))
+	chownErr := cmp.Or(os.Chown(draft, int(stat.Uid), int(stat.Gid)), os.Chmod(draft, info.Mode()))
 	switch now, err := os.ReadFile(path); {
 	case err != nil || !bytes.Equal(now, old):
 		return cmp.Or(err, errors.New("something else changed it meanwhile; try again"))
-	case stat.Nlink > 1 || unlike != nil || isMountPoint(path):
+	case stat.Nlink > 1 || chownErr != nil || isMountPoint(path):
 		// A rename would break its hard links or change its owner, or be refused.
 		return overwrite(path, len(old), text)
 	}
 	return publishDraft(path)
 }
 
-// overwrite leaves valid JSON at each step: one write, padded to the old length, and then the cut.
+// overwrite leaves valid JSON at each step: one write, padded to the old length, and then the truncation.
 func overwrite(path string, oldLength int, text []byte) error {
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	if err != nil {
@@ -97,13 +113,16 @@ func overwrite(path string, oldLength int, text []byte) error {
 	return cmp.Or(file.Truncate(int64(len(text))), file.Sync())
 }
 
-// tidyUp removes what a killed rewriteFile left: its draft, and overwrite's padding.
-func tidyUp(path string) {
+// cleanUpAfterKill removes what a killed rewriteFile left: its draft, and overwrite's padding.
+func cleanUpAfterKill(path string) {
 	path, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return
 	}
-	draft, _ := os.ReadFile(draftOf(path))
+	draft, err := os.ReadFile(draftPath(path))
+	if err != nil {
+		return
+	}
 	text, _ := os.ReadFile(path)
 	if padding, begins := bytes.CutPrefix(text, draft); begins && len(padding) > 0 && len(bytes.Trim(padding, " ")) == 0 {
 		_ = os.Truncate(path, int64(len(draft))) // with its padding the file is as good

@@ -2,13 +2,17 @@ package install
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"slices"
+	"strings"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
-// Options say how the plugins are put in the runtime's way.
+// Options say how the runtime is made to call our plugins.
 type Options struct {
 	// Wrap has the types of the plugins to wrap in iptables-shim.
 	Wrap []string
@@ -16,80 +20,166 @@ type Options struct {
 	AsPortmap bool
 	// BinariesOnly changes no conflist.
 	BinariesOnly bool
+	// Force edits conflists even if their runtime does not seem to search the folder of plugins.
+	Force bool
+	// Resume adds the Wrap and AsPortmap of the earlier install.
+	Resume bool
 }
 
-// Install installs or upgrades. It changes nothing unless an ADD could succeed.
-func Install(ctx context.Context, target Target, options Options) error {
-	r := &run{Target: target}
-	defer r.end()
-	own, err := readBinaries()
-	if err != nil {
-		return err
+// Validate checks options as they were typed, and trims the spaces around each type.
+func (o Options) Validate() error {
+	if o.BinariesOnly && len(o.Wrap) > 0 {
+		return errors.New("--wrap edits conflists, which --binaries-only forbids")
 	}
-	if err := checkAdd(ctx, r.Site, options.Wrap); err != nil {
-		return err
-	}
-	return r.outcome(r.Site.Files().Do(func() error {
-		if r.Site.ListsErr != nil {
-			return r.Site.ListsErr
+	for i, name := range o.Wrap {
+		if o.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", netconf.Shim, netconf.Wrapper}, o.Wrap[i]) {
+			return fmt.Errorf("--wrap takes the types of other plugins, such as bridge,firewall, and not %q", name)
 		}
-		r.noteDoubts()
-		if err := r.checkWrap(options.Wrap); err != nil {
-			return err
-		}
-		if !r.DryRun {
-			if err := os.MkdirAll(r.BinDir, 0o755); err != nil {
-				return err
-			}
-		}
-		if err := r.begin(ctx); err != nil {
-			return err
-		}
-		return r.install(ctx, own, options)
-	}))
-}
-
-func (r *run) install(ctx context.Context, own binaries, options Options) (err error) {
-	var files []confFile
-	if !options.BinariesOnly {
-		if files, err = r.readConfFiles(r.Site.ConfDir); err != nil {
-			return err
-		}
-	}
-	wanted := make([][]netconf.Change, len(files))
-	for i, file := range files {
-		wanted[i] = file.Wanted(!options.AsPortmap, options.Wrap)
-		r.journal.add(file, wanted[i])
-	}
-	if err := r.writeJournal(); err != nil {
-		return err
-	}
-
-	if !r.place(ctx, netconf.Wrapper, own.wrapper) || !r.place(ctx, netconf.Shim, own.shim) {
-		return nil
-	}
-	// A name that was taken earlier gets the upgrade too.
-	if options.AsPortmap || netconf.IsShim(r.bin(netconf.Stock)) {
-		r.takeStockName(ctx, own.shim)
-	}
-
-	for i, file := range files {
-		if file.err != nil {
-			r.fail(Action{Kind: Edit, Path: file.path}, file.err)
-		} else if len(wanted[i]) > 0 {
-			r.edit(&file, file.Apply(wanted[i]), describe(wanted[i], "portmap becomes portmap-shim", " is wrapped"))
-		}
-	}
-	if !options.BinariesOnly && !slices.ContainsFunc(files, confFile.mapsPorts) {
-		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: "no network there has portmap or portmap-shim; is it the runtime's --conf-dir?"})
 	}
 	return nil
 }
 
-// describe puts changes into words: one phrase for a retyping, and one that follows a wrapped plugin's type.
+// Install installs or upgrades. It changes nothing unless an ADD could succeed,
+// and writes nothing if all is in place.
+func Install(ctx context.Context, target Target, options Options) error {
+	layouts, err := target.Source.Layouts.Choose()
+	if err != nil {
+		return err
+	}
+	if err := checkAdd(ctx, target.Source, layouts, options.Wrap); err != nil {
+		return err
+	}
+	return apply(ctx, target, layouts, options)
+}
+
+// apply is the part of Install that works on files.
+func apply(ctx context.Context, target Target, layouts []layout.Layout, options Options) error {
+	r := &run{Target: target}
+	defer r.unlock()
+	release, err := OpenRelease()
+	defer release.Close()
+	if err != nil {
+		return err
+	}
+	return r.outcome(r.Source.Files().Do(func() error {
+		if err := r.checkLayouts(layouts, options); err != nil {
+			return err
+		}
+		binDirs := binDirsOf(layouts)
+		for _, dir := range binDirs {
+			if err := r.makeDir(dir); err != nil {
+				return err
+			}
+		}
+		if err := r.lock(ctx, layouts, binDirs); err != nil {
+			return err
+		}
+		for _, l := range layouts {
+			if err := r.install(ctx, l, release, options); err != nil {
+				return err
+			}
+		}
+		return nil
+	}))
+}
+
+func (r *run) makeDir(dir string) error {
+	if r.DryRun {
+		return nil
+	}
+	return os.MkdirAll(dir, 0o755)
+}
+
+// install writes the journals, then the binaries, and only then the conflists that name them.
+func (r *run) install(ctx context.Context, l layout.Layout, release Release, options Options) error {
+	dirs, err := r.openBinDirs(l.BinDirs)
+	if err != nil {
+		return err
+	}
+	if options.Resume {
+		options = withEarlier(options, dirs)
+	}
+	var files []confFile
+	if !options.BinariesOnly {
+		if files, err = r.readConfFiles(l.ConfDir); err != nil {
+			return err
+		}
+		// A network may have come while this run waited for the lock.
+		l.Lists, _ = netconf.Load(l.ConfDir)
+	}
+	changes := make([][]netconf.Change, len(files))
+	for i, file := range files {
+		changes[i] = r.withoutUnsafeWraps(l, file, file.MissingChanges(!options.AsPortmap, options.Wrap))
+	}
+
+	for _, dir := range dirs {
+		if err := dir.record(l.ConfDir, files, changes); err != nil {
+			return err
+		}
+		if !dir.placeRelease(ctx, release, options.AsPortmap) {
+			return nil
+		}
+	}
+
+	for i, file := range files {
+		if file.err != nil {
+			r.fail(Action{Kind: Edit, Path: file.path, leftOut: true}, file.err)
+		} else if len(changes[i]) > 0 && r.edit(&file, file.Apply(changes[i]), describe(changes[i], "portmap becomes portmap-shim", " is wrapped")) {
+			r.noteWriter(l, file, changes[i])
+		}
+	}
+	if !options.BinariesOnly && !slices.ContainsFunc(files, confFile.mapsPorts) {
+		r.note(l.ConfDir, "no network there has portmap or portmap-shim; is it the runtime's --conf-dir?")
+	}
+	return nil
+}
+
+// withEarlier reads the options of an earlier install from what it left. An uninstall leaves none.
+func withEarlier(options Options, dirs []*binDir) Options {
+	options.Wrap = slices.Clone(options.Wrap)
+	for _, dir := range dirs {
+		options.AsPortmap = options.AsPortmap || !isAbsent(dir.own(netconf.Stock))
+		for _, file := range dir.journal.Files {
+			for _, change := range file.Changes {
+				if change.Kind == netconf.Wrap {
+					options.Wrap = appendNew(options.Wrap, change.Type)
+				}
+			}
+		}
+	}
+	return options
+}
+
+// withoutUnsafeWraps reports and drops the wraps that would hide a subnet from podman or nerdctl.
+func (r *run) withoutUnsafeWraps(l layout.Layout, file confFile, changes []netconf.Change) []netconf.Change {
+	i := slices.IndexFunc(l.Lists, func(list netconf.List) bool { return list.Path == file.path })
+	return slices.DeleteFunc(changes, func(change netconf.Change) bool {
+		if i < 0 || change.Kind != netconf.Wrap || change.Delegate != "" {
+			return false
+		}
+		reader := l.SubnetReader(l.Lists[i], change.Type)
+		if reader != "" {
+			r.fail(Action{Kind: Edit, Path: file.path, leftOut: true}, fmt.Errorf(
+				"%[1]s stays unwrapped, because %[2]s would not see its subnet and would give the same addresses to another network; leave %[1]s out of --wrap",
+				change.Type, reader))
+		}
+		return reader != ""
+	})
+}
+
+// noteWriter warns that an edit will not last, or will not reach later networks.
+func (r *run) noteWriter(l layout.Layout, file confFile, changes []netconf.Change) {
+	if writer := l.ConflistWriter(file.path); writer != "" && slices.ContainsFunc(changes, isRetype) {
+		r.note("", writer+" names stock portmap whenever it writes a conflist; to stay installed, use --as-portmap or run portmap-shim-agent --install")
+	}
+}
+
+func isRetype(change netconf.Change) bool { return change.Kind == netconf.Retype }
+
+// describe puts changes into words: one phrase for a changed type, and one that follows a wrapped plugin's type.
 func describe(changes []netconf.Change, retyped, wrapped string) (details []string) {
 	for _, change := range changes {
-		if change.Kind == netconf.Retype {
+		if isRetype(change) {
 			details = append(details, retyped)
 		} else {
 			details = append(details, change.Type+wrapped)

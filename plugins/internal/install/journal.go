@@ -1,7 +1,6 @@
 package install
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,16 +9,14 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
-const (
-	journalName   = "journal.json"
-	journalFormat = 1
-)
+const journalFormat = 1
 
-// journal tells install's changes from those that somebody else made. It is
-// written before they are, so it may list some that never were.
+// journal separates install's changes from those that somebody else made. It is
+// written first, so it may list changes that were never made.
 type journal struct {
 	// Format is 0 if the journal is lost, or there never was one.
 	Format int `json:"format"`
@@ -36,54 +33,44 @@ type editedFile struct {
 	Changes []netconf.Change `json:"changes"`
 }
 
-func (r *run) readJournal() error {
-	path := r.own(journalName)
+func (d *binDir) readJournal() error {
+	path := d.own(layout.Journal)
 	text, err := os.ReadFile(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 	case err != nil:
 		return err
 	default:
-		err = json.Unmarshal(text, &r.journal)
-		if r.journal.Format > journalFormat {
-			return cause.New(cause.VersionSkew, fmt.Sprintf("%s has format %d, and this release reads up to %d", path, r.journal.Format, journalFormat)).
-				WithRemedy("run `" + r.bin("portmap-shim") + " uninstall` first, and delete that file")
+		err = json.Unmarshal(text, &d.journal)
+		if d.journal.Format > journalFormat {
+			return cause.New(cause.VersionSkew, fmt.Sprintf("%s has format %d, and this release reads up to %d", path, d.journal.Format, journalFormat)).
+				WithRemedy("run `" + d.plugin("portmap-shim") + " uninstall` first, and delete that file")
 		}
-		if err != nil || r.journal.Format < 1 {
-			r.journal = journal{}
-			r.Report(Action{Kind: Note, Path: path, Detail: "it is damaged, and counts as lost"})
+		if err != nil || d.journal.Format < 1 {
+			d.journal = journal{}
+			d.note(path, "it is damaged, and is ignored")
 		}
-	}
-	r.journal.ConfDirs = including(r.journal.ConfDirs, r.Site.ConfDir)
-	for _, dir := range r.Site.Dirs {
-		r.journal.DataDirs = including(r.journal.DataDirs, dir.Node.Settings.DataDir)
 	}
 	return nil
 }
 
-func including(list []string, one string) []string {
-	if slices.Contains(list, one) {
-		return list
+// record writes down the changes that are about to be made to the files of a folder.
+func (d *binDir) record(confDir string, files []confFile, changes [][]netconf.Change) error {
+	d.journal.ConfDirs = appendNew(d.journal.ConfDirs, confDir)
+	for _, dir := range d.Source.Dirs {
+		d.journal.DataDirs = appendNew(d.journal.DataDirs, dir.Node.Settings.DataDir)
 	}
-	return append(list, one)
+	for i, file := range files {
+		d.journal.add(file, changes[i])
+	}
+	return d.writeJournal()
 }
 
-func (r *run) writeJournal() error {
-	r.journal.Format = journalFormat
-	text, err := json.MarshalIndent(r.journal, "", "  ")
-	if err != nil || r.DryRun {
-		return err
-	}
-	path := r.own(journalName)
-	discardDraft(path)
-	text = append(text, '\n')
-	if old, _ := os.ReadFile(path); bytes.Equal(old, text) {
+func (d *binDir) writeJournal() error {
+	if d.journal.Format = journalFormat; d.DryRun {
 		return nil
 	}
-	if err := os.MkdirAll(r.own(""), 0o755); err != nil {
-		return err
-	}
-	return replace(path, func(draft string) error { return create(draft, text, 0o644) })
+	return writeJSON(d.own(layout.Journal), d.journal, 0o755)
 }
 
 // entryOf returns nil for a file that install has not changed.
@@ -113,12 +100,27 @@ func (j *journal) add(file confFile, changes []netconf.Change) {
 	*entry = editedFile{file.path, file.Network(), append(older, changes...)}
 }
 
-// find returns the journal's account of a change that a file shows.
+func (j *journal) keepOnly(files []confFile) {
+	var kept []editedFile
+	for _, file := range files {
+		if entry := j.entryOf(file); entry != nil {
+			kept = append(kept, *entry)
+		}
+	}
+	j.Files = kept
+}
+
+// find returns the journal's record of a change that a file has.
 func (j *journal) find(file confFile, change netconf.Change) (netconf.Change, bool) {
 	if entry := j.entryOf(file); entry != nil {
 		if i := slices.IndexFunc(entry.Changes, change.Is); i >= 0 {
 			return entry.Changes[i], true
 		}
 	}
-	return change, false
+	// Multus copies the node's main conflist into its own, with our changes.
+	copied := func(entry editedFile) bool {
+		return entry.Network == change.Delegate &&
+			slices.ContainsFunc(entry.Changes, func(c netconf.Change) bool { return c.Kind == change.Kind && c.Type == change.Type })
+	}
+	return change, change.Delegate != "" && slices.ContainsFunc(j.Files, copied)
 }

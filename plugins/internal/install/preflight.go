@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
@@ -16,7 +18,7 @@ import (
 
 // checkAdd asks whether an ADD could succeed in each network that maps ports; if
 // there is none, in one that has no keys.
-func checkAdd(ctx context.Context, s *inventory.Source, wrap []string) error {
+func checkAdd(ctx context.Context, s *inventory.Source, layouts []layout.Layout, wrap []string) error {
 	check := func(where string, request *config.Request) error {
 		var failures []error
 		for _, failure := range logging.Causes(ready(ctx, s, request)) {
@@ -28,7 +30,7 @@ func checkAdd(ctx context.Context, s *inventory.Source, wrap []string) error {
 		return errors.Join(failures...)
 	}
 	checked := false
-	for _, list := range s.Lists {
+	for _, list := range layout.ListsOf(layouts) {
 		for _, plugin := range unwrapped(list) {
 			if slices.Contains(wrap, plugin.Type) && plugin.RunsIptables() {
 				// Wrapped, it gets an iptables of the node's mode or none.
@@ -76,16 +78,36 @@ func unwrapped(list netconf.List) []netconf.Plugin {
 	return plugins
 }
 
-// noteDoubts tells of what checkAdd cannot judge from here.
-func (r *run) noteDoubts() {
-	for _, list := range r.Site.Lists {
-		if list.Err == nil && !slices.ContainsFunc(unwrapped(list), func(p netconf.Plugin) bool { return !isAbsent(r.bin(p.Type)) }) &&
-			slices.ContainsFunc(unwrapped(list), netconf.Plugin.MapsPorts) {
-			r.Report(Action{Kind: Note, Path: r.BinDir, Detail: "it has none of the plugins of " + list.Path + "; unless the runtime looks there, every ADD will fail"})
+// checkLayouts refuses to make a conflist name a plugin that its runtime would not find.
+func (r *run) checkLayouts(layouts []layout.Layout, options Options) error {
+	for _, l := range layouts {
+		if l.Err != nil {
+			return l.Err
 		}
+		edits := !options.BinariesOnly && (len(options.Wrap) > 0 || !options.AsPortmap && l.MapsPorts())
+		if err := l.CheckReachable(); err != nil && edits && !options.Force {
+			return cause.Wrap(cause.InvalidConfig, fmt.Errorf("nothing was changed, because every new pod of %s would fail: %w", l.ConfDir, err)).
+				WithRemedy("leave out --bin-dir, or give --force if the runtime does search that folder")
+		}
+		r.noteDoubts(l)
+	}
+	for _, other := range r.Source.Layouts.All {
+		if other.MapsPorts() && !slices.ContainsFunc(layouts, func(l layout.Layout) bool { return l.ConfDir == other.ConfDir }) {
+			r.note(other.ConfDir, "its networks are left as they are; to include them, run install again with "+strings.Join(other.Flags(), " or "))
+		}
+	}
+	return r.checkWrap(layouts, options.Wrap)
+}
+
+// noteDoubts reports what looks wrong, but may be right where the runtime runs.
+func (r *run) noteDoubts(l layout.Layout) {
+	if l.MapsPorts() && !l.HasPlugins() {
+		r.note(strings.Join(l.BinDirs, ", "), "it has none of the plugins that "+l.ConfDir+" names; unless the runtime looks there, every ADD will fail")
+	}
+	for _, list := range l.Lists {
 		for _, plugin := range unwrapped(list) {
 			if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" && plugin.MapsPorts() {
-				r.Report(Action{Kind: Note, Path: list.Path, Detail: doubt})
+				r.note(list.Path, doubt)
 			}
 		}
 	}
@@ -93,26 +115,27 @@ func (r *run) noteDoubts() {
 
 // checkWrap refuses a type that looks mistyped. One that is installed and unused
 // passes, so that one command can serve nodes whose conflists differ.
-func (r *run) checkWrap(types []string) error {
+func (r *run) checkWrap(layouts []layout.Layout, types []string) error {
 	var used []string
 	var unread string
-	for _, list := range r.Site.Lists {
+	for _, list := range layout.ListsOf(layouts) {
 		if list.Err != nil {
 			unread += fmt.Sprintf(", and %s cannot be read (%v)", list.Path, list.Err)
 		}
 		for _, plugin := range unwrapped(list) {
-			used = including(used, plugin.Type)
+			used = appendNew(used, plugin.Type)
 		}
 	}
+	confDir, binDirs := layouts[0].ConfDir, binDirsOf(layouts)
 	for _, name := range types {
 		if slices.Contains(used, name) {
 			continue
 		}
-		if _, installed := netconf.Find(name, []string{r.BinDir}); !installed {
-			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q is no plugin in %s or in the networks of %s, which have %q%s",
-				name, r.BinDir, r.Site.ConfDir, used, unread)).WithRemedy("correct that, and try again")
+		if _, installed := netconf.Find(name, binDirs); !installed {
+			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q names no plugin in %s or in the networks of %s, which have %q%s",
+				name, strings.Join(binDirs, ", "), confDir, used, unread)).WithRemedy("correct that, and try again")
 		}
-		r.Report(Action{Kind: Note, Path: r.Site.ConfDir, Detail: fmt.Sprintf("no network there has a plugin %q to wrap%s", name, unread)})
+		r.note(confDir, fmt.Sprintf("no network there has a plugin %q to wrap%s", name, unread))
 	}
 	return nil
 }

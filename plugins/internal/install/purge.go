@@ -13,22 +13,24 @@ import (
 )
 
 // ourTypes are the plugin types that lead to our binaries.
-func (r *run) ourTypes() []string {
+func (d *binDir) ourTypes() []string {
 	ours := []string{netconf.Wrapper, netconf.Shim}
-	if !r.hasStock && netconf.IsShim(r.bin(netconf.Stock)) {
+	if !d.hasStock && netconf.IsShim(d.plugin(netconf.Stock)) {
 		return slices.Insert(ours, 0, netconf.Stock)
 	}
 	return ours
 }
 
-func (r *run) presentBinaries() []string {
-	return slices.DeleteFunc(r.ourTypes(), func(name string) bool { return isAbsent(r.bin(name)) })
+func (d *binDir) presentBinaries() []string {
+	return slices.DeleteFunc(d.ourTypes(), func(name string) bool { return isAbsent(d.plugin(name)) })
 }
 
 func (r *run) keepBinaries() error {
-	return r.Site.Files().Do(func() error {
-		if len(r.presentBinaries()) > 0 {
-			r.Report(Action{Kind: Keep, Path: r.BinDir, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
+	return r.Source.Files().Do(func() error {
+		for _, d := range r.binDirs {
+			if len(d.presentBinaries()) > 0 {
+				r.Report(Action{Kind: Keep, Path: d.path, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
+			}
 		}
 		return nil
 	})
@@ -36,34 +38,36 @@ func (r *run) keepBinaries() error {
 
 // purgeUnlessNeeded removes the binaries, or says what still needs them.
 func (r *run) purgeUnlessNeeded(inv *inventory.Inventory, files []confFile) error {
-	needs, cache := append(r.podsWithRecords(inv), r.wrappedPods(inv)...), netconf.ReadCache(r.Site.Node.Host)
-	return r.Site.Files().Do(func() error {
-		ours := r.ourTypes()
-		needs = append(needs, cachedPods(cache, ours)...)
-		for _, file := range files {
-			if slices.ContainsFunc(ours, file.names) {
-				needs = append(needs, file.path+" names one of them")
+	pods, cache := append(r.podsWithRecords(inv), r.wrappedPods(inv)...), netconf.ReadCache(r.Source.Node.Host)
+	return r.Source.Files().Do(func() error {
+		for _, d := range r.binDirs {
+			ours := d.ourTypes()
+			needs := slices.Concat(pods, cachedPods(cache, ours))
+			for _, file := range files {
+				if slices.ContainsFunc(ours, file.names) {
+					needs = append(needs, file.path+" names one of them")
+				}
 			}
-		}
-		switch binaries := r.presentBinaries(); {
-		case len(needs) == 0 && !r.failed:
-			r.purge(binaries)
-		case len(needs) > 0 && len(binaries) > 0:
-			r.fail(Action{Kind: Remove, Path: r.bin(netconf.Shim)}, errors.New("the binaries are still needed: "+inventory.Some(needs)))
+			switch binaries := d.presentBinaries(); {
+			case len(needs) == 0 && !r.failed:
+				d.purge(binaries)
+			case len(needs) > 0 && len(binaries) > 0:
+				r.fail(Action{Kind: Remove, Path: d.plugin(netconf.Shim)}, errors.New("the binaries are still needed: "+inventory.Some(needs)))
+			}
 		}
 		return nil
 	})
 }
 
 // purge removes portmap-shim last of the binaries, so that it is there to finish a killed run.
-func (r *run) purge(binaries []string) {
+func (d *binDir) purge(binaries []string) {
 	for _, name := range binaries {
-		if path := r.bin(name); !r.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
+		if path := d.plugin(name); !d.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
 			return
 		}
 	}
-	if folder := r.own(""); !isAbsent(folder) {
-		r.do(Action{Kind: Remove, Path: folder}, func() error { return os.RemoveAll(folder) })
+	if folder := d.own(""); isAbsent(folder) || d.do(Action{Kind: Remove, Path: folder}, func() error { return os.RemoveAll(folder) }) {
+		d.setRemembered(false)
 	}
 }
 
@@ -91,9 +95,9 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 	for _, teardown := range inv.Wrapped {
 		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
 	}
-	for _, dir := range r.Site.Dirs {
+	for _, dir := range r.Source.Dirs {
 		for _, key := range dir.Wrapper().Living() {
-			needs = including(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
+			needs = appendNew(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
 		}
 	}
 	return needs
@@ -101,8 +105,11 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 
 // cachedPods finds pods without host ports too, of which we have no record.
 func cachedPods(cache []netconf.CachedAttachment, ours []string) (needs []string) {
+	hasOurs := func(list netconf.List) bool {
+		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return slices.Contains(ours, p.Type) })
+	}
 	for _, cached := range cache {
-		if slices.ContainsFunc(cached.List.Plugins, func(p netconf.Plugin) bool { return slices.Contains(ours, p.Type) }) {
+		if slices.ContainsFunc(cached.List.WithDelegates(), hasOurs) {
 			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
 			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDir))
 		}

@@ -39,8 +39,8 @@ type stockTools struct {
 }
 
 func (r *run) probeStockTools(ctx context.Context) stockTools {
-	tools := stockTools{nft: nftables.Program{Host: r.Site.Files()}.Works(ctx) == nil}
-	if v, found := r.Site.PlainIptables(ctx); found && v.Rejection == nil {
+	tools := stockTools{nft: nftables.Program{Host: r.Source.Files()}.Works(ctx) == nil}
+	if v, found := r.Source.PlainIptables(ctx); found && v.Rejection == nil {
 		tools.mode = v.Mode
 	}
 	return tools
@@ -67,7 +67,7 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, ent
 	case stocks == hostport.Nftables:
 		return ""
 	}
-	if second, _ := r.Site.Node.Iptables(tools.mode).HasSecondChain(ctx, entry.Family, a.ID); second {
+	if second, _ := r.Source.Node.Iptables(tools.mode).HasSecondChain(ctx, entry.Family, a.ID); second {
 		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", a.ID.Interface)
 	}
 	return ""
@@ -75,7 +75,7 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, ent
 
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
 func (r *run) engineOf(a *inventory.AttachmentState, entry hostport.Entry) hostport.Engine {
-	for _, list := range r.Site.Lists {
+	for _, list := range r.Source.Lists {
 		for _, plugin := range unwrapped(list) {
 			if plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
 				options, _ := plugin.Request.Options() // bad keys demand nothing

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
@@ -19,16 +20,28 @@ type Rollback struct {
 	Purge bool
 }
 
-// Uninstall undoes what Install did with the target's folder of plugins.
+// Uninstall undoes every install that the node's layouts lead to. Unlike Install,
+// it has no need to choose among them.
 func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	r := &run{Target: target}
-	defer r.end()
+	defer r.unlock()
+	layouts, paths := r.Source.Layouts.All, r.Source.Layouts.Installs
+	if paths == nil {
+		paths = binDirsOf(layouts)
+	}
 	var files []confFile
-	err := r.Site.Files().Do(func() (err error) {
-		if err := r.begin(ctx); err != nil {
+	err := r.Source.Files().Do(func() (err error) {
+		if err := r.lock(ctx, layouts, paths); err != nil {
 			return err
 		}
-		if files, err = r.readConfFiles(r.journal.ConfDirs...); err != nil {
+		if _, err := r.openBinDirs(paths); err != nil {
+			return err
+		}
+		var confDirs []string
+		for _, dir := range r.binDirs {
+			confDirs = append(confDirs, dir.confDirs()...)
+		}
+		if files, err = r.readConfFiles(confDirs...); err != nil {
 			return err
 		}
 		return r.rollBack(files, options)
@@ -38,12 +51,14 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	}
 
 	// Pods may still have records in a data folder that no conflist names any longer.
-	for _, dir := range r.journal.DataDirs {
-		r.Site.AddDataDir(dir)
+	for _, d := range r.binDirs {
+		for _, dataDir := range d.journal.DataDirs {
+			r.Source.AddDataDir(dataDir)
+		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, r.Site.Node.Settings.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, r.timeout())
 	defer cancel()
-	inv := r.Site.Snapshot(ctx)
+	inv := r.Source.Snapshot(ctx)
 	r.nameStranded(ctx, inv)
 	if options.Purge {
 		return r.outcome(r.purgeUnlessNeeded(inv, files))
@@ -51,46 +66,62 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	return r.outcome(r.keepBinaries())
 }
 
-func (r *run) rollBack(files []confFile, options Rollback) error {
-	hasJournal := r.journal.Format != 0
-	if !hasJournal && !options.All && slices.ContainsFunc(files, confFile.namesOurs) {
-		options.All = true
-		r.Report(Action{Kind: Note, Path: r.own(journalName), Detail: "there is no journal of install's changes, so every network goes back"})
-	}
-	if !r.DryRun {
-		for _, path := range []string{r.bin(netconf.Shim), r.bin(netconf.Wrapper), r.bin(netconf.Stock), r.own(netconf.Stock), r.own(journalName)} {
-			discardDraft(path)
+// confDirs returns the folders whose conflists may name the plugins in this one.
+func (d *binDir) confDirs() []string {
+	dirs := slices.Clone(d.journal.ConfDirs)
+	for _, l := range d.Source.Layouts.All {
+		if d.Source.ConfDir != "" || layout.Contains(slices.Concat(l.SearchPaths()...), d.path) {
+			dirs = appendNew(dirs, l.ConfDir)
 		}
 	}
-	r.hasStock = r.restoreStock(files)
+	return dirs
+}
 
-	// A file that is deleted, or that its owner has rewritten, drops out of the journal.
-	var unfinished []editedFile
+func (d *binDir) hasJournal() bool { return d.journal.Format != 0 }
+
+func (r *run) rollBack(files []confFile, options Rollback) error {
+	if !options.All && !slices.ContainsFunc(r.binDirs, (*binDir).hasJournal) && slices.ContainsFunc(files, confFile.namesOurs) {
+		options.All = true
+		r.note(r.binDirs[0].own(layout.Journal), "there is no journal of install's changes, so every network goes back to stock")
+	}
+	for _, d := range r.binDirs {
+		if !r.DryRun {
+			for _, path := range []string{d.plugin(netconf.Shim), d.plugin(netconf.Wrapper), d.plugin(netconf.Stock), d.own(netconf.Stock), d.own(layout.Journal)} {
+				discardDraft(path)
+			}
+		}
+		d.hasStock = d.restoreStock(files)
+	}
+
+	var unfinished []confFile
 	for i := range files {
-		entry := r.journal.entryOf(files[i])
-		if !r.revert(&files[i], options) && entry != nil {
-			unfinished = append(unfinished, *entry)
+		if !r.revert(&files[i], options) {
+			unfinished = append(unfinished, files[i])
 		}
 	}
-	if !hasJournal {
-		return nil
+	for _, d := range r.binDirs {
+		// A file that was deleted, or that its owner has rewritten, drops out of the
+		// journal. An empty journal stays, or the next run would take it for lost.
+		if d.journal.keepOnly(unfinished); d.hasJournal() {
+			if err := d.writeJournal(); err != nil {
+				return err
+			}
+		}
 	}
-	// It stays even when it is empty, or the next run would take it for lost.
-	r.journal.Files = unfinished
-	return r.writeJournal()
+	return nil
 }
 
 // revert reports whether nothing is left to do in the file.
 func (r *run) revert(file *confFile, options Rollback) bool {
 	if file.err != nil {
-		if file.namesOurs() || r.journal.entryOf(*file) != nil {
+		if file.namesOurs() || slices.ContainsFunc(r.binDirs, func(d *binDir) bool { return d.journal.entryOf(*file) != nil }) {
 			r.fail(Action{Kind: Edit, Path: file.path}, file.err)
 		}
 		return false
 	}
 	var undo, foreign []netconf.Change
-	for _, change := range file.Present() {
-		if change, known := r.journal.find(*file, change); known || options.All {
+	for _, change := range file.PresentChanges() {
+		if change, known := r.findInJournals(*file, change); known || options.All {
 			undo = append(undo, change)
 		} else {
 			foreign = append(foreign, change)
@@ -101,17 +132,40 @@ func (r *run) revert(file *confFile, options Rollback) bool {
 			", which install did not do; --all undoes that too"})
 	}
 
-	done, retypes := true, func(change netconf.Change) bool { return change.Kind == netconf.Retype }
-	if absent := "there is no stock portmap in " + r.BinDir; !r.hasStock && slices.ContainsFunc(undo, retypes) {
+	done := true
+	if searched, found := r.findStock(file.dir); !found && slices.ContainsFunc(undo, isRetype) {
+		absent := "there is no stock portmap in " + strings.Join(searched, ", ")
 		if options.Force {
-			r.Report(Action{Kind: Note, Path: file.path, Detail: absent + ", so pods start only if the runtime finds it elsewhere"})
+			r.note(file.path, absent+", so pods start only if the runtime finds it elsewhere")
 		} else {
 			r.fail(Action{Kind: Edit, Path: file.path}, fmt.Errorf("%s; put it there, or give --force if the runtime finds it elsewhere", absent))
-			done, undo = false, slices.DeleteFunc(undo, retypes)
+			done, undo = false, slices.DeleteFunc(undo, isRetype)
 		}
 	}
 	if len(undo) == 0 {
 		return done
 	}
 	return r.edit(file, file.Undo(undo), describe(undo, "portmap-shim becomes portmap", " is unwrapped")) && done
+}
+
+func (r *run) findInJournals(file confFile, change netconf.Change) (netconf.Change, bool) {
+	for _, d := range r.binDirs {
+		if recorded, found := d.journal.find(file, change); found {
+			return recorded, true
+		}
+	}
+	return change, false
+}
+
+// findStock reports whether the runtime of a folder of conflists would find stock portmap.
+func (r *run) findStock(confDir string) (searched []string, found bool) {
+	for _, d := range r.binDirs {
+		if layout.Contains(d.confDirs(), confDir) {
+			searched, found = append(searched, d.path), found || d.hasStock
+		}
+	}
+	for _, l := range r.Source.Layouts.All {
+		found = found || l.ConfDir == confDir && l.MissingFrom(netconf.Stock) == nil && l.RunsStock(netconf.Stock)
+	}
+	return searched, found
 }

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
+
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
@@ -28,7 +30,9 @@ import (
 
 // Options are the flags that every command has.
 type Options struct {
+	// ConfDir and BinDirs are found on the node if they are empty.
 	ConfDir string
+	BinDirs []string
 	// DataDir, if set, is the only one that is looked at.
 	DataDir string
 	// HostRoot, if set, is the root below which all other paths are meant.
@@ -41,9 +45,9 @@ func (o Options) Files() mountns.Namespace { return mountns.Root(o.HostRoot) }
 // Source is what a snapshot is taken of: the node, as its conflists describe it.
 type Source struct {
 	Options
+	Layouts layout.Node
+	// Lists are the networks of all layouts.
 	Lists []netconf.List
-	// ListsErr is why the folder of conflists cannot be read.
-	ListsErr error
 	// Node has the settings of the first network.
 	Node *node.Node
 	// Dirs are the networks' data folders, each with its own pods' records.
@@ -72,10 +76,8 @@ func Of(n *node.Node, ports *hostport.Manager) *Source {
 // Open never fails: what it cannot read is for doctor to report.
 func Open(options Options, access state.Access, log *logrus.Entry) *Source {
 	s := &Source{Options: options, access: access}
-	s.ListsErr = options.Files().Do(func() (err error) {
-		s.Lists, err = netconf.Load(options.ConfDir)
-		return err
-	})
+	s.Layouts = layout.Find(options.Files(), options.ConfDir, options.BinDirs)
+	s.Lists = layout.ListsOf(s.Layouts.All)
 	var all []config.Settings
 	for _, list := range s.Lists {
 		for _, plugin := range list.Plugins {

@@ -1,10 +1,9 @@
 package netconf
 
 import (
-	"bytes"
 	"context"
+	"debug/buildinfo"
 	"fmt"
-	"os"
 	"path/filepath"
 	"runtime/debug"
 	"time"
@@ -38,9 +37,9 @@ func Versions(ctx context.Context, path string) ([]string, error) {
 // It goes by what the linker wrote there, because asking the program could time
 // out, and after a wrong "no" install would save our binary as the original.
 func IsShim(path string) bool {
-	info, _ := debug.ReadBuildInfo()
-	content, _ := os.ReadFile(path)
-	return bytes.Contains(content, []byte("path\t"+info.Main.Path+"/plugins/"+Shim+"\nmod\t"))
+	own, _ := debug.ReadBuildInfo()
+	info, err := buildinfo.ReadFile(path)
+	return err == nil && info.Path == own.Main.Path+"/plugins/"+Shim
 }
 
 // boundedExec replaces invoke's own, which waits past its deadline for a script's children.

@@ -26,6 +26,8 @@ type Change struct {
 	Nth  int    `json:"nth"`
 	// Copied has the JSON of the keys that were copied to the wrapper.
 	Copied map[string]string `json:"lifted,omitempty"`
+	// Delegate is the name of the plugin's network if Multus has that inline.
+	Delegate string `json:"-"`
 }
 
 // Is reports whether both do the same to the same plugin.
@@ -79,41 +81,64 @@ type pluginSpan struct {
 	// original is the type without our changes, and nth is as in Change.
 	original string
 	nth      int
+	// inList is false for a plugin that is a network by itself, and delegate is as in Change.
+	inList   bool
+	delegate string
 }
 
-func (d Document) plugins() (plugins []pluginSpan) {
-	objects := []span{rootSpan(d.Text)}
-	if d.isList {
-		objects = objects[0].listMember("plugins").children('[')
-	}
+// plugins returns the document's own, and then those of Multus's delegates.
+func (d Document) plugins() []pluginSpan {
+	plugins := pluginsOf(rootSpan(d.Text), d.isList, "")
 	seen := map[string]int{}
+	for i := 0; i < len(plugins); i++ {
+		p := &plugins[i]
+		p.nth = seen[p.original]
+		seen[p.original]++
+		for _, network := range delegatesOf(p.inner) {
+			plugins = append(plugins, pluginsOf(network, !network.pluginMember("type").exists(), network.pluginMember("name").text())...)
+		}
+	}
+	return plugins
+}
+
+func pluginsOf(network span, isList bool, delegate string) (plugins []pluginSpan) {
+	objects := []span{network}
+	if isList {
+		objects = network.listMember("plugins").children('[')
+	}
 	for _, object := range objects {
-		p := pluginSpan{inner: object}
-		if delegate := object.pluginMember("delegate"); object.pluginMember("type").text() == Wrapper && delegate.pluginMember("type").text() != "" {
-			p.wrapper, p.inner = object, delegate
+		p := pluginSpan{inner: object, inList: isList, delegate: delegate}
+		if wrapped := object.pluginMember("delegate"); object.pluginMember("type").text() == Wrapper && wrapped.pluginMember("type").text() != "" {
+			p.wrapper, p.inner = object, wrapped
 		}
 		if p.original = p.inner.pluginMember("type").text(); p.original == Shim {
 			p.original = Stock
 		}
-		p.nth = seen[p.original]
-		seen[p.original]++
 		plugins = append(plugins, p)
 	}
 	return plugins
 }
 
+// delegatesOf returns the networks that a Multus plugin has inline. Other plugins have none.
+func delegatesOf(plugin span) []span {
+	if !strings.HasPrefix(plugin.pluginMember("type").text(), multus) {
+		return nil
+	}
+	return plugin.pluginMember("delegates").children('[')
+}
+
 // copiedKeys are those that a runtime reads from a plugin's object itself, and so
-// would not find in a delegate.
-func (d Document) copiedKeys() []string {
-	if d.isList {
+// would not find in a wrapper's delegate.
+func (p pluginSpan) copiedKeys() []string {
+	if p.inList {
 		return []string{"capabilities"}
 	}
 	return []string{"cniVersion", "name", "capabilities"}
 }
 
-func (d Document) change(kind ChangeKind, p pluginSpan) Change {
-	c := Change{Kind: kind, Type: p.original, Nth: p.nth}
-	for _, key := range d.copiedKeys() {
+func (p pluginSpan) change(kind ChangeKind) Change {
+	c := Change{Kind: kind, Type: p.original, Nth: p.nth, Delegate: p.delegate}
+	for _, key := range p.copiedKeys() {
 		if member := p.inner.pluginMember(key); kind == Wrap && member.exists() {
 			if c.Copied == nil {
 				c.Copied = map[string]string{}
@@ -124,29 +149,29 @@ func (d Document) change(kind ChangeKind, p pluginSpan) Change {
 	return c
 }
 
-// Wanted returns the changes that wrap the types and, with retype, replace any
+// MissingChanges returns the changes that wrap the types and, with retype, replace any
 // other stock portmap. A plugin that is wrapped already stays as it is.
-func (d Document) Wanted(retype bool, wrap []string) (changes []Change) {
+func (d Document) MissingChanges(retype bool, wrap []string) (changes []Change) {
 	for _, p := range d.plugins() {
 		switch name := p.inner.pluginMember("type").text(); {
 		case p.wrapper.exists():
 		case slices.Contains(wrap, name):
-			changes = append(changes, d.change(Wrap, p))
+			changes = append(changes, p.change(Wrap))
 		case retype && name == Stock:
-			changes = append(changes, d.change(Retype, p))
+			changes = append(changes, p.change(Retype))
 		}
 	}
 	return changes
 }
 
-// Present returns the changes that the document shows, whoever made them.
-func (d Document) Present() (changes []Change) {
+// PresentChanges returns the changes that the document has, whoever made them.
+func (d Document) PresentChanges() (changes []Change) {
 	for _, p := range d.plugins() {
 		if p.inner.pluginMember("type").text() == Shim {
-			changes = append(changes, d.change(Retype, p))
+			changes = append(changes, p.change(Retype))
 		}
 		if p.wrapper.exists() {
-			changes = append(changes, d.change(Wrap, p))
+			changes = append(changes, p.change(Wrap))
 		}
 	}
 	return changes
@@ -160,7 +185,7 @@ func (d Document) pluginOf(c Change) pluginSpan {
 // suffix turns the JSON string of stock's type into ours.
 const suffix = `-shim"`
 
-// Apply makes changes that Wanted returned.
+// Apply makes changes that MissingChanges returned.
 func (d Document) Apply(changes []Change) Document {
 	for _, c := range changes {
 		p := d.pluginOf(c)
@@ -170,7 +195,7 @@ func (d Document) Apply(changes []Change) Document {
 			continue
 		}
 		members := []string{`"type": "` + Wrapper + `"`}
-		for _, key := range d.copiedKeys() {
+		for _, key := range p.copiedKeys() {
 			if json, copied := c.Copied[key]; copied {
 				members = append(members, `"`+key+`": `+json)
 			}
@@ -181,7 +206,7 @@ func (d Document) Apply(changes []Change) Document {
 	return d
 }
 
-// Undo reverts changes that Present returned. A copied
+// Undo reverts changes that PresentChanges returned. A copied
 // key that was edited on the wrapper since moves to the plugin.
 func (d Document) Undo(changes []Change) Document {
 	for _, c := range changes {
@@ -189,7 +214,7 @@ func (d Document) Undo(changes []Change) Document {
 		switch name := p.inner.pluginMember("type"); {
 		case c.Kind == Wrap:
 			object := p.inner.raw
-			for _, key := range d.copiedKeys() {
+			for _, key := range p.copiedKeys() {
 				if now := p.wrapper.pluginMember(key).compact(); now != c.Copied[key] {
 					object = withMember(object, key, now)
 				}

@@ -46,7 +46,7 @@ var edits = map[string][2]string{
 func TestChangeInsertsOnlyItsOwnBytesAndUndoRemovesThem(t *testing.T) {
 	for name, texts := range edits {
 		d := parse(t, texts[0])
-		changes := d.Wanted(true, []string{"bridge"})
+		changes := d.MissingChanges(true, []string{"bridge"})
 		after := d.Apply(changes)
 		if string(after.Text) != texts[1] {
 			t.Errorf("%s: got %s, want %s", name, after.Text, texts[1])
@@ -63,7 +63,7 @@ func TestWhatIsNoPluginOfTheChainIsLeftAlone(t *testing.T) {
 		list(`{"type":"flannel","note":"\"type\":\"portmap\"","ipam":{"type":"portmap"},"delegate":{"type":"bridge"}}`),
 		list(`{"type":"iptables-shim","delegate":{"type":"portmap"}},{"type":"iptables-shim","delegate":{"type":"bridge"}}`),
 	} {
-		if changes := parse(t, text).Wanted(true, []string{"bridge"}); changes != nil {
+		if changes := parse(t, text).MissingChanges(true, []string{"bridge"}); changes != nil {
 			t.Errorf("%s: got %+v", text, changes)
 		}
 	}
@@ -79,7 +79,7 @@ func TestUndoOfWhatWasWrittenByHandMeansTheSameToARuntime(t *testing.T) {
 		`{"name":"n","cniVersion":"1.0.0","type":"iptables-shim","delegate":{"name":"x","type":"ptp"}}`:                             `{"name":"n","type":"ptp", "cniVersion": "1.0.0"}`,
 	} {
 		d := parse(t, text)
-		if got := string(d.Undo(d.Present()).Text); got != want {
+		if got := string(d.Undo(d.PresentChanges()).Text); got != want {
 			t.Errorf("%s: got %s, want %s", text, got, want)
 		}
 	}
@@ -87,7 +87,7 @@ func TestUndoOfWhatWasWrittenByHandMeansTheSameToARuntime(t *testing.T) {
 
 func TestCapabilityEditedOnEitherCopyOutlastsTheUndo(t *testing.T) {
 	d := parse(t, list(`{"type":"ptp","capabilities":{"ips": true}}`))
-	changes := d.Wanted(false, []string{"ptp"})
+	changes := d.MissingChanges(false, []string{"ptp"})
 	for _, copied := range []string{`"ips":true`, `"ips": true`} {
 		edited := parse(t, strings.Replace(string(d.Apply(changes).Text), copied, `"mac":true`, 1))
 		if got, want := string(edited.Undo(changes).Text), list(`{"type":"ptp","capabilities":{"mac":true}}`); got != want {
@@ -122,7 +122,7 @@ func TestLibcniSeesJustTheIntendedChange(t *testing.T) {
 	}
 	for range 500 {
 		d := parse(t, randomList(random))
-		after := load(d.Apply(d.Wanted(true, []string{"bridge"})))
+		after := load(d.Apply(d.MissingChanges(true, []string{"bridge"})))
 		for i, before := range load(d) {
 			want := map[string]string{"portmap": "portmap-shim", "bridge": "iptables-shim", "ptp": "ptp"}[before.Network.Type]
 			if got := after[i].Network; got.Type != want || !maps.Equal(got.Capabilities, before.Network.Capabilities) {
@@ -139,18 +139,18 @@ func FuzzUndoGivesBackTheSameBytes(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text []byte, isList bool) {
 		d, err := ParseDocument(text, isList)
-		changes := d.Wanted(true, []string{"bridge"})
+		changes := d.MissingChanges(true, []string{"bridge"})
 		after := d.Apply(changes)
 		if err != nil {
 			return
 		}
-		if !json.Valid(after.Text) || after.Wanted(true, []string{"bridge"}) != nil {
+		if !json.Valid(after.Text) || after.MissingChanges(true, []string{"bridge"}) != nil {
 			t.Fatalf("%q became %q", text, after.Text)
 		}
 		if back := after.Undo(changes); string(back.Text) != string(text) {
 			t.Fatalf("%q came back as %q", text, back.Text)
 		}
-		if bare := d.Undo(d.Present()); !json.Valid(bare.Text) {
+		if bare := d.Undo(d.PresentChanges()); !json.Valid(bare.Text) {
 			t.Fatalf("%q was undone to %q", text, bare.Text)
 		}
 	})

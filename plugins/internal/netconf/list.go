@@ -6,9 +6,10 @@
 package netconf
 
 import (
+	"bytes"
 	"cmp"
-	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 )
@@ -25,26 +26,25 @@ type List struct {
 	Plugins             []Plugin
 	// Err is why a runtime cannot load the file.
 	Err error
+	// Multus is the plugin that has this network among its delegates, if any.
+	Multus *Plugin
+
+	text []byte
 }
 
-// Files lists the files in a folder that a runtime would load, in its order.
-func Files(dir string) ([]string, error) {
-	return libcni.ConfFiles(dir, []string{".conflist", ".conf", ".json"})
-}
-
-// Load reads every network in a folder.
+// Load reads every network in a folder. Those that Multus has inline follow its own.
 func Load(dir string) (lists []List, err error) {
 	paths, err := Files(dir)
 	for _, path := range paths {
 		list := newList(loadFile(path))
 		list.Path = path
-		lists = append(lists, list)
+		lists = append(lists, list.WithDelegates()...)
 	}
 	return lists, err
 }
 
 func loadFile(path string) (*libcni.NetworkConfigList, error) {
-	text, err := os.ReadFile(path)
+	text, err := ReadFile(path)
 	if err = cmp.Or(err, checkSyntax(text)); err != nil {
 		return nil, err
 	}
@@ -66,7 +66,7 @@ func newList(conf *libcni.NetworkConfigList, err error) List {
 	if err != nil {
 		return List{Err: describeTypeError(err)}
 	}
-	list := List{Name: conf.Name, Version: cmp.Or(conf.CNIVersion, "0.1.0")}
+	list := List{Name: conf.Name, Version: cmp.Or(conf.CNIVersion, "0.1.0"), text: conf.Bytes}
 	for _, plugin := range conf.Plugins {
 		list.Plugins = append(list.Plugins, newPlugin(plugin))
 	}
@@ -79,4 +79,28 @@ func parseList(text []byte) List {
 		return newList(conf, nil)
 	}
 	return newList(singlePluginList(text))
+}
+
+// WithDelegates returns the list, and then the networks that its Multus plugin has inline.
+func (l List) WithDelegates() []List {
+	lists := []List{l}
+	for _, p := range l.Plugins {
+		for _, text := range delegatesOf(rootSpan(p.Inner().Request.Text)) {
+			delegate := parseList(text.raw)
+			delegate.Path, delegate.Multus = l.Path, &p
+			lists = append(lists, delegate.WithDelegates()...)
+		}
+	}
+	return lists
+}
+
+// Manager returns "nerdctl" or "podman" if the network shows signs that one of them made it.
+func (l List) Manager() string {
+	switch {
+	case bytes.Contains(l.text, []byte(nerdctlKey)):
+		return "nerdctl"
+	case bytes.Contains(l.text, []byte("podman")), strings.Contains(filepath.Base(l.Path), "podman"):
+		return "podman" // as in the bridge's name, cni-podman0
+	}
+	return ""
 }

@@ -18,6 +18,9 @@ const (
 	Wrapper = "iptables-shim"
 )
 
+// multus starts the type of both its plugins, multus and multus-shim.
+const multus = "multus"
+
 // Plugin is one entry of a list.
 type Plugin struct {
 	*types.PluginConf
