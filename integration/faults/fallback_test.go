@@ -49,7 +49,7 @@ func TestUnusableIptablesGivesWayToNftablesAndSaysWhy(t *testing.T) {
 		b.do(n)
 		web := n.Pod("web")
 
-		reply := n.Add(web, port80)
+		reply := n.Add(web, port80, Config(`"timeout": "16s"`))
 
 		expectIn(n, web, Nftables)
 		n.Client.Expect(TCP(8080), "web:80")
@@ -71,7 +71,7 @@ func TestADemandForIptablesFailsWithTheCauseAndWritesNothing(t *testing.T) {
 		b.do(n)
 		web := n.Ghost("web")
 
-		n.Call(Add, web, port80, onlyIptables).Refused(internal, append(b.evidence, string(b.cause)+": ")...)
+		n.Call(Add, web, port80, onlyIptables, Config(`"timeout": "16s"`)).Refused(internal, append(b.evidence, string(b.cause)+": ")...)
 
 		expectIn(n, web, nowhere)
 		Equal(n, "a record", exists(fileOf(recordsDir, web)), false)

@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
+	"syscall"
 )
 
 // Kind is the stable name of a root cause.
@@ -26,6 +27,7 @@ const (
 	PermissionDenied  Kind = "permission-denied"
 	LockTimeout       Kind = "lock-timeout"
 	CommandTimeout    Kind = "command-timeout"
+	ResourceExhausted Kind = "resource-exhausted"
 	InvalidConfig     Kind = "invalid-config"
 	VersionSkew       Kind = "version-skew"
 	StaleState        Kind = "stale-state"
@@ -36,7 +38,7 @@ const (
 func Kinds() []Kind {
 	return []Kind{
 		BinaryMissing, BinaryBroken, ModeMismatch, KernelUnsupported, TableIncompatible, PermissionDenied,
-		LockTimeout, CommandTimeout, InvalidConfig, VersionSkew, StaleState, Unknown,
+		LockTimeout, CommandTimeout, ResourceExhausted, InvalidConfig, VersionSkew, StaleState, Unknown,
 	}
 }
 
@@ -59,6 +61,8 @@ func (k Kind) Remedy() string {
 		return `retry, or raise "timeout"`
 	case CommandTimeout:
 		return `find out why it hangs, or raise "timeout"`
+	case ResourceExhausted:
+		return "retry, or raise the runtime's limits on open files, processes and memory"
 	case InvalidConfig:
 		return "correct the network's configuration"
 	case VersionSkew:
@@ -168,9 +172,20 @@ func Of(err error) *Error {
 		return Wrap(CommandTimeout, err)
 	case errors.Is(err, fs.ErrPermission):
 		return Wrap(PermissionDenied, err).WithRemedy("run as root")
+	case isExhaustion(err):
+		return Wrap(ResourceExhausted, err)
 	default:
 		return Wrap(Unknown, err)
 	}
+}
+
+// isExhaustion reports whether descriptors, processes or memory ran out. EAGAIN
+// means that only when a program is started.
+func isExhaustion(err error) bool {
+	if start, ok := errors.AsType[*fs.PathError](err); ok && start.Op == "fork/exec" && errors.Is(err, syscall.EAGAIN) {
+		return true
+	}
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
 }
 
 // Is reports whether err's root cause is one of the kinds.

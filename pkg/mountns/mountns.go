@@ -38,7 +38,11 @@ func Host() Namespace {
 		return Here()
 	}
 	ours, err := os.Stat("/proc/self/ns/mnt")
-	if err != nil || os.SameFile(ours, theirs) || host.Do(func() error { return nil }) != nil {
+	if err != nil || os.SameFile(ours, theirs) {
+		return Here()
+	}
+	// A shortage passes, and must not send this call to another iptables and another lock.
+	if err := host.Do(func() error { return nil }); err != nil && !cause.Is(err, cause.ResourceExhausted) {
 		return Here()
 	}
 	return host

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -27,18 +28,27 @@ type pattern struct {
 	phrases []string
 }
 
+// loadModule is a remedy, into which diagnose puts the module's name.
+const loadModule = "load the missing kernel module"
+
 // The first pattern that matches wins.
 var patterns = []pattern{
+	{cause.ResourceExhausted, "ran out of open files, processes or memory", "", []string{
+		"Too many open files", "object file: Error 23", "object file: Error 24", "No file descriptors available",
+		"Cannot fork", "can't fork", "fork: retry", "fork: Resource temporarily unavailable",
+		"Cannot allocate memory", "Memory allocation problem", "Out of memory",
+	}},
 	{cause.BinaryBroken, "cannot run", "", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
 	{cause.LockTimeout, "met a busy lock", "", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
 	{cause.PermissionDenied, "cannot open its lock file", "run as root, with that file's folder present and writable", []string{"can't open lock file"}},
 	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", "run as root, with those capabilities", []string{"Permission denied", "Operation not permitted"}},
-	{cause.KernelUnsupported, "needs something that the kernel lacks", "", []string{
+	{cause.KernelUnsupported, "needs something that the kernel lacks", loadModule, []string{
 		"missing kernel module", "do you need to insmod", "unable to initialize table", "Address family not supported",
-		"Protocol not supported", "TABLE_ADD failed (Operation not supported)", "CHAIN_ADD failed (No such file or directory)",
+		"Protocol not supported", "generation id: Invalid argument",
+		"TABLE_ADD failed (Operation not supported)", "CHAIN_ADD failed (No such file or directory)",
 	}},
 	// iptables says the same whether the kernel's half of an extension is missing or its own.
-	{cause.KernelUnsupported, "cannot load an extension", "load its kernel module, or reinstall iptables' extension libraries", []string{
+	{cause.KernelUnsupported, "cannot load an extension", loadModule + ", or reinstall iptables' extension libraries", []string{
 		"Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
 	}},
 	{cause.TableIncompatible, "cannot read the table", "", []string{"is incompatible"}},
@@ -47,35 +57,49 @@ var patterns = []pattern{
 	}},
 }
 
-// classify names the cause of a failed command. All reading of stderr is here.
+const killedStatus = 128 + int(unix.SIGKILL)
+
+// classify names the cause of a failed command, from its output alone.
 // startErr is why it could not start, if it could not.
 func classify(name string, result Result, startErr error) *cause.Error {
 	if failure, ok := errors.AsType[*cause.Error](startErr); ok {
 		return cause.New(failure.Kind, failure.Summary).WithRemedy(failure.Remedy)
 	}
 	if startErr != nil {
+		kind := cause.BinaryBroken
+		if cause.Is(startErr, cause.ResourceExhausted) {
+			kind = cause.ResourceExhausted
+		}
 		if errno, ok := errors.AsType[unix.Errno](startErr); ok {
 			startErr = errno // the path is in the evidence
 		}
-		return cause.Wrap(cause.BinaryBroken, fmt.Errorf("%s cannot start: %w", name, startErr))
+		return cause.Wrap(kind, fmt.Errorf("%s cannot start: %w", name, startErr))
 	}
-	// A shell's or the loader's "Permission denied" is not about a capability.
-	if result.Status >= 126 {
+	// modprobe's "Operation not permitted" is about the kernel, and not about the caller.
+	stderr := regexp.MustCompile(`(?m)^modprobe: .*`).ReplaceAllString(string(result.Stderr), "")
+	found := slices.IndexFunc(patterns, func(p pattern) bool {
+		return slices.ContainsFunc(p.phrases, func(phrase string) bool { return strings.Contains(stderr, phrase) })
+	})
+	switch {
+	case result.Status == killedStatus:
+		return cause.New(cause.ResourceExhausted, name+" was killed, as it is when memory runs out")
+	case result.Status >= 126 && (found < 0 || patterns[found].kind != cause.ResourceExhausted):
+		// A shell's or the loader's "Permission denied" is not about a capability.
 		return cause.New(cause.BinaryBroken, name+" cannot run")
-	}
-	stderr := string(result.Stderr)
-	if strings.Contains(stderr, "Message too long") {
+	case strings.Contains(stderr, "Message too long"):
 		return cause.Wrap(cause.Unknown, fmt.Errorf("%s failed: %w", name, ErrTooLarge))
-	}
-	for _, s := range patterns {
-		if slices.ContainsFunc(s.phrases, func(phrase string) bool { return strings.Contains(stderr, phrase) }) {
-			return cause.New(s.kind, name+" "+s.summary).WithRemedy(cmp.Or(s.remedy, s.kind.Remedy()))
-		}
-	}
-	if result.Status == 111 {
+	case found >= 0:
+		p := patterns[found]
+		return cause.New(p.kind, name+" "+p.summary).WithRemedy(cmp.Or(p.remedy, p.kind.Remedy()))
+	case result.Status == 111:
 		return cause.New(cause.PermissionDenied, name+" refuses to run under a setuid program").WithRemedy("start the caller as root")
 	}
 	return cause.New(cause.Unknown, name+" failed")
+}
+
+// isPassing reports whether a failure is likely to pass, and changed nothing.
+func isPassing(result Result, failure *cause.Error) bool {
+	return failure.Kind == cause.LockTimeout || failure.Kind == cause.ResourceExhausted && result.Status != killedStatus
 }
 
 // neverStarted reports whether the program failed before it could change

@@ -12,6 +12,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 )
 
@@ -31,8 +32,15 @@ type Finder struct {
 	// PassedOver, if set, is told of each faulty binary that came before the one
 	// that is used, every time. One that is merely in the other mode is not faulty.
 	PassedOver func(*cause.Error)
+	// Conn, if set, is the socket through which nf_tables is read. It is for
+	// this module's plugins, which keep one because closing it can wait for the kernel.
+	Conn *netfilter.Conn
 
 	seen map[location]*candidate
+	// longestHang is the longest that a binary was waited for in vain.
+	longestHang time.Duration
+	// shortage is the last lack of descriptors, processes or memory that was waited for.
+	shortage *cause.Error
 }
 
 // Traced is a command that was run.
@@ -86,7 +94,8 @@ func (f *Finder) Survey(ctx context.Context, family Family) []Verdict {
 
 // Find returns the best binary of a mode. In each namespace it tries the plain
 // name and then the mode's, folder by folder, PATH before the usual folders, and
-// versions with a known defect last. The error names every one that it rejected.
+// versions with a known defect last. It waits for a slow binary, and passes over
+// one that hangs for half of ctx's time. The error names every one that it rejected.
 func (f *Finder) Find(ctx context.Context, mode Mode, family Family) (Binary, error) {
 	c, err := f.find(ctx, mode, family)
 	if err != nil {
@@ -103,7 +112,9 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 			break
 		}
 		switch rejection := f.probe(ctx, c); {
-		case rejection != nil:
+		case rejection != nil && !c.probed:
+			return nil, rejection // a passing fault says nothing against this binary
+		case rejection != nil && (mode == NFT || c.Mode != NFT):
 			rejections = append(rejections, rejection)
 		case c.Mode != mode:
 			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", filepath.Base(c.Path), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
@@ -178,8 +189,10 @@ func (f *Finder) candidateAt(where location) *candidate {
 		if f.seen == nil {
 			f.seen = map[location]*candidate{}
 		}
-		c = inspect(where)
-		f.seen[where] = c
+		// One that could not be looked at for a passing reason is looked at again.
+		if c = inspect(where); c == nil || c.file != nil || c.probed {
+			f.seen[where] = c
+		}
 	}
 	return c
 }

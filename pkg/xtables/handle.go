@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
+	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
@@ -19,7 +20,7 @@ import (
 // if it has none) a command that is still running is killed, with its children.
 //
 // The handle is valid only until use returns, and only on its goroutine, which
-// sees that namespace's files. After contention use is called again, so it must
+// sees that namespace's files. After a passing fault use is called again, so it must
 // be safe to repeat, as AppendUnique and DeleteIfExists are. Its commands
 // inherit this process's environment.
 //
@@ -34,7 +35,7 @@ func (f *Finder) WithIPTables(ctx context.Context, mode Mode, family Family, use
 		err := proc.Supervise(ctx, c.Namespace, func() error {
 			handle, err := iptables.New(iptables.Path(c.Path), iptables.IPFamily(protocol), iptables.Timeout(secondsLeft(ctx)))
 			if err != nil {
-				return &fs.PathError{Op: "exec", Path: c.Path, Err: err}
+				return &fs.PathError{Op: "fork/exec", Path: c.Path, Err: errnoIn(err)}
 			}
 			return use(handle)
 		})
@@ -43,6 +44,16 @@ func (f *Finder) WithIPTables(ctx context.Context, mode Mode, family Family, use
 		}
 		return c.diagnoseHandle(err)
 	}})
+	return err
+}
+
+// errnoIn recovers a shortage from an error of iptables.New, which keeps only the text.
+func errnoIn(err error) error {
+	for _, errno := range []unix.Errno{unix.EAGAIN, unix.EMFILE, unix.ENFILE, unix.ENOMEM} {
+		if strings.HasSuffix(err.Error(), errno.Error()) {
+			return errno
+		}
+	}
 	return err
 }
 
@@ -55,7 +66,7 @@ func (c *candidate) diagnoseHandle(err error) (Result, *cause.Error) {
 		return result, failure
 	}
 	if start, ok := errors.AsType[*fs.PathError](err); ok && start.Path == c.Path {
-		return Result{}, c.diagnose(Plain, Result{}, start.Err)
+		return Result{}, c.diagnose(Plain, Result{}, start)
 	}
 	return Result{}, cause.Of(err)
 }

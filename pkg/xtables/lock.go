@@ -64,7 +64,8 @@ func InspectLock(namespace mountns.Namespace) Lock {
 // flockHolder reads lines like "1: FLOCK ADVISORY WRITE 812 00:19:533 0 EOF".
 func flockHolder(file fs.FileInfo) (pid int) {
 	stat := file.Sys().(*syscall.Stat_t)
-	identity := fmt.Sprintf("%02x:%02x:%d", unix.Major(stat.Dev), unix.Minor(stat.Dev), stat.Ino)
+	device := uint64(stat.Dev) //nolint:unconvert // it has 32 bits on MIPS
+	identity := fmt.Sprintf("%02x:%02x:%d", unix.Major(device), unix.Minor(device), stat.Ino)
 	locks, _ := os.ReadFile("/proc/locks")
 	for line := range strings.Lines(string(locks)) {
 		if fields := strings.Fields(line); len(fields) > 5 && fields[1] == "FLOCK" && fields[5] == identity {

@@ -6,8 +6,11 @@ import (
 	"errors"
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // Decision is the node's mode, and the reason for thinking so.
@@ -40,20 +43,29 @@ type lookup struct {
 
 // Mode tells which mode the node uses: the first that alone holds kubelet's hint
 // chain, or else CNI-HOSTPORT-DNAT, or else any rule; failing that, the mode of
-// the first iptables that works. It changes nothing, and runs a program only in
-// that last case.
+// the first iptables that works on this kernel. It changes nothing, and runs a
+// program only in that last case.
 func (f *Finder) Mode(ctx context.Context) Decision {
-	var conn netfilter.Conn
-	defer conn.Close()
+	ctx, cancel := withDeadline(ctx)
+	defer cancel()
+	conn := f.Conn
+	if conn == nil {
+		conn = new(netfilter.Conn)
+		defer conn.Close()
+	}
 	undecided := "no rules decide it"
 	for _, c := range indicators {
-		legacy, nft := c.look(ctx, &conn, Legacy), c.look(ctx, &conn, NFT)
+		legacy, nft := f.lookFor(ctx, c, conn, Legacy), f.lookFor(ctx, c, conn, NFT)
 		if decision, ok := decideBy(c.what, legacy, nft); ok {
 			return decision
 		}
 		if err := cmp.Or(legacy.err, nft.err); err != nil {
 			undecided = fmt.Sprintf("some rules are unreadable (%s)", cause.Of(err).Summary)
 		}
+	}
+	// iptables-nft prints its version even where it can do nothing else.
+	if cause.Is(netfilter.CheckNftables(conn), cause.KernelUnsupported) {
+		return Decision{Legacy, "the kernel has no nf_tables"}
 	}
 	for _, plain := range []bool{true, false} {
 		for candidate := range f.candidates(IPv4, NFT, Legacy) {
@@ -87,6 +99,17 @@ func HasRules(ctx context.Context, mode Mode) (bool, error) {
 	defer conn.Close()
 	seen := anyRule.look(ctx, &conn, mode)
 	return seen.found, seen.err
+}
+
+// lookFor waits for a free descriptor, lest the lack of one choose the mode.
+func (f *Finder) lookFor(ctx context.Context, c indicator, conn *netfilter.Conn, mode Mode) (seen lookup) {
+	for range retry.Attempts(ctx) {
+		if seen = c.look(ctx, conn, mode); !errors.Is(seen.err, unix.EMFILE) && !errors.Is(seen.err, unix.ENFILE) {
+			break
+		}
+		f.shortage = cause.Of(seen.err)
+	}
+	return seen
 }
 
 func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen lookup) {

@@ -12,10 +12,11 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
-// probeLimit is how long `--version` may take.
-const probeLimit = 3 * time.Second
+// shortProbe is how long `--version` may take when there is no reason for patience.
+const shortProbe = 3 * time.Second
 
 type location struct {
 	namespace mountns.Namespace
@@ -31,6 +32,8 @@ type candidate struct {
 	multiCall string
 	probed    bool
 	rejection *cause.Error
+	// hungFor is how long it was waited for, if that is why it was rejected.
+	hungFor time.Duration
 	// restoreLocks is true of an old iptables-restore that was seen to take the
 	// lock all the same, as Red Hat's does.
 	restoreLocks bool
@@ -41,7 +44,7 @@ func inspect(where location) *candidate {
 	c := &candidate{Binary: Binary{Namespace: where.namespace, Path: where.path}}
 	err := where.namespace.Do(func() (err error) {
 		resolved, _ := filepath.EvalSymlinks(where.path) // if there is no file, Stat says so too
-		if own, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); own {
+		if own, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); own && isELF(resolved) {
 			c.multiCall = resolved
 		}
 		if c.file, err = os.Stat(resolved); err == nil {
@@ -50,7 +53,7 @@ func inspect(where location) *candidate {
 		return nil
 	})
 	if err != nil {
-		c.probed, c.rejection = true, cause.Of(err)
+		c.probed, c.rejection = !cause.Is(err, cause.ResourceExhausted), cause.Of(err)
 		return c
 	}
 	if c.file == nil || c.file.IsDir() {
@@ -62,7 +65,26 @@ func inspect(where location) *candidate {
 	return c
 }
 
+// isELF tells a binary from a script, which learns the name that it was called by from its path alone.
+func isELF(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	var magic [4]byte
+	_, err = file.Read(magic[:])
+	return err == nil && string(magic[:]) == "\x7fELF"
+}
+
 func (c *candidate) name(tool Tool) string { return filepath.Base(c.Path) + string(tool) }
+
+func (c *candidate) family() Family {
+	if strings.HasPrefix(c.name(Plain), IPv6.Command()) {
+		return IPv6
+	}
+	return IPv4
+}
 
 func (c *candidate) isPlain() bool { return !strings.Contains(filepath.Base(c.Path), "-") }
 
@@ -83,12 +105,30 @@ func (c *candidate) evidence(tool Tool, result Result) cause.Evidence {
 	}
 }
 
-// probe learns the candidate's version and mode, or returns why it is no use.
+// probe learns the candidate's version and mode, or returns why it is no use. If
+// that is a passing fault, the candidate stays unprobed.
 func (f *Finder) probe(ctx context.Context, c *candidate) *cause.Error {
-	if !c.probed {
-		c.probed, c.rejection = true, f.identify(ctx, c)
+	// One that hung under a short deadline may only have been slow.
+	if c.file == nil || c.probed && (c.hungFor == 0 || f.probeLimit(ctx) <= c.hungFor) {
+		return c.rejection
 	}
+	c.hungFor = 0
+	c.rejection = f.identify(ctx, c)
+	c.probed = c.rejection == nil || c.rejection.Kind != cause.ResourceExhausted
 	return c.rejection
+}
+
+// probeLimit is half of the time that is left: on a busy node `--version` is slow,
+// and yet the next binary must get a turn. Once one has hung, the rest get less.
+func (f *Finder) probeLimit(ctx context.Context) time.Duration {
+	limit := defaultTimeout / 2
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = max(time.Nanosecond, time.Until(deadline)/2)
+	}
+	if limit <= f.longestHang || !mayWait(ctx) {
+		return min(limit, shortProbe)
+	}
+	return limit
 }
 
 func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
@@ -115,27 +155,43 @@ func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
 	return failure
 }
 
-func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (string, *cause.Error) {
-	// A hung binary may use up only a part of the time, so that the next gets a turn.
-	limit := probeLimit
-	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, max(0, time.Until(deadline)/3))
+// banner runs `--version`, and waits out a shortage.
+func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (banner string, failure *cause.Error) {
+	ctx, cancel := withDeadline(ctx)
+	defer cancel()
+	for range retry.Attempts(ctx) {
+		if banner, failure = f.askVersion(ctx, c, tool); failure == nil || failure.Kind != cause.ResourceExhausted {
+			break
+		}
+		if f.shortage = failure; !mayWait(ctx) {
+			break
+		}
 	}
+	return banner, failure
+}
+
+func (f *Finder) askVersion(ctx context.Context, c *candidate, tool Tool) (string, *cause.Error) {
+	limit := f.probeLimit(ctx)
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 
 	result, err := f.exec(ctx, c, Invocation{Tool: tool, Args: []string{"--version"}})
-	name := c.name(tool)
 	var failure *cause.Error
 	switch _, _, ok := parseBanner(string(result.Stdout)); {
+	case err != nil && ctx.Err() != nil && f.shortage != nil:
+		return "", f.shortage // that took the time, so this binary has had no fair turn
 	case err != nil && ctx.Err() != nil:
-		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", name, limit.Round(time.Millisecond)))
+		c.hungFor, f.longestHang = limit, max(limit, f.longestHang)
+		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", c.name(tool), limit.Round(time.Millisecond)))
 	case err != nil || result.Status != 0:
-		if failure = classify(name, result, err); failure.Kind == cause.Unknown {
-			failure = cause.New(cause.BinaryBroken, name+" --version failed")
+		if failure = c.diagnose(tool, result, err); failure.Kind == cause.Unknown {
+			failure = cause.New(cause.BinaryBroken, c.name(tool)+" --version failed")
+		}
+		if tool == Plain && c.missingModule(result) == nftablesModule {
+			c.Mode = NFT // only that mode fails so
 		}
 	case !ok:
-		failure = cause.New(cause.BinaryBroken, fmt.Sprintf("%s --version printed %.80q", name, result.Stdout))
+		failure = cause.New(cause.BinaryBroken, fmt.Sprintf("%s --version printed %.80q", c.name(tool), result.Stdout))
 	default:
 		return string(result.Stdout), nil
 	}

@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
@@ -46,9 +44,9 @@ func WithoutWaiting(ctx context.Context) context.Context {
 func mayWait(ctx context.Context) bool { return ctx.Value(noWaitKey{}) == nil }
 
 // Run gives a command to the best binary of a mode, or to the next if that one
-// cannot start. It waits for the lock and retries contention until ctx's
-// deadline (a minute if it has none), at which the command is killed with its
-// process group. It repeats only what committed nothing.
+// cannot start. It waits for the lock, and retries contention and shortages,
+// until ctx's deadline (a minute if it has none). The command is then killed with
+// its process group. It repeats only what committed nothing.
 //
 // Unless the command exits 0, the error is a [*cause.Error]. The result is that
 // of the last try.
@@ -72,11 +70,8 @@ type job struct {
 
 // do gives a job to the best binary, and to the next if that one cannot start.
 func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Result, error) {
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, defaultTimeout)
-		defer cancel()
-	}
+	ctx, cancel := withDeadline(ctx)
+	defer cancel()
 	for {
 		c, err := f.find(ctx, mode, family)
 		if err != nil {
@@ -96,7 +91,7 @@ func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Resul
 	}
 }
 
-// retry repeats the job while it meets contention.
+// retry repeats the job while it meets contention or a shortage.
 func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *cause.Error) {
 	began := time.Now()
 	for range retry.Attempts(ctx) {
@@ -107,10 +102,10 @@ func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *c
 		}
 		latest, outcome := j.attempt(ctx, c)
 		if failure != nil && outcome != nil && outcome.Kind == cause.CommandTimeout {
-			break // the time went on contention, and this attempt merely met the end of it
+			break // the time went on that fault, and this attempt merely met the end of it
 		}
 		result, failure = latest, outcome
-		if failure == nil || failure.Kind != cause.LockTimeout || !j.repeatable || !mayWait(ctx) {
+		if failure == nil || !isPassing(result, failure) || !j.repeatable || !mayWait(ctx) {
 			break
 		}
 	}
@@ -162,19 +157,11 @@ func (c *candidate) killed(ctx context.Context, tool Tool, began time.Time) *cau
 	return failure
 }
 
-// diagnose adds to classify what the command's output cannot tell.
-func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Error {
-	failure := classify(c.name(tool), result, startErr)
-	// In legacy mode a restore says of a missing capability what it says of a missing table.
-	if c.Mode == Legacy && failure.Kind == cause.KernelUnsupported {
-		switch {
-		case !proc.HasCapability(unix.CAP_NET_ADMIN):
-			failure = cause.New(cause.PermissionDenied, c.name(tool)+" needs CAP_NET_ADMIN")
-		case !proc.HasCapability(unix.CAP_NET_RAW):
-			failure = cause.New(cause.PermissionDenied, c.name(tool)+" needs CAP_NET_RAW")
-		}
+func withDeadline(ctx context.Context) (context.Context, context.CancelFunc) {
+	if _, ok := ctx.Deadline(); ok {
+		return ctx, func() {}
 	}
-	return failure
+	return context.WithTimeout(ctx, defaultTimeout)
 }
 
 func secondsLeft(ctx context.Context) int {

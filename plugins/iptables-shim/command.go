@@ -79,7 +79,7 @@ func (c command) status(result xtables.Result, err error) int {
 	}
 	delegate.Report(c.family, cause.Of(err))
 	switch {
-	case cause.Is(err, cause.LockTimeout, cause.CommandTimeout):
+	case cause.Is(err, cause.LockTimeout, cause.CommandTimeout, cause.ResourceExhausted):
 		return fail(busy, err)
 	case result.Status != 0:
 		return fail(result.Status, err)

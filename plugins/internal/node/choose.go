@@ -39,7 +39,7 @@ func Choose(f Facts) (Choice, error) {
 // rulesOutIptables reports whether a failure is the node's and will last. A busy
 // lock passes, and a bad request is as bad in any store.
 func rulesOutIptables(failure error) bool {
-	return !cause.Is(failure, cause.LockTimeout, cause.InvalidConfig, cause.Unknown)
+	return !cause.Is(failure, cause.LockTimeout, cause.ResourceExhausted, cause.InvalidConfig, cause.Unknown)
 }
 
 // Log warns if nftables stands in for iptables.

@@ -64,7 +64,7 @@ func toCNIError(verb Verb, err error) *types.Error {
 		code = types.ErrPluginNotAvailable
 	case cause.Is(err, cause.InvalidConfig):
 		code = types.ErrInvalidNetworkConfig
-	case cause.Is(err, cause.LockTimeout):
+	case cause.Is(err, cause.LockTimeout, cause.ResourceExhausted):
 		code = types.ErrTryAgainLater
 	}
 	return types.NewError(code, logging.Message(err), "")
