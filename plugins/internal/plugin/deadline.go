@@ -54,27 +54,31 @@ func (d *deadline) limits(settings config.Settings) (work, exit time.Duration) {
 	}
 	// The end of a DEL's time is kept for killing a child and saying why.
 	reserve := min(settings.TeardownTimeout/5, 500*time.Millisecond)
-	return settings.TeardownTimeout - reserve, max(settings.TeardownTimeout-reserve/3, shortestDel)
+	return settings.TeardownTimeout - reserve, max(settings.TeardownTimeout-reserve/2, shortestDel)
 }
 
-// logger returns the call's log, or the default one if the call has not opened any.
-func (d *deadline) logger() *logrus.Entry {
-	log := d.log.Load()
-	if log == nil {
-		log = logging.New(os.Stderr).WithFields(logrus.Fields{"verb": string(d.verb), "container": os.Getenv("CNI_CONTAINERID")})
-		logging.AddFile(log, mountns.Host(), config.Defaults().LogFile, logrus.ErrorLevel)
-	}
+// defaultLog is for a failure outside the call's own log.
+func defaultLog(verb Verb) *logrus.Entry {
+	log := logging.New(os.Stderr).WithFields(logrus.Fields{"verb": string(verb), "container": os.Getenv("CNI_CONTAINERID")})
+	logging.AddFile(log, mountns.Host(), config.Defaults().LogFile, logrus.ErrorLevel)
 	return log
 }
 
 func (d *deadline) expire() {
 	stuck := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was still stuck in a read or a write after %s", d.verb, time.Since(d.began).Round(100*time.Millisecond))).
-		WithRemedy("check that the runtime closes stdin, the node's load, and the disks that hold hostRoot, dataDir and logFile")
+		WithRemedy("check that the runtime closes stdin, the node's load, other programs' nftables commits, and the disks that hold hostRoot, dataDir and logFile")
 	status, line := 0, "DEL ran out of time; it reports success"
 	if d.verb != Del {
 		status, line = 1, string(d.verb)+" failed"
 		_ = toCNIError(d.verb, stuck).Print() // the exit status says it too
 	}
-	time.AfterFunc(logWait, func() { os.Exit(status) })
-	logging.Failure(d.logger(), stuck).Error(line)
+	time.AfterFunc(logWait, func() {
+		releaseParent()
+		os.Exit(status)
+	})
+	log := d.log.Load()
+	if log == nil {
+		log = defaultLog(d.verb)
+	}
+	logging.Failure(log, stuck).Error(line)
 }

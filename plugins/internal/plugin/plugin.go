@@ -15,6 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
@@ -51,12 +52,15 @@ type Plugin struct {
 }
 
 // Start begins the deadline, and reads the request ahead of skel, which would
-// read one of any size.
+// read one of any size. A DEL may go on from here in a child process.
 func Start() *Plugin {
 	signal.Ignore(syscall.SIGPIPE) // a warning to a closed stderr must not end the call
 	verb := Verb(os.Getenv("CNI_COMMAND"))
+	if verb == Del {
+		moveToWorker()
+	}
 	p := &Plugin{verb: verb, deadline: startDeadline(verb), request: &config.Request{}}
-	if verb != "VERSION" {
+	if verb != "VERSION" && verb != "" {
 		p.request, p.unreadable = config.Read(os.Stdin)
 		p.unreadable = cmp.Or(p.unreadable, replaceStdin(p.request.Text))
 	}
@@ -105,7 +109,7 @@ func (p *Plugin) Exit(failure *types.Error) {
 func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	p.served = true
 	if p.verb == Del {
-		defer p.surviveBug()
+		defer surviveBug()
 	}
 	settings, invalid := p.request.Settings()
 	ctx, cancel := p.deadline.set(settings) // before the paths are checked, which can hang
@@ -121,7 +125,7 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	case p.verb == Del:
 		err = tearDown(ctx, handler, call, err)
 	case err == nil:
-		err = handler(ctx, call)
+		err = outwaitShortage(ctx, handler, call)
 	}
 	call.conclude(err)
 	if err != nil {
@@ -139,11 +143,25 @@ func tearDown(ctx context.Context, del Handler, call *Call, badRequest error) er
 	if badRequest != nil {
 		logging.Failure(call.Log, badRequest).Warn("DEL ignores the bad parts of its request")
 	}
-	return del(ctx, call)
+	return outwaitShortage(ctx, del, call)
 }
 
-func (p *Plugin) surviveBug() {
+func surviveBug() {
 	if bug := recover(); bug != nil {
-		logging.Failure(p.deadline.logger(), fmt.Errorf("panic: %v", bug)).Error("DEL met a bug; it reports success")
+		logging.Failure(defaultLog(Del), fmt.Errorf("panic: %v", bug)).Error("DEL crashed; it reports success")
 	}
+}
+
+// outwaitShortage repeats a verb that ran out of descriptors, processes or memory.
+func outwaitShortage(ctx context.Context, handler Handler, call *Call) (err error) {
+	for range retry.Attempts(ctx) {
+		latest := handler(ctx, call)
+		if err != nil && latest != nil && ctx.Err() != nil {
+			break // the shortage left this attempt too little time
+		}
+		if err = latest; !cause.Is(err, cause.ResourceExhausted) {
+			break
+		}
+	}
+	return err
 }
