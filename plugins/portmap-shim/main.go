@@ -4,6 +4,7 @@ package main
 
 import (
 	"os"
+	"path/filepath"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
@@ -12,8 +13,13 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 )
 
+// banner is what skel prints with no CNI_COMMAND. Nomad takes its last word for
+// the plugin's version, so that is the release of stock that we stand in for.
+const banner = "CNI portmap plugin v1.10.0"
+
 func main() {
-	if !plugin.Requested() {
+	wantsBanner := len(os.Args) == 1 && filepath.Base(os.Args[0]) == "portmap"
+	if !plugin.Requested() && !wantsBanner {
 		os.Exit(cli.Main(os.Args[1:]))
 	}
 	p := plugin.Start()
@@ -23,5 +29,5 @@ func main() {
 		Check:  p.Serve(check),
 		GC:     p.Serve(gc),
 		Status: p.Serve(status),
-	}, version.All, ""))
+	}, version.All, banner))
 }

@@ -1,9 +1,11 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -11,44 +13,41 @@ import (
 )
 
 // Conditions become part of a rule that root writes, and may come from a tenant.
-// So they may only match: nothing that acts on a packet, runs a program, or
-// starts another command.
+// So they may only match, count and log: nothing that changes a packet or its
+// fate, runs a program, or starts another command.
 
 const (
-	maxConditionLength = 1000
-	maxConditionWords  = 200
+	// maxConditionsSize bounds a list's JSON, before that is decoded.
+	maxConditionsSize = 48 << 10
+	// iptables-restore takes 255 arguments in a line, of 1,023 bytes each.
+	maxIptablesWords      = 200
+	maxIptablesWordLength = 1000
 )
 
-// conditions returns the words, and the engine whose language they are in.
-func (v value) conditions(key string) ([]string, hostport.Engine, error) {
+// conditions returns the words to write, and the engine whose language they are
+// in. familyFlags are iptables' names for the key's own family.
+func (v value) conditions(key string, familyFlags ...string) ([]string, hostport.Engine, error) {
+	if len(v) > maxConditionsSize {
+		return nil, "", v.invalid(key, fmt.Sprintf("must not be over %d KiB", maxConditionsSize>>10))
+	}
 	words, err := decode[[]string](v, key, "a list of strings")
-	if len(words) == 0 {
+	if strings.TrimSpace(strings.Join(words, "")) == "" {
 		return nil, "", err
 	}
-	engine, checkSyntax := hostport.EngineNftables, checkNft
+	engine, problem := hostport.EngineIptables, ""
 	if strings.HasPrefix(words[0], "-") || strings.HasPrefix(words[0], "!") {
-		engine, checkSyntax = hostport.EngineIptables, checkIptables
+		words, problem = parseIptables(words, familyFlags)
+	} else {
+		engine = hostport.EngineNftables
+		words, problem = parseNft(words)
 	}
-	problem := checkText(words)
-	if problem == "" {
-		problem = checkSyntax(words)
+	if strings.ContainsFunc(strings.Join(words, ""), unicode.IsControl) {
+		problem = "each word must be one line, with no control character"
 	}
 	if problem != "" {
 		return nil, "", v.invalid(key, problem)
 	}
 	return words, engine, nil
-}
-
-func checkText(words []string) string {
-	for _, word := range words {
-		if word == "" || len(word) > maxConditionLength || strings.ContainsFunc(word, unicode.IsControl) {
-			return fmt.Sprintf("each word must be one line of 1 to %d bytes, with no control character", maxConditionLength)
-		}
-	}
-	if len(words) > maxConditionWords {
-		return fmt.Sprintf("must not have over %d words", maxConditionWords)
-	}
-	return ""
 }
 
 func notAMatch(word string) string {
@@ -63,40 +62,96 @@ var iptablesActions = []string{
 	"set-counters", "table", "verbose", "version", "wait", "wait-interval", "zero",
 }
 
-func checkIptables(words []string) string {
-	for _, word := range words {
-		switch long, isLong := strings.CutPrefix(word, "--"); {
-		case word == "--pol" && slices.Contains(words, "policy"): // the IPsec match's, and no abbreviation
-		case isLong:
-			// iptables takes any abbreviation of an option.
-			name, _, _ := strings.Cut(long, "=")
-			if slices.ContainsFunc(iptablesActions, func(action string) bool { return strings.HasPrefix(action, name) }) {
-				return notAMatch(word)
-			}
-		case len(word) < 2 || word[0] != '-' || word == "-f":
-		case strings.IndexByte("sdiopm", word[1]) < 0:
-			return notAMatch(word)
-		}
+// matchOptions are spelled like the abbreviation of an action, but belong to these matches.
+var matchOptions = map[string][]string{"--pol": {"policy"}, "--set": {"recent", "set", "connlabel"}}
+
+func parseIptables(words, familyFlags []string) (kept []string, problem string) {
+	if len(words) > maxIptablesWords {
+		return nil, fmt.Sprintf("must not have over %d words", maxIptablesWords)
 	}
-	return ""
+	for rest := words; len(rest) > 0; {
+		word, taken := rest[0], 1
+		switch idle := idleWords(rest, familyFlags); {
+		case idle > 0:
+			taken = idle
+		case len(rest) > 3 && slices.Equal(rest[:3], []string{"-m", "comment", "--comment"}):
+			// Its text may look like an option.
+			kept, taken = append(kept, "-m", "comment", "--comment", cmp.Or(strings.ReplaceAll(rest[3], "\t", " "), " ")), 4
+		case isIptablesAction(word, kept):
+			return nil, notAMatch(word)
+		default:
+			kept = append(kept, word)
+		}
+		rest = rest[taken:]
+	}
+	if slices.ContainsFunc(kept, func(word string) bool { return word == "" || len(word) > maxIptablesWordLength }) {
+		return nil, fmt.Sprintf("each word must have 1 to %d bytes", maxIptablesWordLength)
+	}
+	return kept, ""
 }
 
-// nftActions are the keywords without which no statement can be written.
+// idleWords counts the first words if they are a flag that adds nothing to the
+// rule. The iptables command takes those, and iptables-restore does not.
+func idleWords(words, familyFlags []string) int {
+	flag, next := words[0], ""
+	if len(words) > 1 {
+		next = words[1]
+	}
+	_, notNumber := strconv.Atoi(next)
+	switch {
+	case (flag == "-t" || flag == "--table") && next == "nat",
+		slices.Contains([]string{"-w", "--wait", "-W", "--wait-interval"}, flag) && notNumber == nil:
+		return 2
+	case slices.Contains(familyFlags, flag), slices.Contains([]string{"-v", "--verbose", "-w", "--wait"}, flag):
+		return 1
+	}
+	return 0
+}
+
+func isIptablesAction(word string, earlier []string) bool {
+	long, isLong := strings.CutPrefix(word, "--")
+	if !isLong {
+		return len(word) > 1 && word[0] == '-' && word != "-f" && strings.IndexByte("sdiopm", word[1]) < 0
+	}
+	if slices.ContainsFunc(matchOptions[word], func(match string) bool { return loads(earlier, match) }) {
+		return false
+	}
+	name, _, _ := strings.Cut(long, "=") // iptables takes any abbreviation of an option
+	return slices.ContainsFunc(iptablesActions, func(action string) bool { return strings.HasPrefix(action, name) })
+}
+
+// loads reports whether the words have "-m match", in any of its spellings.
+func loads(words []string, match string) bool {
+	line := " " + strings.Join(words, " ") + " "
+	return slices.ContainsFunc([]string{"-m ", "-m", "--match ", "--match="}, func(flag string) bool { return strings.Contains(line, " "+flag+match+" ") })
+}
+
+// nftActions are the keywords without which no statement that acts can be written.
 var nftActions = []string{
-	"accept", "add", "comment", "continue", "define", "delete", "dnat", "drop", "dup", "flow", "fwd", "goto", "include",
-	"jump", "log", "masquerade", "meter", "notrack", "queue", "redirect", "reject", "reset", "return", "set", "snat",
-	"synproxy", "to", "tproxy", "update", "vmap",
+	"accept", "comment", "continue", "define", "dnat", "drop", "dup", "flow", "fwd", "goto", "include", "jump", "masquerade",
+	"notrack", "queue", "redirect", "reject", "reset", "return", "set", "snat", "synproxy", "to", "tproxy", "vmap",
+}
+
+// parseNft leaves out blank words and tabs, which nft reads as spaces.
+func parseNft(words []string) (kept []string, problem string) {
+	for _, word := range words {
+		if word = strings.ReplaceAll(word, "\t", " "); strings.Trim(word, " ") != "" {
+			kept = append(kept, word)
+		}
+	}
+	return kept, checkNft(kept)
 }
 
 func checkNft(words []string) string {
 	pieces := strings.Split(strings.Join(words, " "), `"`)
 	var code string
 	for i, piece := range pieces {
-		if at := strings.IndexAny(piece, `;#\$`); at >= 0 {
-			return notAMatch(piece[at : at+1])
+		forbidden := `\$`
+		if isQuoted := i%2 == 1; !isQuoted {
+			code, forbidden = code+piece+" ", forbidden+";#"
 		}
-		if i%2 == 0 {
-			code += piece + " "
+		if at := strings.IndexAny(piece, forbidden); at >= 0 {
+			return notAMatch(piece[at : at+1])
 		}
 	}
 	if len(pieces)%2 == 0 || !isBalanced(code) {

@@ -10,7 +10,7 @@ import (
 
 func conditionsOf(words ...string) (hostport.Engine, error) {
 	text, _ := json.Marshal(words)
-	_, engine, err := value(text).conditions("conditionsV4")
+	_, engine, err := value(text).conditions("conditionsV4", "-4", "--ipv4")
 	return engine, err
 }
 
@@ -35,9 +35,9 @@ func TestMatchesAreAllowed(t *testing.T) {
 func TestAnythingButAMatchIsRefused(t *testing.T) {
 	for _, text := range []string{
 		"-j DROP", "-jDROP", "--jump=DROP", "--j DROP", "-g OUTPUT", "-f -t raw", "-f --tab=raw", "-M x", "--mod x", "-fj DROP", "-f --",
-		"-c 1 1", "-4", "-6", "--ipv6", "--pol ACCEPT", "-m recent --set",
-		"drop", "tcp dport 80drop", "ip saddr 10.0.0.1accept", "ip6 saddr ::1drop", "ip6 saddr fd00::/8log", "tcp dport {80}drop", `iifname "a"drop`,
-		"meta mark set 1", "ct status new dnat to 10.0.0.1", "iif lo ; flush ruleset", "iif lo #", "iif $x", `iifname "a\"`, "add @seen { ip saddr }",
+		"-c 1 1", "-6", "--ipv6", "--pol ACCEPT", "--set 1 1", "-m comment --comment x -j DROP", "-i --comment -j DROP", "-m recent --set -j DROP",
+		"drop", "tcp dport 80drop", "ip saddr 10.0.0.1accept", "ip6 saddr ::1drop", "ip6 saddr fd00::/8drop", "tcp dport {80}drop", `iifname "a"drop`,
+		"meta mark set 1", "ct status new dnat to 10.0.0.1", "iif lo ; flush ruleset", "iif lo #", "iif $x", `iifname "a\"`, `log prefix "a" drop`, `log prefix "$a"`, "add @seen { ip saddr } drop",
 	} {
 		_, err := conditionsOf(strings.Fields(text)...)
 		expectRefusal(t, text, err, "conditions may only match")
@@ -46,9 +46,11 @@ func TestAnythingButAMatchIsRefused(t *testing.T) {
 
 func TestConditionsThatCannotBeWrittenDownAreRefused(t *testing.T) {
 	for message, lists := range map[string][][]string{
-		"one line of 1 to 1000 bytes": {{"-s", ""}, {"-s", "a\nb"}, {"iif\tlo"}, {"-s", "a\x00"}, {"-s", strings.Repeat("a", 1001)}},
-		"over 200 words":              {strings.Fields(strings.Repeat("-f ", 201))},
-		"in pairs":                    {{`iifname "a`}, {"tcp dport { 80"}, {"} {"}},
+		"one line":        {{"-s", "a\nb"}, {"iif\nlo"}, {"-s", "a\x00"}, {"-m", "comment", "--comment", "a\nb"}},
+		"1 to 1000 bytes": {{"-s", ""}, {"-s", strings.Repeat("a", 1001)}},
+		"over 48 KiB":     {strings.Fields(strings.Repeat("counter ", 5000))},
+		"over 200 words":  {strings.Fields(strings.Repeat("-f ", 201))},
+		"in pairs":        {{`iifname "a`}, {"tcp dport { 80"}, {"} {"}},
 	} {
 		for _, words := range lists {
 			_, err := conditionsOf(words...)

@@ -24,8 +24,8 @@ func (r *Request) Delegation() (Delegation, error) {
 		return Delegation{}, r.Delegate.invalid(key, `its "type" must name another plugin in CNI_PATH`)
 	}
 	for name, outer := range map[string]value{
-		"name": r.Name, "cniVersion": r.CNIVersion, "prevResult": r.PrevResult, "runtimeConfig": r.RuntimeConfig, "args": r.Args,
-		"cni.dev/valid-attachments": r.ValidAttachments, "cni.dev/attachments": r.Attachments,
+		"name": r.Name.value, "cniVersion": r.CNIVersion.value, "prevResult": r.PrevResult, "runtimeConfig": r.RuntimeConfig.value, "args": r.Args,
+		"cni.dev/valid-attachments": value(r.ValidAttachments), "cni.dev/attachments": value(r.Attachments),
 	} {
 		if outer != nil {
 			maps.DeleteFunc(members, func(inner string, _ json.RawMessage) bool { return strings.EqualFold(inner, name) })

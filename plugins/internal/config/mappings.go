@@ -1,11 +1,10 @@
 package config
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"net/netip"
+	"strconv"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -13,38 +12,32 @@ import (
 )
 
 type mappingDocument struct {
-	HostPort      value `json:"hostPort"`
-	ContainerPort value `json:"containerPort"`
-	Protocol      value `json:"protocol"`
-	HostIP        value `json:"hostIP"`
+	HostPort      scalar `json:"hostPort"`
+	ContainerPort scalar `json:"containerPort"`
+	Protocol      scalar `json:"protocol"`
+	HostIP        scalar `json:"hostIP"`
 }
 
 // Mappings returns runtimeConfig.portMappings, each mapping once.
 func (r *Request) Mappings() (hostport.Mappings, error) {
-	runtime, err := decode[struct{ PortMappings value }](r.RuntimeConfig, "runtimeConfig", "an object")
-	list := runtime.PortMappings
-	if list == nil {
+	runtime, err := decode[struct{ PortMappings value }](r.RuntimeConfig.value, "runtimeConfig", "an object")
+	if err != nil {
 		return nil, err
-	}
-	// One at a time, so that a long list of nonsense is refused at its start.
-	decoder := json.NewDecoder(bytes.NewReader(list))
-	if start, _ := decoder.Token(); start != json.Delim('[') {
-		return nil, list.invalid("portMappings", "must be a list")
 	}
 	var mappings hostport.Mappings
 	seen := map[hostport.Mapping]bool{}
-	for i := 0; decoder.More(); i++ {
-		var item mappingDocument
-		if decoder.Decode(&item) != nil {
-			return nil, list.invalid("portMappings", fmt.Sprintf("item %d must be an object", i))
-		}
+	err = eachObject(runtime.PortMappings, "portMappings", func(i int, item mappingDocument) error {
 		mapping, err := item.mapping()
 		if err != nil {
-			return nil, cause.New(cause.InvalidConfig, fmt.Sprintf("portMappings[%d].%s", i, cause.Of(err).Summary)).WithRemedy("correct the pod's ports")
+			return cause.New(cause.InvalidConfig, fmt.Sprintf("portMappings[%d].%s", i, cause.Of(err).Summary)).WithRemedy("correct the pod's ports")
 		}
 		if !seen[mapping] {
 			mappings, seen[mapping] = append(mappings, mapping), true
 		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
 	return mappings, nil
 }
@@ -63,8 +56,13 @@ func (v value) protocol(key string) (protocol hostport.Protocol, err error) {
 	if name == "" {
 		return hostport.TCP, err
 	}
+	// iptables takes a protocol's number too, in any of C's notations.
+	name = strings.TrimSpace(name)
+	if number, err := strconv.ParseUint(strings.TrimPrefix(name, "+"), 0, 8); err == nil {
+		name = hostport.Protocol(number).String()
+	}
 	if protocol.UnmarshalText([]byte(name)) != nil {
-		return 0, v.invalid(key, `must be "tcp", "udp" or "sctp"`)
+		return 0, v.invalid(key, `must be "tcp", "udp" or "sctp", or the number of one in quotes`)
 	}
 	return protocol, nil
 }

@@ -41,7 +41,7 @@ func TestBadMappingIsNamedWithItsPlace(t *testing.T) {
 		`{"hostPort": 1e99}`:                       "hostPort 1e99",
 		`{"hostPort": 1}`:                          "containerPort (absent)",
 		`{` + ports + `, "protocol": 6}`:           "protocol 6",
-		`{` + ports + `, "protocol": "tcp "}`:      `protocol "tcp "`,
+		`{` + ports + `, "protocol": "1"}`:         `protocol "1"`,
 		`{` + ports + `, "hostIP": "localhost"}`:   `hostIP "localhost"`,
 		`{` + ports + `, "hostIP": "010.0.0.1"}`:   `hostIP "010.0.0.1"`,
 		`{` + ports + `, "hostIP": "[::1]"}`:       `hostIP "[::1]"`,

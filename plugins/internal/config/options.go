@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -22,9 +23,9 @@ func (r *Request) Options() (o hostport.Options, err error) {
 	o.SNAT, errs[0] = r.SNAT.flag("snat", true)
 	o.MasqAll, errs[1] = r.MasqAll.flag("masqAll", false)
 	o.MarkBit, errs[2] = r.markBit()
-	o.MarkChain, errs[3] = r.markChain()
-	o.ConditionsV4, v4, errs[4] = r.ConditionsV4.conditions("conditionsV4")
-	o.ConditionsV6, v6, errs[5] = r.ConditionsV6.conditions("conditionsV6")
+	o.MarkChain, errs[3] = r.markChain(o.SNAT)
+	o.ConditionsV4, v4, errs[4] = r.ConditionsV4.conditions("conditionsV4", "-4", "--ipv4")
+	o.ConditionsV6, v6, errs[5] = r.ConditionsV6.conditions("conditionsV6", "-6", "--ipv6")
 	o.Engine, errs[6] = oneOf(r.Backend, "backend", hostport.EngineIptables, hostport.EngineNftables)
 	if err := errors.Join(errs[:]...); err != nil {
 		return hostport.Options{}, err
@@ -58,14 +59,15 @@ func (r *Request) markBit() (uint8, error) {
 	return uint8(bit), err
 }
 
-func (r *Request) markChain() (string, error) {
+func (r *Request) markChain(snat bool) (string, error) {
 	const key = "externalSetMarkChain"
 	chain, err := r.MarkChain.text(key)
-	if r.MarkChain == nil || err != nil {
+	if r.MarkChain == nil || err != nil || !snat { // nothing is marked without snat
 		return "", err
 	}
-	if chain == "" || chain[0] == '-' || string(hostport.RuleIDOf(chain, maxChainLength)) != chain || strings.HasPrefix(chain, "#") {
-		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d letters, digits, dots, dashes and underscores", maxChainLength))
+	unquotable := func(r rune) bool { return !unicode.IsPrint(r) || strings.ContainsRune(` "'\`, r) }
+	if chain == "" || len(chain) > maxChainLength || strings.ContainsAny(chain[:1], "-!") || strings.ContainsFunc(chain, unquotable) {
+		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d bytes, with no space, quote or backslash", maxChainLength))
 	}
 	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.
 	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {

@@ -17,11 +17,14 @@ func TestOptionsHaveStocksDefaultsAndMayDemandABackEnd(t *testing.T) {
 		``:                                 {SNAT: true, MarkBit: 13},
 		`"snat": null, "conditionsV4": []`: {SNAT: true, MarkBit: 13},
 		`"SNAT": false, "masqall": true`:   {MasqAll: true, MarkBit: 13},
-		`"markMasqBit": 0`:                 {SNAT: true},
-		`"backend": "NFTables"`:            {SNAT: true, MarkBit: 13, Engine: nftables},
-		`"externalSetMarkChain": "KUBE-MARK-MASQ"`: {SNAT: true, MarkBit: 13, Engine: iptables, MarkChain: "KUBE-MARK-MASQ"},
-		`"conditionsV4": ["!", "-f"]`:              {SNAT: true, MarkBit: 13, Engine: iptables, ConditionsV4: []string{"!", "-f"}},
-		`"conditionsV6": ["iifname lan0"]`:         {SNAT: true, MarkBit: 13, Engine: nftables, ConditionsV6: []string{"iifname lan0"}},
+		`"snat": false, "externalSetMarkChain": ""`:            {MarkBit: 13},
+		`"masqAll": true, "masqAll": null`:                     {SNAT: true, MasqAll: true, MarkBit: 13},
+		`"conditionsV4": ["-4"], "conditionsV6": ["-6", "-f"]`: {SNAT: true, MarkBit: 13, Engine: iptables, ConditionsV6: []string{"-f"}},
+		`"markMasqBit": 0`:                                     {SNAT: true},
+		`"backend": "NFTables"`:                                {SNAT: true, MarkBit: 13, Engine: nftables},
+		`"externalSetMarkChain": "KUBE-MARK-MASQ"`:             {SNAT: true, MarkBit: 13, Engine: iptables, MarkChain: "KUBE-MARK-MASQ"},
+		`"conditionsV4": ["!", "-f"]`:                          {SNAT: true, MarkBit: 13, Engine: iptables, ConditionsV4: []string{"!", "-f"}},
+		`"conditionsV6": ["iifname lan0"]`:                     {SNAT: true, MarkBit: 13, Engine: nftables, ConditionsV6: []string{"iifname lan0"}},
 	} {
 		got, err := request(t, members).Options()
 		expect(t, members, got, err, want)

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,6 +11,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 )
+
+// maxResultSize bounds the memory of a decoded result, which can be 50 times its text.
+const maxResultSize = 2 << 20
 
 // Result is what a plugin returned for a pod, in any CNI version.
 type Result struct {
@@ -40,6 +44,9 @@ func (r *Request) Previous() (Result, error) {
 	if r.PrevResult == nil {
 		return Result{}, r.PrevResult.invalid(key, "this plugin must come after one that gives the pod its address")
 	}
+	if len(r.PrevResult) > maxResultSize {
+		return Result{}, r.PrevResult.invalid(key, fmt.Sprintf("must not be over %d MiB", maxResultSize>>20))
+	}
 	result, err := ParseResult(r.PrevResult)
 	if wanted, _ := r.Version(); err == nil && result.CNIVersion != wanted {
 		result.Text, err = convert(result.Text, wanted)
@@ -58,9 +65,13 @@ func ParseResult(text []byte) (Result, error) {
 	}
 	result.IPs = slices.DeleteFunc(append(result.IPs, result.IP4, result.IP6), func(ip *resultIP) bool { return ip == nil })
 	for _, ip := range result.IPs {
-		var err error
-		if ip.prefix, err = netip.ParsePrefix(ip.Address + ip.IP); err != nil || ip.prefix.Addr().Is4In6() {
-			return Result{}, fmt.Errorf("%.60q must be an address with its prefix length", ip.Address+ip.IP)
+		text := cmp.Or(ip.Address, ip.IP)
+		ip.prefix, _ = netip.ParsePrefix(text)
+		if address := ip.prefix.Addr(); address.Is4In6() {
+			ip.prefix = netip.PrefixFrom(address.Unmap(), ip.prefix.Bits()-96)
+		}
+		if !ip.prefix.IsValid() {
+			return Result{}, fmt.Errorf("%.60q must be an address with its prefix length", text)
 		}
 	}
 	return result, nil

@@ -34,7 +34,7 @@ func TestResultIsPassedOnInTheRequestsVersion(t *testing.T) {
 func TestBadResultIsRefused(t *testing.T) {
 	for _, given := range []string{
 		`null`, `"10.0.0.2"`, `{"ips": [null]}`, `{"interfaces": [null]}`, `{"ips": [{}]}`, `{"ips": [{"address": "10.0.0.2"}]}`,
-		`{"ips": [{"address": "::ffff:10.0.0.2/120"}]}`, `{"cniVersion": "0.2.0"}`,
+		`{"ips": [{"address": "::ffff:10.0.0.2/64"}]}`, `{"cniVersion": "0.2.0"}`,
 	} {
 		_, err := request(t, `"cniVersion": "1.1.0", "prevResult": `+given).Previous()
 		expectRefusal(t, given, err, "prevResult")

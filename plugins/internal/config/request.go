@@ -1,5 +1,5 @@
-// Package config turns a CNI request into validated values. It reads no file and
-// runs nothing. Each part is decoded on its own, so that a DEL can use the good
+// Package config turns a CNI request into validated values. It runs nothing.
+// Each part is decoded on its own, so that a DEL can use the good
 // parts of a request that has bad ones.
 package config
 
@@ -34,23 +34,24 @@ type Request struct {
 
 // document has every key that is read. They match in any letter case.
 type document struct {
-	CNIVersion       value `json:"cniVersion"`
-	Name             value `json:"name"`
-	PrevResult       value `json:"prevResult"`
-	RuntimeConfig    value `json:"runtimeConfig"`
-	ValidAttachments value `json:"cni.dev/valid-attachments"`
+	CNIVersion    scalar `json:"cniVersion"`
+	Name          scalar `json:"name"`
+	PrevResult    value  `json:"prevResult"`
+	RuntimeConfig object `json:"runtimeConfig"`
+	// In these two lists, null is not the same as an absent key.
+	ValidAttachments json.RawMessage `json:"cni.dev/valid-attachments"`
 	// Attachments is the name that some releases of libcni give to the same list.
-	Attachments value `json:"cni.dev/attachments"`
-	Args        value `json:"args"`
-	Delegate    value `json:"delegate"`
+	Attachments json.RawMessage `json:"cni.dev/attachments"`
+	Args        value           `json:"args"`
+	Delegate    value           `json:"delegate"`
 
-	SNAT         value `json:"snat"`
-	MasqAll      value `json:"masqAll"`
-	MarkMasqBit  value `json:"markMasqBit"`
-	MarkChain    value `json:"externalSetMarkChain"`
-	ConditionsV4 value `json:"conditionsV4"`
-	ConditionsV6 value `json:"conditionsV6"`
-	Backend      value `json:"backend"`
+	SNAT         value  `json:"snat"`
+	MasqAll      scalar `json:"masqAll"`
+	MarkMasqBit  value  `json:"markMasqBit"`
+	MarkChain    value  `json:"externalSetMarkChain"`
+	ConditionsV4 value  `json:"conditionsV4"`
+	ConditionsV6 value  `json:"conditionsV6"`
+	Backend      value  `json:"backend"`
 
 	IptablesMode    value `json:"iptablesMode"`
 	HostRoot        value `json:"hostRoot"`
@@ -132,24 +133,30 @@ func (r *Request) Version() (string, error) {
 }
 
 // Valid returns the attachments that GC must keep; nil if there is no list.
+// libcni sends null for an empty one.
 func (r *Request) Valid() ([]state.Key, error) {
-	const key, wanted = "cni.dev/valid-attachments", "a list of objects with a containerID and an ifname"
-	list := r.ValidAttachments
-	if list == nil {
-		list = r.Attachments
+	const key = "cni.dev/valid-attachments"
+	if r.ValidAttachments == nil && r.Attachments == nil {
+		return nil, nil
 	}
-	attachments, err := decode[[]types.GCAttachment](list, key, wanted)
-	if attachments == nil {
-		return nil, err
+	var list scalar
+	for _, text := range []json.RawMessage{r.Attachments, r.ValidAttachments} {
+		if text != nil {
+			_ = list.UnmarshalJSON(text) // it cannot fail
+		}
 	}
 	network, _ := r.Network()
 	valid := []state.Key{}
-	for _, a := range attachments {
+	err := eachObject(list.value, key, func(_ int, a types.GCAttachment) error {
 		// Passing over one that cannot be read would take a live pod's ports away.
 		if a.ContainerID == "" {
-			return nil, list.invalid(key, "must be "+wanted)
+			return list.invalid(key, "must be a list of objects with a containerID and an ifname")
 		}
 		valid = append(valid, state.Key{Network: network, Container: a.ContainerID, Interface: a.IfName})
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
 	return valid, nil
 }

@@ -63,10 +63,11 @@ func TestEmptyGCListIsNotAnAbsentOne(t *testing.T) {
 	one := []state.Key{{Network: "pods", Container: "c", Interface: "eth0"}}
 	for members, want := range map[string][]state.Key{
 		`"x": 1`:                            nil,
-		`"cni.dev/valid-attachments": null`: nil,
+		`"cni.dev/valid-attachments": null`: {},
 		`"cni.dev/valid-attachments": []`:   {},
-		`"cni.dev/valid-attachments": [{"containerID": "c", "ifname": "eth0"}]`: one,
-		`"cni.dev/attachments": [{"containerID": "c", "ifname": "eth0"}]`:       one,
+		`"cni.dev/valid-attachments": [{"containerID": "c", "ifname": "eth0"}]`:                              one,
+		`"cni.dev/valid-attachments": null, "cni.dev/attachments": [{"containerID": "c", "ifname": "eth0"}]`: one,
+		`"cni.dev/attachments": [{"containerID": "c", "ifname": "eth0"}]`:                                    one,
 	} {
 		got, err := request(t, `"name": "pods", `+members).Valid()
 		expect(t, members, got, err, want)

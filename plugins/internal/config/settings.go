@@ -29,8 +29,8 @@ func Defaults() Settings {
 	return Settings{
 		Timeout:         time.Minute,
 		TeardownTimeout: 10 * time.Second,
-		DataDir:         "/var/lib/cni/portmap-shim",
-		LogFile:         "/var/log/portmap-shim/portmap-shim.log",
+		DataDir:         orInUserState("/var/lib/cni/portmap-shim", "data"),
+		LogFile:         filepath.Join(orInUserState("/var/log/portmap-shim", ""), "portmap-shim.log"),
 		LogLevel:        logrus.InfoLevel,
 	}
 }

@@ -22,6 +22,38 @@ func (v *value) UnmarshalJSON(text []byte) error {
 	return nil
 }
 
+// scalar is a value that a later null under the same key leaves alone.
+type scalar struct{ value }
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (s *scalar) UnmarshalJSON(text []byte) error {
+	if string(text) == "null" {
+		return nil
+	}
+	return s.value.UnmarshalJSON(text)
+}
+
+// object is a value whose members add up if its key occurs twice, as they do for
+// stock. A runtime adds "runtimeConfig" even beside a conflist's "RuntimeConfig".
+type object struct{ scalar }
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (o *object) UnmarshalJSON(text []byte) error {
+	switch {
+	case !hasMembers(o.value) || text[0] != '{':
+		return o.scalar.UnmarshalJSON(text)
+	case hasMembers(text):
+		o.value[len(o.value)-1] = ','
+		o.value = append(o.value, text[1:]...)
+	}
+	return nil
+}
+
+func hasMembers(text []byte) bool {
+	inside, isObject := bytes.CutPrefix(text, []byte("{"))
+	return isObject && len(bytes.TrimSpace(inside)) > len("}")
+}
+
 // String shows the value on one short line, with nothing that a terminal would obey.
 func (v value) String() string {
 	const longest = 120
@@ -57,11 +89,33 @@ func decode[T any](v value, key, wanted string) (decoded T, err error) {
 	return decoded, nil
 }
 
+// eachObject decodes a list one item at a time, so that a long list of nonsense is
+// refused at its start and not after it has filled the memory.
+func eachObject[T any](list value, key string, use func(index int, item T) error) error {
+	if list == nil {
+		return nil
+	}
+	decoder := json.NewDecoder(bytes.NewReader(list))
+	if start, _ := decoder.Token(); start != json.Delim('[') {
+		return list.invalid(key, "must be a list")
+	}
+	for i := 0; decoder.More(); i++ {
+		var item T
+		if decoder.Decode(&item) != nil {
+			return list.invalid(key, fmt.Sprintf("item %d must be an object, with values of the right types", i))
+		}
+		if err := use(i, item); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (v value) text(key string) (string, error) { return decode[string](v, key, "a string") }
 
-func (v value) flag(key string, usual bool) (bool, error) {
+func (v value) flag(key string, fallback bool) (bool, error) {
 	if v == nil {
-		return usual, nil
+		return fallback, nil
 	}
 	return decode[bool](v, key, "true or false")
 }
