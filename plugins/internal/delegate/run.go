@@ -98,7 +98,7 @@ func (e *execution) ExecPlugin(ctx context.Context, program string, request []by
 		return nil, err
 	}
 	report := filepath.Join(links, reportName)
-	env = slices.Concat(env, e.variables, []string{"PATH="+links+":"+strings.Join(proc.Folders(), ":"), reportVariable+"="+report})
+	env = slices.Concat(env, e.variables, []string{"PATH=" + links + ":" + strings.Join(proc.Folders(), ":"), reportVariable + "=" + report})
 	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
 	e.iptablesErr = readReport(report, len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6))
 

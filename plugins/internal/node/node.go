@@ -36,7 +36,7 @@ type Node struct {
 // Open takes settings that have been through config.CheckPaths.
 func Open(settings config.Settings, log *logrus.Entry) *Node {
 	n := &Node{Settings: settings, Host: settings.Host(), Log: log, Conn: &netfilter.Conn{}}
-	n.Finder = &xtables.Finder{Host: n.Host, Trace: n.trace, PassedOver: n.passedOver}
+	n.Finder = &xtables.Finder{Host: n.Host, Conn: n.Conn, Trace: n.trace, PassedOver: n.passedOver}
 	return n
 }
 
