@@ -96,7 +96,7 @@ func TestConditionsCanDoNothingButMatch(t *testing.T) {
 		}
 		if n.Store == Nftables {
 			notMatches = []string{
-				"accept", "tcp dport 80drop", "jump hostports", "meta mark set 1", "log", "notrack", "ip saddr vmap { 192.0.2.2 : accept }",
+				"accept", "tcp dport 80drop", "jump hostports", "meta mark set 1", "log drop", "notrack", "ip saddr vmap { 192.0.2.2 : accept }",
 				"ip saddr 192.0.2.2 ; flush ruleset", "ip saddr 192.0.2.2 #", "ip saddr 192.0.2.2 }", `iifname "lan0`, "ip saddr $x",
 				"ct status new dnat 192.0.2.2", "ct status dnat snat 192.0.2.2", "ip saddr", "udp dport 53", "nonesuch",
 			}

@@ -10,6 +10,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Settings are the keys that both plugins have.
@@ -29,7 +30,7 @@ func Defaults() Settings {
 	return Settings{
 		Timeout:         time.Minute,
 		TeardownTimeout: 10 * time.Second,
-		DataDir:         orInUserState("/var/lib/cni/portmap-shim", "data"),
+		DataDir:         orInUserState(state.DefaultDataDir, "data"),
 		LogFile:         filepath.Join(orInUserState("/var/log/portmap-shim", ""), "portmap-shim.log"),
 		LogLevel:        logrus.InfoLevel,
 	}
