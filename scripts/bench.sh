@@ -1,6 +1,6 @@
 #!/bin/bash
 # bench.sh: times portmap-shim against stock portmap, and prints a Markdown table.
-# BENCH=one-port,burst runs only those rows; integration/bench/bench_test.go lists them.
+# BENCH=one-port,many-pods:nftables runs only those rows; integration/bench/bench_test.go lists them.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 log=$(mktemp)
@@ -12,8 +12,8 @@ cat <<END
 - iptables: $(iptables-nft --version | cut -d ' ' -f 2); nft: $(nft --version | cut -d ' ' -f 2)
 - Stock portmap: $(go list -m -f '{{.Version}}' github.com/containernetworking/plugins); built with $(go env GOVERSION)
 
-| Work | Store | portmap-shim | Against | Result | Floor | Goal | Reached |
-| --- | --- | --- | --- | --- | --- | --- | --- |
+| Work | Store | portmap-shim | Against | Result |
+| --- | --- | --- | --- | --- |
 END
 if ! BENCH=${BENCH:-all} go test -count=1 -timeout 0 -v ./integration/bench 2>&1 | tee "$log" | sed -un 's/^.*_test\.go:[0-9]*: |/|/p'; then
 	cat "$log" >&2

@@ -24,10 +24,14 @@ var rows = []row{
 	{"busy-node", []testbed.Store{testbed.Legacy, testbed.IptablesNFT}, busyNode},
 	{"burst", testbed.Stores, burst},
 	{"many-ports", testbed.Stores, manyPorts},
-	{"growth", testbed.Stores, growth},
+	{"growth", testbed.Stores, portGrowth},
 	{"all-ports", testbed.Stores, allPorts},
 	{"memory", testbed.Stores, memory},
 	{"first-packet", []testbed.Store{testbed.Nftables}, firstPacket},
+	{"reload", testbed.Stores, reload},
+	{"busy-writer", []testbed.Store{testbed.IptablesNFT, testbed.Nftables}, busyWriter},
+	{"many-pending", []testbed.Store{testbed.Legacy}, manyPending},
+	{"many-pods", testbed.Stores, manyPods},
 }
 
 func TestEveryTimedCallLeavesTheRightRules(t *testing.T) {
@@ -55,9 +59,15 @@ func selection(t *testing.T) (wanted []row, timed bool) {
 		byName[r.name] = r
 	}
 	for name := range strings.SplitSeq(names, ",") {
-		r, known := byName[strings.ToLower(strings.TrimSpace(name))]
-		if !known {
+		name, store, oneStore := strings.Cut(strings.ToLower(strings.TrimSpace(name)), ":")
+		r, known := byName[name]
+		switch {
+		case !known:
 			t.Fatalf("BENCH: %q is not one of %s", name, strings.Join(slices.Sorted(maps.Keys(byName)), ", "))
+		case oneStore && !slices.Contains(r.stores, testbed.Store(store)):
+			t.Fatalf("BENCH: %s runs in %v, and not in %q", name, r.stores, store)
+		case oneStore:
+			r.stores = []testbed.Store{testbed.Store(store)}
 		}
 		wanted = append(wanted, r)
 	}
@@ -79,38 +89,26 @@ func (b *bench) size(full, smoke int) int {
 	return smoke
 }
 
-// bar is the least that is accepted, and what is aimed at.
-type bar struct{ floor, goal float64 }
-
 // line is one line of the table.
-type line struct{ work, ours, against, result, floor, goal, reached string }
+type line struct{ work, ours, against, result string }
 
 func (b *bench) print(l line) {
 	if b.timed {
-		b.Logf("| %s |", strings.Join([]string{l.work, string(b.Store), l.ours, l.against, l.result, l.floor, l.goal, l.reached}, " | "))
+		b.Logf("| %s |", strings.Join([]string{l.work, string(b.Store), l.ours, l.against, l.result}, " | "))
 	}
-}
-
-func reached(floor, goal bool) string {
-	switch {
-	case goal:
-		return "goal"
-	case floor:
-		return "floor"
-	}
-	return "**neither**"
 }
 
 // compare prints a line for each verb.
-func (b *bench) compare(work string, times samples, add, del bar) {
-	for i, verb := range verbs {
-		want, ours, stock := []bar{add, del}[i], times.median(testbed.Shim, verb), times.median(testbed.StockPortmap, verb)
-		ratio := float64(stock) / float64(ours)
-		b.print(line{
-			work + ", " + string(verb), show(ours), "stock: " + show(stock), fmt.Sprintf("%.1f times faster", ratio),
-			fmt.Sprint(want.floor), fmt.Sprint(want.goal), reached(ratio >= want.floor, ratio >= want.goal),
-		})
+func (b *bench) compare(work string, times samples) {
+	for _, verb := range verbs {
+		ours, stock := times.median(testbed.Shim, verb), times.median(testbed.StockPortmap, verb)
+		b.print(line{work + ", " + string(verb), show(ours), "stock: " + show(stock), fmt.Sprintf("%.1f times faster", float64(stock)/float64(ours))})
 	}
+}
+
+// grew prints how our own time grew from a lighter load.
+func (b *bench) grew(work string, took time.Duration, lighter string, before time.Duration) {
+	b.print(line{work, show(took), lighter + ": " + show(before), fmt.Sprintf("%.1f times as long", float64(took)/float64(before))})
 }
 
 func show(d time.Duration) string {

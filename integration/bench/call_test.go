@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -26,6 +27,8 @@ var (
 type job struct {
 	pod   *testbed.Pod
 	ports []testbed.Port
+	// result is the interface plugin's; empty for a plain one with the pod's IPv4 address.
+	result string
 }
 
 // portRange is count mappings like the first, on consecutive ports.
@@ -54,17 +57,21 @@ func (b *bench) memoryFile(text string) *os.File {
 	return file
 }
 
+func (b *bench) backendKey() string {
+	if b.Store == testbed.Nftables {
+		return `"backend": "nftables", `
+	}
+	return ""
+}
+
 func (b *bench) prepare(verb testbed.Verb, j job, words ...string) *call {
 	mappings, err := json.Marshal(j.ports)
 	b.Must(err)
-	backend := ""
-	if b.Store == testbed.Nftables {
-		backend = `"backend": "nftables", `
-	}
+	result := cmp.Or(j.result, fmt.Sprintf(
+		`{"cniVersion": "1.1.0", "interfaces": [{"name": "eth0", "sandbox": %q}], "ips": [{"interface": 0, "address": "%s/16"}]}`, j.pod.Netns, j.pod.IPv4))
 	c := &call{words: words, output: b.memoryFile(""), request: b.memoryFile(fmt.Sprintf(
-		`{"cniVersion": "1.1.0", "name": %q, "type": "portmap", %s"runtimeConfig": {"portMappings": %s}, "prevResult":
-		{"cniVersion": "1.1.0", "interfaces": [{"name": "eth0", "sandbox": %q}], "ips": [{"interface": 0, "address": "%s/16"}]}}`,
-		testbed.Network, backend, mappings, j.pod.Netns, j.pod.IPv4))}
+		`{"cniVersion": "1.1.0", "name": %q, "type": "portmap", %s"runtimeConfig": {"portMappings": %s}, "prevResult": %s}`,
+		testbed.Network, b.backendKey(), mappings, result))}
 	c.attributes = syscall.ProcAttr{
 		Files: []uintptr{c.request.Fd(), c.output.Fd(), c.output.Fd()},
 		Env: []string{
@@ -182,7 +189,7 @@ func (b *bench) round(times samples, plugin string, jobs ...job) {
 // warmUp leaves one pod of each plugin, so that no timed call makes the shared chains.
 func (b *bench) warmUp() {
 	for i, plugin := range plugins {
-		b.together(plugin, testbed.Add, job{b.Ghost(fmt.Sprint("warm", i)), []testbed.Port{testbed.Map(7000+i, 80)}})
+		b.together(plugin, testbed.Add, job{pod: b.Ghost(fmt.Sprint("warm", i)), ports: []testbed.Port{testbed.Map(7000+i, 80)}})
 	}
 }
 
