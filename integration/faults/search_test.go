@@ -36,6 +36,22 @@ func TestSearchGoesFolderByFolderWithPathFirst(t *testing.T) {
 	})
 }
 
+func TestTheIptablesThatK3sBundlesIsTheLastResort(t *testing.T) {
+	Run(t, func(n *Node) {
+		const data = "/var/lib/rancher/k3s/data"
+		linkTools(n, data+"/0123/bin/aux", "iptables", "nft")
+		n.Sh("ln -s " + data + "/0123 " + data + "/current")
+		web := n.Ghost("web")
+
+		n.Add(web, port80, debug)
+		Equal(n, "the binary beside the host's", writer(n), "here: /usr/sbin/iptables-restore")
+
+		n.Install(Empty)
+		n.Add(web, port80, debug)
+		Equal(n, "the binary when it is alone", writer(n), "here: "+data+"/current/bin/aux/iptables-restore")
+	})
+}
+
 func TestARestoreToolInTheOtherModeIsPassedOver(t *testing.T) {
 	Run(t, func(n *Node) {
 		n.KubeletUses(IptablesNFT)

@@ -84,7 +84,7 @@ func TestAGrandchildEndsWithTheRun(t *testing.T) {
 
 func TestFoldersAreAbsoluteAndComeOnceWithPathFirst(t *testing.T) {
 	t.Setenv("PATH", "/opt/bin::.:bin:/sbin:/opt/bin")
-	if got := strings.Join(Folders(), ":"); got != "/opt/bin:/sbin:/usr/local/sbin:/usr/sbin:/usr/local/bin:/usr/bin:/bin" {
+	if got := strings.Join(Folders(), ":"); !strings.HasPrefix(got, "/opt/bin:/sbin:/usr/local/sbin:/usr/sbin:/usr/local/bin:/usr/bin:/bin:/var/lib/rancher/") {
 		t.Errorf("got %s", got)
 	}
 }

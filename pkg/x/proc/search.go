@@ -12,10 +12,12 @@ import (
 // rather than look for the tool again.
 const NestedVariable = "XTABLES_SEARCH_NESTED"
 
-// Folders lists where system tools are looked for: PATH, then the usual places.
+// Folders lists where system tools are looked for: PATH, then the usual places,
+// then those of k3s, which bundles an iptables for hosts that have none.
 func Folders() []string {
 	var folders []string
-	usual := []string{"/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"}
+	const k3s = "/var/lib/rancher/k3s/data/current/bin"
+	usual := []string{"/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin", k3s + "/aux", k3s}
 	for _, folder := range append(filepath.SplitList(os.Getenv("PATH")), usual...) {
 		if filepath.IsAbs(folder) && !slices.Contains(folders, folder) {
 			folders = append(folders, folder)
