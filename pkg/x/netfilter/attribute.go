@@ -51,9 +51,11 @@ func (a Attributes) Number() (number uint64) {
 }
 
 // Text reads a value that ends at its first NUL.
-func (a Attributes) Text() string {
+func (a Attributes) Text() string { return string(a.bytes()) }
+
+func (a Attributes) bytes() []byte {
 	text, _, _ := bytes.Cut(a, []byte{0})
-	return string(text)
+	return text
 }
 
 // Text makes an attribute of a string.

@@ -3,7 +3,6 @@ package netfilter
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -64,6 +63,9 @@ type Conn struct {
 	socket *netlink.Conn
 	// opened also holds the sockets that were left in the middle of an answer.
 	opened []*netlink.Conn
+	// asked is true once the kernel has said whether it has nf_tables. Where it
+	// has not, every request would make it run modprobe again.
+	asked, noNftables bool
 }
 
 // Close closes the socket; the next request opens another. After anybody has
@@ -75,14 +77,19 @@ func (c *Conn) Close() {
 	*c = Conn{}
 }
 
+var generationRequest = Nftables(unix.NFT_MSG_GETGEN, unix.AF_UNSPEC)
+
 // Generation returns the number that every nf_tables commit increases.
 func (c *Conn) Generation() (uint32, error) {
-	answer, err := c.Get(Nftables(unix.NFT_MSG_GETGEN, unix.AF_UNSPEC))
+	answer, err := c.Get(generationRequest)
 	return uint32(answer.Get(unix.NFTA_GEN_ID).Number()), err
 }
 
 // Get sends one request, and returns the object in the answer, if there is one.
 func (c *Conn) Get(request Message) (answer Attributes, err error) {
+	if err := c.require(request.Subsystem); err != nil {
+		return nil, err
+	}
 	err = c.exchange([]netlink.Message{request.encode(netlink.Acknowledge)}, func(reply netlink.Message) bool {
 		answer = reply.Data[4:]
 		return true
@@ -92,6 +99,9 @@ func (c *Conn) Get(request Message) (answer Attributes, err error) {
 
 // Dump asks for all objects of a kind.
 func (c *Conn) Dump(request Message, visit Visitor) error {
+	if err := c.require(request.Subsystem); err != nil {
+		return err
+	}
 	var last []byte
 	err := c.exchange([]netlink.Message{request.encode(netlink.Dump)}, func(reply netlink.Message) bool {
 		last = reply.Data
@@ -108,19 +118,22 @@ func (c *Conn) Dump(request Message, visit Visitor) error {
 	return err
 }
 
-// Commit applies nf_tables requests, all of them or none.
-func (c *Conn) Commit(batch []Message) error {
-	messages := []netlink.Message{Message{Type: unix.NFNL_MSG_BATCH_BEGIN}.encode(0)}
-	for _, request := range batch {
-		messages = append(messages, request.encode(0))
+// require fails if the subsystem is a part of nf_tables, and the kernel lacks that.
+func (c *Conn) require(subsystem uint8) error {
+	if subsystem != unix.NFNL_SUBSYS_NFTABLES && subsystem != unix.NFNL_SUBSYS_NFT_COMPAT {
+		return nil
 	}
-	// Failures are always reported, and before this one acknowledgement.
-	messages[len(batch)].Header.Flags |= netlink.Acknowledge
-	err := c.exchange(append(messages, Message{Type: unix.NFNL_MSG_BATCH_END}.encode(0)), nil)
-	if err != nil {
-		c.socket = nil // more failures may be queued
+	if !c.asked {
+		err := c.exchange([]netlink.Message{generationRequest.encode(netlink.Acknowledge)}, func(netlink.Message) bool { return true })
+		if c.noNftables = LacksSubsystem(err); err != nil && !c.noNftables {
+			return err
+		}
+		c.asked = true
 	}
-	return err
+	if c.noNftables {
+		return cause.Wrap(cause.KernelUnsupported, errNoNftables).WithRemedy(loadRemedy("nf_tables"))
+	}
+	return nil
 }
 
 func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) bool) error {
@@ -151,7 +164,7 @@ func (c *Conn) send(requests []netlink.Message) error {
 	if c.socket == nil {
 		socket, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: bufferSize})
 		if err != nil {
-			return err
+			return dialError(err)
 		}
 		c.socket, c.opened = socket, append(c.opened, socket)
 		// Keep the first failure of a batch readable, however large or many they are.
@@ -163,21 +176,4 @@ func (c *Conn) send(requests []netlink.Message) error {
 	_ = c.socket.SetReadDeadline(time.Time{})
 	_, err := c.socket.SendMessages(requests)
 	return err
-}
-
-// classify gives a cause to the refusals that any call into netfilter can meet.
-func classify(err error) error {
-	switch {
-	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
-		return cause.Wrap(cause.PermissionDenied, fmt.Errorf("netfilter needs CAP_NET_ADMIN: %w", err))
-	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EAFNOSUPPORT), errors.Is(err, unix.EOPNOTSUPP):
-		return cause.Wrap(cause.KernelUnsupported, fmt.Errorf("the kernel lacks nf_tables or a part of it: %w", err))
-	}
-	return err
-}
-
-// Absent reports whether a read failed because there is no such object, or no
-// such subsystem or family in this kernel.
-func Absent(err error) bool {
-	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) || cause.Is(err, cause.KernelUnsupported)
 }

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"unsafe"
@@ -23,22 +24,33 @@ const (
 	getEntries    = 65
 	nameLength    = 32
 	infoLength    = 84
-	entriesOffset = 40
 )
+
+// alignLikeCounters rounds an offset up as C does for the 64-bit counters in an
+// entry. Go's own alignment is no guide, since it differs from C's on arm.
+func alignLikeCounters(offset int) int {
+	if runtime.GOARCH == "386" {
+		return offset
+	}
+	return (offset + 7) &^ 7
+}
 
 var hookNames = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
+// legacyPrefix starts the names of a family's modules and files.
+func (f Family) legacyPrefix() string {
+	if f == IPv6 {
+		return "ip6"
+	}
+	return "ip"
+}
+
 // LegacyTables lists the legacy tables that exist in this network namespace.
 func LegacyTables(family Family) ([]string, error) {
-	path := "/proc/net/ip_tables_names"
-	if family == IPv6 {
-		path = "/proc/net/ip6_tables_names"
-	}
-	names, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		if _, err := os.Stat("/proc/net/dev"); err == nil {
-			return nil, nil // the module is not loaded
-		}
+	file := family.legacyPrefix() + "_tables_names"
+	names, err := os.ReadFile("/proc/net/" + file)
+	if err != nil && lacksProcFile(file) {
+		return nil, nil // the module is not loaded
 	}
 	return strings.Fields(string(names)), err
 }
@@ -46,7 +58,8 @@ func LegacyTables(family Family) ([]string, error) {
 // Legacy takes a snapshot of a legacy table. Asking for a table creates it, so
 // this asks only for one that exists, or if the list of them is unreadable.
 func Legacy(ctx context.Context, family Family, name string) (Table, error) {
-	if names, err := LegacyTables(family); err == nil && !slices.Contains(names, name) {
+	names, listErr := LegacyTables(family)
+	if listErr == nil && !slices.Contains(names, name) {
 		return legacyTable{}, nil
 	}
 	var header, entries info
@@ -58,12 +71,30 @@ func Legacy(ctx context.Context, family Family, name string) (Table, error) {
 		}
 	}
 	switch {
-	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOPROTOOPT), errors.Is(err, unix.EAFNOSUPPORT):
+	case listErr != nil && lacksLegacyTable(family, err, listErr):
 		return legacyTable{}, nil
 	case err != nil:
 		return nil, classify(fmt.Errorf("reading the legacy %s table: %w", name, err))
 	}
 	return indexLegacy(family, header, entries)
+}
+
+// lacksLegacyTable judges a failed read when the list of tables is unreadable too.
+func lacksLegacyTable(family Family, err, listErr error) bool {
+	if failure, ok := errors.AsType[*os.SyscallError](err); ok && failure.Syscall == "socket" {
+		return family == IPv6 && errors.Is(err, unix.EAFNOSUPPORT) && lacksProcFile("if_inet6")
+	}
+	// A list that exists, though it is not ours to read, shows that the module is loaded.
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOPROTOOPT) && errors.Is(listErr, fs.ErrNotExist)
+}
+
+// lacksProcFile reports whether /proc/net is there, and does not have the file.
+func lacksProcFile(name string) bool {
+	if _, err := os.Stat("/proc/net/" + name); !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	_, err := os.Stat("/proc/net/dev")
+	return err == nil
 }
 
 func fetchLegacy(family Family, name string) (header, entries info, err error) {
@@ -73,7 +104,8 @@ func fetchLegacy(family Family, name string) (header, entries info, err error) {
 		return nil, nil, err
 	}
 	size := header.u32(infoLength - 4)
-	entries = make(info, entriesOffset+size)
+	entriesOffset := alignLikeCounters(nameLength + 4)
+	entries = make(info, entriesOffset+int(size))
 	copy(entries, header[:nameLength])
 	binary.NativeEndian.PutUint32(entries[nameLength:], size)
 	return header, entries[entriesOffset:], legacyOption(family, getEntries, entries)
@@ -84,7 +116,7 @@ func legacyOption(family Family, option uintptr, buffer []byte) error {
 	// A datagram socket reaches the same code as iptables' raw one, without CAP_NET_RAW.
 	fd, err := unix.Socket(int(family), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return err
+		return os.NewSyscallError("socket", err)
 	}
 	defer unix.Close(fd)
 	level, length := uintptr(unix.SOL_IP), uint32(len(buffer))

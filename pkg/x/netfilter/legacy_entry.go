@@ -21,7 +21,7 @@ type entryLayout struct {
 
 var (
 	layoutV4 = entryLayout{family: IPv4, address: 4, protocol: 80, flags: 82, targetOffset: 88, matches: 112}
-	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: 168, protocolFlag: 1}
+	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: alignLikeCounters(148) + 16, protocolFlag: 1}
 )
 
 const invertedIn, invertedOut, invertedSource, invertedDest = 0x01, 0x02, 0x08, 0x10

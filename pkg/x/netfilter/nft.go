@@ -18,6 +18,8 @@ type NFT struct {
 	Conn   *Conn
 	Family Family
 	Name   string
+	// pin is nil unless the table came from Pin.
+	pin *version
 }
 
 // Request makes a request about the table, whose name is attribute 1 of every object.
@@ -37,40 +39,83 @@ func (t NFT) describe(chain string) (Attributes, error) {
 // itemsPerDeadlineCheck lets a short dump finish even after its deadline.
 const itemsPerDeadlineCheck = 4096
 
+// dumpOnce asks for one dump, and gives it up at the deadline.
+func (t NFT) dumpOnce(ctx context.Context, request Message, visit func(item Attributes, interrupted bool)) error {
+	late, items := false, 0
+	err := t.Conn.Dump(request, func(item Attributes, interrupted bool) bool {
+		visit(item, interrupted)
+		items++
+		late = items%itemsPerDeadlineCheck == 0 && ctx.Err() != nil
+		return !late
+	})
+	switch {
+	case late:
+		return cause.New(cause.CommandTimeout, fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)).
+			WithRemedy(`raise "timeout" and "teardownTimeout", or set "backend" to "nftables" for pods with this many ports`)
+	case Absent(err):
+		return nil
+	}
+	return err
+}
+
 // dump reads until it gets a complete answer. Each try starts with restart, and is
 // complete unless visit or the dump's end says otherwise.
 func (t NFT) dump(ctx context.Context, request Message, restart func(), visit func(item Attributes, interrupted bool) (complete bool)) error {
 	for range retry.Attempts(ctx) {
 		restart()
-		complete, late, items := true, false, 0
-		err := t.Conn.Dump(request, func(item Attributes, interrupted bool) bool {
-			// For chains, the kernel sends every table's.
-			if item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name {
+		complete := true
+		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) {
+			if string(item.Get(unix.NFTA_RULE_TABLE).bytes()) == t.Name {
 				complete = visit(item, interrupted) && complete
 			} else if interrupted {
 				complete = false
 			}
-			items++
-			late = items%itemsPerDeadlineCheck == 0 && ctx.Err() != nil
-			return !late
 		})
-		switch {
-		case late:
-			return cause.New(cause.CommandTimeout, fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)).
-				WithRemedy(`raise "timeout" and "teardownTimeout", or set "backend" to "nftables" for pods with this many ports`)
-		case Absent(err), err == nil && complete:
-			return nil
-		case err != nil && !errors.Is(err, ErrInterrupted):
+		if err == nil && complete || err != nil && !errors.Is(err, ErrInterrupted) {
 			return err
 		}
 	}
+	return t.neverComplete()
+}
+
+func (t NFT) neverComplete() error {
 	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, ErrInterrupted))
 }
 
-func (t NFT) dumpRules(ctx context.Context, request Message) ([]*dumpedRule, error) {
-	s := merger{family: t.Family}
-	err := t.dump(ctx, request, s.restart, s.add)
-	return s.list, err
+// dumpRules starts afresh if the table was replaced meanwhile, because the merger goes by handles.
+func (t NFT) dumpRules(ctx context.Context, request Message) ([]*RawRule, error) {
+	for range retry.Attempts(ctx) {
+		before, err := t.handle()
+		if err != nil || before == absentTable {
+			return nil, err
+		}
+		m := merger{family: t.Family}
+		if err := t.dump(ctx, request, m.restart, m.add); err != nil || !m.interrupted {
+			return m.list, err
+		}
+		if after, err := t.handle(); err != nil || after == before {
+			return m.list, err
+		}
+	}
+	return nil, t.neverComplete()
+}
+
+// dumpChains returns the table's chains. The kernel sends those of every table in the family.
+func (t NFT) dumpChains(ctx context.Context) ([]Attributes, error) {
+	list := chainList{next: map[chainKey]listedChain{}}
+	for range retry.Attempts(ctx) {
+		list.last = chainKey{}
+		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETCHAIN), list.add)
+		if err == nil {
+			list.end()
+		} else if !errors.Is(err, ErrInterrupted) {
+			return nil, err
+		}
+		if chains, complete := list.of(t.Name); complete {
+			return chains, nil
+		}
+	}
+	return nil, t.neverComplete()
 }
 
 // Has implements Table.
@@ -89,30 +134,30 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 	use := int(described.Get(unix.NFTA_CHAIN_USE).Number())
 	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, name)))
 	rules := make([]Rule, 0, len(dumped))
-	for _, l := range dumped {
-		if l.chain == name { // before Linux 4.5 the kernel sends every chain's
-			rules = append(rules, l.Rule)
+	for _, rule := range dumped {
+		if rule.Chain == name { // before Linux 4.5 the kernel sends every chain's
+			rules = append(rules, rule.Decode())
 		}
 	}
 	return &Chain{Rules: rules, References: use - len(rules)}, err
 }
 
-// Rules returns the rules of every chain that has any.
-func (t NFT) Rules(ctx context.Context) (map[string][]*Rule, error) {
+// RawRules returns the rules of every chain that has any.
+func (t NFT) RawRules(ctx context.Context) (map[string][]*RawRule, error) {
 	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE))
-	rules := map[string][]*Rule{}
-	for _, l := range dumped {
-		rules[l.chain] = append(rules[l.chain], &l.Rule)
+	rules := map[string][]*RawRule{}
+	for _, rule := range dumped {
+		rules[rule.Chain] = append(rules[rule.Chain], rule)
 	}
 	return rules, err
 }
 
 // Names implements Table.
 func (t NFT) Names(ctx context.Context) (names []string, err error) {
-	err = t.dump(ctx, t.Request(unix.NFT_MSG_GETCHAIN), func() { names = nil }, func(item Attributes, interrupted bool) bool {
-		names = append(names, item.Get(unix.NFTA_CHAIN_NAME).Text())
-		return !interrupted
-	})
+	chains, err := t.dumpChains(ctx)
+	for _, chain := range chains {
+		names = append(names, chain.Get(unix.NFTA_CHAIN_NAME).Text())
+	}
 	return names, err
 }
 

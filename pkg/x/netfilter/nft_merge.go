@@ -15,24 +15,17 @@ import (
 // that was there throughout, in order, and perhaps some that came or went.
 type merger struct {
 	family Family
-	known  map[uint64]*dumpedRule
+	known  map[uint64]*RawRule
 	// pass counts the dumps; list is that of the latest.
 	pass int
-	list []*dumpedRule
-}
-
-// dumpedRule is a rule, with the handle of the one before it in its chain; 0 for none.
-type dumpedRule struct {
-	Rule
-	chain  string
-	before uint64
-	// pass is the last in whose list it is.
-	pass int
+	list []*RawRule
+	// interrupted is true if the ruleset changed at any time during the dumps.
+	interrupted bool
 }
 
 func (m *merger) restart() {
 	if m.known == nil {
-		m.known = map[uint64]*dumpedRule{}
+		m.known = map[uint64]*RawRule{}
 	}
 	m.pass, m.list = m.pass+1, m.list[:0]
 }
@@ -42,10 +35,12 @@ func (m *merger) add(item Attributes, interrupted bool) (complete bool) {
 	handle := item.Get(unix.NFTA_RULE_HANDLE).Number()
 	next := m.known[handle]
 	if next == nil {
-		next = &dumpedRule{Rule: decodeNFT(m.family, item), chain: item.Get(unix.NFTA_RULE_CHAIN).Text()}
+		next = &RawRule{Chain: item.Get(unix.NFTA_RULE_CHAIN).Text(), Handle: handle, family: m.family, item: item}
 		m.known[handle] = next
 	}
 	next.before = item.Get(unix.NFTA_RULE_POSITION).Number()
+
+	m.interrupted = m.interrupted || interrupted || m.pass > 1
 
 	end := len(m.list)
 	defer func() { slices.Reverse(m.list[end:]) }()
@@ -56,4 +51,47 @@ func (m *merger) add(item Attributes, interrupted bool) (complete bool) {
 		}
 	}
 	return next != nil
+}
+
+// chainList does the same for chains, which do not name their neighbours. Two
+// that come one after the other with no interruption have no lasting chain
+// between them, so the list is complete when such pairs, from any of the dumps,
+// lead from its start to its end.
+type chainList struct {
+	// next has the first chain under the zero key, and the zero value after the last.
+	next map[chainKey]listedChain
+	last chainKey
+}
+
+type chainKey struct {
+	table  string
+	handle uint64
+}
+
+type listedChain struct {
+	chainKey
+	item Attributes
+}
+
+func (l *chainList) add(item Attributes, interrupted bool) {
+	key := chainKey{item.Get(unix.NFTA_CHAIN_TABLE).Text(), item.Get(unix.NFTA_CHAIN_HANDLE).Number()}
+	if !interrupted {
+		l.next[l.last] = listedChain{key, item}
+	}
+	l.last = key
+}
+
+func (l *chainList) end() { l.next[l.last] = listedChain{} }
+
+func (l *chainList) of(table string) (chains []Attributes, complete bool) {
+	var at listedChain
+	for range len(l.next) { // the pairs of a table that was replaced can form a loop
+		if at, complete = l.next[at.chainKey]; at.item == nil {
+			return chains, complete
+		}
+		if at.table == table {
+			chains = append(chains, at.item)
+		}
+	}
+	return nil, false
 }

@@ -82,7 +82,7 @@ func TestMergedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
 			lasting := slices.DeleteFunc(slices.Clone(chain), func(handle uint64) bool { return handle > first })
 			var got []uint64
 			for _, l := range s.list {
-				if l.chain == fmt.Sprint(name) && slices.Contains(lasting, l.Handle) {
+				if l.Chain == fmt.Sprint(name) && slices.Contains(lasting, l.Handle) {
 					got = append(got, l.Handle)
 				}
 			}
@@ -122,11 +122,11 @@ func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
 				}
 				return s.add(item, interrupted)
 			}))
-			kept := slices.DeleteFunc(s.list, func(l *dumpedRule) bool { return l.Comment == "" })
+			kept := slices.DeleteFunc(s.list, func(l *RawRule) bool { return l.Decode().Comment == "" })
 			testbed.Equal(n, "lasting rules", len(kept), lasting)
 			for i, l := range kept {
-				if l.Comment != fmt.Sprint(i) {
-					n.Fatalf("rule %s is in place %d", l.Comment, i)
+				if l.Decode().Comment != fmt.Sprint(i) {
+					n.Fatalf("rule %s is in place %d", l.Decode().Comment, i)
 				}
 			}
 			testbed.Equal(n, "the writer runs", n.Running("while :; do"), true)
@@ -146,4 +146,63 @@ func TestLongDumpEndsAtTheDeadline(t *testing.T) {
 		n.Must(err)
 		testbed.Equal(n, "rules in the next dump", len(chain.Rules), itemsPerDeadlineCheck+1)
 	})
+}
+
+func TestChainListHasEachLastingChainOnce(t *testing.T) {
+	for seed := range uint64(2000) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		// Each of the model's lists is a table's chains, to which the kernel only appends.
+		var tables [3][]uint64
+		var handles uint64
+		commit := func(deletions bool) {
+			for range 1 + random.IntN(6) {
+				if chains := &tables[random.IntN(3)]; deletions && len(*chains) > 0 && random.IntN(2) == 0 {
+					at := random.IntN(len(*chains))
+					*chains = slices.Delete(*chains, at, at+1)
+				} else {
+					handles++
+					*chains = append(*chains, handles)
+				}
+			}
+		}
+		for range random.IntN(20) {
+			commit(false)
+		}
+		first, list := handles, chainList{next: map[chainKey]listedChain{}}
+		var got []Attributes
+		for complete := false; !complete; got, complete = list.of("1") {
+			list.last = chainKey{}
+			for sent, interrupted := 0, false; ; {
+				var items []Attributes
+				for name, chains := range tables {
+					for _, handle := range chains {
+						items = append(items, marshal(Text(unix.NFTA_CHAIN_TABLE, fmt.Sprint(name)), Uint64(unix.NFTA_CHAIN_HANDLE, handle)))
+					}
+				}
+				if sent >= len(items) {
+					if !interrupted {
+						list.end()
+					}
+					break
+				}
+				for _, item := range items[sent:min(sent+1+random.IntN(12), len(items))] {
+					list.add(item, interrupted)
+					sent, interrupted = sent+1, false
+				}
+				if interrupted = random.IntN(2) == 0; interrupted {
+					commit(true)
+				}
+			}
+		}
+		lasting := slices.DeleteFunc(tables[1], func(handle uint64) bool { return handle > first })
+		var found []uint64
+		for _, item := range got {
+			if handle := item.Get(unix.NFTA_CHAIN_HANDLE).Number(); slices.Contains(lasting, handle) {
+				found = append(found, handle)
+			}
+		}
+		if !slices.Equal(found, lasting) {
+			t.Fatalf("seed %d: got %v, want %v", seed, found, lasting)
+		}
+	}
 }

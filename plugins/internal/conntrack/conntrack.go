@@ -30,8 +30,21 @@ type Flow struct {
 	Original, Reply Tuple
 }
 
+// Validate returns an error if Purge cannot work on this kernel. It changes nothing.
+func Validate(conn *netfilter.Conn) error {
+	const getStatistics = 5 // IPCTNL_MSG_CT_GET_STATS
+	_, err := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: getStatistics})
+	if netfilter.LacksSubsystem(err) {
+		return netfilter.MissingModule("nf_conntrack_netlink", "clearing UDP and SCTP flows")
+	}
+	return err
+}
+
 // Purge reads a family's flows once, and removes those that are stale.
 func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
+	if err := Validate(conn); err != nil {
+		return 0, err
+	}
 	// A dump walks the whole hash table, some 9 ms, however empty that is.
 	if count, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_count"); count == "0" {
 		return 0, nil

@@ -85,6 +85,9 @@ type failures struct {
 
 func (f *failures) worthRetrying(transaction Transaction, err error) bool {
 	const mostRepeats = 2
+	if errors.Is(err, netfilter.ErrChanged) {
+		return true
+	}
 	if !cause.Is(err, cause.Unknown, cause.TableIncompatible, cause.KernelUnsupported, cause.InvalidConfig) {
 		return false
 	}

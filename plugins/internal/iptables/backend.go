@@ -6,7 +6,6 @@ package iptables
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -38,8 +37,7 @@ func (b Backend) Table(ctx context.Context, family xtables.Family, name string) 
 	if b.Mode == xtables.Legacy {
 		table, err = netfilter.Legacy(ctx, netfilter.Family(family), name)
 	} else {
-		table = netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: name}
-		_, err = table.Has(dnatChain)
+		table, err = netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: name}.Pin()
 	}
 	if err == nil {
 		return table, nil
@@ -48,33 +46,6 @@ func (b Backend) Table(ctx context.Context, family xtables.Family, name string) 
 		return listed, nil
 	}
 	return nil, err
-}
-
-// extensions are what the rules for a TCP or UDP port need.
-var extensions = []netfilter.Extension{
-	{Name: "addrtype"}, {Name: "comment"}, {Name: "multiport"},
-	{Name: netfilter.DNAT, Target: true}, {Name: netfilter.Mark, Target: true}, {Name: netfilter.Masquerade, Target: true},
-}
-
-// KernelSupport returns an error that names what the kernel is known to lack.
-func (b Backend) KernelSupport(family xtables.Family) error {
-	if b.Mode == xtables.NFT {
-		if err := netfilter.CheckNftables(b.Conn); err != nil {
-			return err
-		}
-	}
-	var missing []string
-	for _, extension := range extensions {
-		if b.Mode == xtables.Legacy && netfilter.LegacyLacks(netfilter.Family(family), extension) ||
-			b.Mode == xtables.NFT && netfilter.NFTLacks(b.Conn, netfilter.Family(family), extension) {
-			missing = append(missing, extension.Name)
-		}
-	}
-	if missing == nil {
-		return nil
-	}
-	return cause.New(cause.KernelUnsupported, fmt.Sprintf("the kernel lacks these %s extensions for %s: %s", family, b.Store(), strings.Join(missing, ", "))).
-		WithRemedy("load their xt_ modules, and nft_compat in nft mode")
 }
 
 // CheckMarkChain returns invalid-config if the options need a chain that is not there.

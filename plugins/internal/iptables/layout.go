@@ -85,12 +85,15 @@ type sharedRule struct {
 	first bool
 }
 
+// marksItself reports whether the options need our own rules to mark and masquerade.
+func marksItself(options hostport.Options) bool { return options.SNAT && options.MarkChain == "" }
+
 // sharedRules come in an order in which each one's target exists.
 func sharedRules(plan hostport.Plan) []sharedRule {
 	// Appended, so that kube-proxy's rules see a packet first.
 	toLocal := netfilter.Rule{Match: netfilter.Match{DestType: netfilter.Local}, Target: dnatChain}
 	rules := []sharedRule{{chain: "PREROUTING", Rule: toLocal}, {chain: "OUTPUT", Rule: toLocal}}
-	if plan.Options.SNAT && plan.Options.MarkChain == "" {
+	if marksItself(plan.Options) {
 		rules = append(rules,
 			sharedRule{chain: setMarkChain, Rule: netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: plan.Mark()}},
 			sharedRule{chain: masqChain, Rule: netfilter.Rule{Match: netfilter.Match{MarkBits: plan.Mark()}, Target: netfilter.Masquerade}},

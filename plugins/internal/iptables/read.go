@@ -20,6 +20,8 @@ type ruleset struct {
 	dnat *netfilter.Chain
 	// shared has the other shared chains that were asked for.
 	shared map[string]*netfilter.Chain
+	// present says whether the kernel has each shared rule that was asked for.
+	present map[sharedRule]bool
 
 	entries []hostport.Entry
 	// chains are by the entries' Ref.
@@ -32,6 +34,16 @@ type ownedChain struct {
 	jumps []netfilter.Rule
 	// referenced is true if somebody else's rule jumps to it, so that it cannot be deleted.
 	referenced bool
+	// reused is true if the change that removes its rules writes new ones into it.
+	reused bool
+}
+
+func namesOf(chains []ownedChain) map[string]bool {
+	names := make(map[string]bool, len(chains))
+	for _, owned := range chains {
+		names[owned.name] = true
+	}
+	return names
 }
 
 // Read implements hostport.Backend.
@@ -40,7 +52,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
-	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*netfilter.Chain{}}
+	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*netfilter.Chain{}, present: map[sharedRule]bool{}}
 	if r.dnat, err = table.Chain(ctx, dnatChain); err != nil {
 		return nil, err
 	}
@@ -107,7 +119,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 		named = chainNames(query.ID)
 	}
 	wanted := slices.DeleteFunc(all, func(owned ownedChain) bool {
-		return !slices.Contains(named, owned.name) && !query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) &&
+		return !query.All && !slices.Contains(named, owned.name) && !query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) &&
 			!slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
 	})
 	for _, name := range named {
@@ -132,7 +144,8 @@ func portsOf(jump netfilter.Rule, yield func(hostport.Port)) {
 
 func admitsAny(jump netfilter.Rule, ports *hostport.PortSet) (found bool) {
 	portsOf(jump, func(port hostport.Port) { found = found || ports.Has(port) })
-	return found
+	// A ruleset that went through `nft list` has the ports in a set.
+	return found || ports != nil && jump.Native != nil
 }
 
 // isPlain reports whether a jump has nothing but its protocol, comment and ports.
@@ -204,7 +217,10 @@ func (r *ruleset) missing(plan hostport.Plan) (missing []sharedRule, err error) 
 			}
 			r.shared[wanted.chain] = chain
 		}
-		if chain == nil || !slices.ContainsFunc(chain.Rules, wanted.isMetBy) {
+		if _, asked := r.present[wanted]; !asked {
+			r.present[wanted] = chain != nil && slices.ContainsFunc(chain.Rules, wanted.isMetBy)
+		}
+		if !r.present[wanted] {
 			missing = append(missing, wanted)
 		}
 	}

@@ -30,9 +30,6 @@ func (s *script) command(words ...string) {
 // end takes the place of the space after the last word.
 func (s *script) end() { s.text = append(bytes.TrimSuffix(s.text, []byte(" ")), '\n') }
 
-// declare creates a chain, or flushes it if it exists.
-func (s *script) declare(chain string) { s.command(":"+chain, "-", "[0:0]") }
-
 func (s *script) words(words ...string) {
 	for _, word := range words {
 		s.word(word)

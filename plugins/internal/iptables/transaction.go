@@ -2,14 +2,15 @@ package iptables
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // commandsPerPiece fit the netlink socket that a user namespace gets.
@@ -21,40 +22,23 @@ type transaction struct {
 	script
 	family xtables.Family
 	table  string
-	// from is the chain that holds the jumps to be deleted.
+	// old are chains to remove before the script runs, with their jumps in the chain from.
+	old  []ownedChain
 	from string
-	// toList are chains whose jumps have matches that only iptables can put into words.
-	toList []ownedChain
 
+	// The rest is what the new rules use, for the error if they are refused.
+	snat          bool
 	conditions    []string
 	conditionsKey string
 }
 
-// deleteJumps deletes a chain's jumps. It goes by their text, because numbers shift
-// under concurrent calls.
-func (t *transaction) deleteJumps(owned ownedChain) {
-	if slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return !isPlain(jump) }) {
-		t.toList = append(t.toList, owned)
-		return
-	}
-	for _, jump := range owned.jumps {
-		t.rule(jump, nil, "-D", t.from)
-	}
-}
-
-func (t *transaction) deleteChain(owned ownedChain) {
-	t.command("-F", owned.name)
-	if !owned.referenced {
-		t.command("-X", owned.name)
-	}
-}
-
 func (t *transaction) String() string {
 	text := fmt.Sprintf("# %s\n*%s\n", t.family.Command(), t.table)
-	for _, owned := range t.toList {
+	plain, conditional := t.splitOld()
+	for _, owned := range conditional {
 		text += fmt.Sprintf("# -D %s: the %d jumps to %s, as -S lists them\n", t.from, len(owned.jumps), owned.name)
 	}
-	return text + string(t.text) + "COMMIT\n"
+	return text + string(t.removeByText(plain).text) + string(t.text) + "COMMIT\n"
 }
 
 // Commit implements hostport.Transaction.
@@ -62,11 +46,23 @@ func (t *transaction) Commit(ctx context.Context) error {
 	if t.err != nil {
 		return t.err
 	}
-	commands, err := t.listedDeletions(ctx)
+	plain, conditional := t.splitOld()
+	removal, err := t.listedDeletions(ctx, conditional)
 	if err != nil {
 		return err
 	}
-	commands = append(commands, t.text...)
+	rest := t.removeByText(plain)
+	var result xtables.Result
+	if err = cmp.Or(removal.err, rest.err); err == nil {
+		result, err = t.run(ctx, slices.Concat(removal.text, rest.text, t.text))
+	}
+	if conditional != nil && cause.Is(err, cause.Unknown, cause.InvalidConfig) {
+		result, err = t.commitByNumber(ctx, result, err)
+	}
+	return t.explain(ctx, result, err)
+}
+
+func (t *transaction) run(ctx context.Context, commands []byte) (xtables.Result, error) {
 	result, err := t.restore(ctx, commands)
 	if errors.Is(err, xtables.ErrTooLarge) {
 		// Jumps are deleted first and added last, so no packet meets half a chain.
@@ -76,7 +72,7 @@ func (t *transaction) Commit(ctx context.Context) error {
 			}
 		}
 	}
-	return t.explain(result, err)
+	return result, err
 }
 
 func (t *transaction) restore(ctx context.Context, commands []byte) (xtables.Result, error) {
@@ -86,36 +82,24 @@ func (t *transaction) restore(ctx context.Context, commands []byte) (xtables.Res
 	})
 }
 
-func (t *transaction) listedDeletions(ctx context.Context) ([]byte, error) {
-	if t.toList == nil {
-		return nil, nil
-	}
-	listing, err := t.list(ctx, t.family, t.table, t.from)
-	if err != nil {
-		return nil, err
-	}
-	var deletions script
-	for _, words := range listing {
-		target := words[len(words)-1]
-		if words[0] == "-A" && slices.ContainsFunc(t.toList, func(owned ownedChain) bool { return owned.name == target }) {
-			words[0] = "-D"
-			deletions.command(words...)
-		}
-	}
-	return deletions.text, deletions.err
-}
-
-// explain finds the cause that iptables does not name.
-func (t *transaction) explain(result xtables.Result, err error) error {
+// explain finds the cause that iptables does not name. It takes a module that
+// may not be loaded for a lack of permission.
+func (t *transaction) explain(ctx context.Context, result xtables.Result, err error) error {
 	const badArgument = 2
-	if !cause.Is(err, cause.Unknown, cause.KernelUnsupported) {
+	if !cause.Is(err, cause.Unknown, cause.KernelUnsupported, cause.PermissionDenied) {
 		return err
 	}
 	failure := cause.Of(err)
-	if lack := t.KernelSupport(t.family); lack != nil {
-		return cause.Of(lack).WithEvidence(failure.Evidence)
+	var missing error
+	if t.table == guardTable {
+		missing = t.ValidateGuard(ctx)
+	} else if t.text != nil {
+		missing = t.Validate(ctx, t.family, hostport.Options{SNAT: t.snat})
 	}
-	if len(t.conditions) > 0 && (failure.Kind == cause.Unknown || result.Status == badArgument) {
+	if cause.Is(missing, cause.KernelUnsupported) {
+		return cause.Of(missing).WithEvidence(failure.Evidence)
+	}
+	if len(t.conditions) > 0 && (failure.Kind == cause.Unknown || failure.Kind == cause.KernelUnsupported && result.Status == badArgument) {
 		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: iptables refuses the rule", t.conditionsKey, t.conditions)).WithEvidence(failure.Evidence)
 	}
 	return err

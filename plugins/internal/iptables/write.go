@@ -3,6 +3,7 @@ package iptables
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strconv"
@@ -10,6 +11,7 @@ import (
 	"github.com/containernetworking/plugins/pkg/utils"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
@@ -17,49 +19,67 @@ import (
 
 // Apply implements hostport.Ruleset.
 func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
+	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
+	taken := map[string]bool{}
+	for _, owned := range r.chains {
+		taken[owned.name] = true
+	}
 	var old []ownedChain
 	for _, entry := range change.Remove {
-		old = append(old, r.chains[entry.Ref])
+		old, taken[r.chains[entry.Ref].name] = append(old, r.chains[entry.Ref]), false
 	}
 	if len(change.Insert) == 0 {
 		return r.removal(r.table, r.family, dnatChain, old), nil
 	}
-	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
 	if err := r.addShared(t, change.Insert); err != nil {
 		return nil, err
 	}
 
-	taken, removed := map[string]bool{}, map[string]bool{}
-	for _, owned := range r.chains {
-		taken[owned.name] = true
-	}
-	for _, owned := range old {
-		t.deleteJumps(owned)
-		taken[owned.name], removed[owned.name] = false, true
-	}
 	names := make([]string, len(change.Insert))
-	for i, plan := range change.Insert {
+	for i, insertion := range change.Insert {
 		// Stock's name for the chain, unless another interface of the container has that.
-		choices := chainNames(plan.ID)
+		choices := chainNames(insertion.ID)
 		if names[i] = choices[0]; taken[names[i]] {
 			names[i] = choices[1]
 		}
 		taken[names[i]] = true
-		t.declare(names[i])
-		podRules(plan.Plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
-	}
-	for _, owned := range old {
-		if !taken[owned.name] {
-			t.deleteChain(owned)
+		if err := r.addPodChain(t, names[i], insertion.Plan); err != nil {
+			return nil, err
 		}
 	}
-	r.addJumps(t, change.Insert, names, removed)
+	for i := range old {
+		old[i].reused = taken[old[i].name]
+	}
+
+	// In nft mode the old jumps go by handle, since iptables 1.8.2 and a ruleset
+	// that went through `nft list` spell them otherwise than we do.
+	if direct, ok := r.table.(netfilter.NFT); ok {
+		r.addJumps(t, change.Insert, names, nil)
+		return nftables.AddThenRemove(t, removalByHandle(direct, dnatChain, old)), nil
+	}
+	t.old = old
+	r.addJumps(t, change.Insert, names, old)
 	return t, nil
 }
 
-// addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the removed chains' jumps.
-func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed map[string]bool) {
-	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return removed[rule.Target] })
+// addPodChain creates the chain or flushes it. A declaration would do either,
+// but iptables-nft 1.8.4 misreads one under --noflush.
+func (r *ruleset) addPodChain(t *transaction, name string, plan hostport.Plan) error {
+	exists, err := r.table.Has(name)
+	if exists {
+		t.command("-F", name)
+	} else {
+		t.command("-N", name)
+	}
+	podRules(plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", name) })
+	t.snat = t.snat || marksItself(plan.Options)
+	return err
+}
+
+// addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps to the removed chains.
+func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed []ownedChain) {
+	isRemoved := namesOf(removed)
+	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
 	// Pods' jumps stay behind whatever an operator put at the head of the chain.
 	head := slices.IndexFunc(r.dnatRules(), isJump)
 	if head < 0 {
@@ -69,32 +89,41 @@ func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chai
 	for i, rule := range kept {
 		end[rule.Target] = i + 1
 	}
-	at := map[int][]int{}
+
+	type jump struct {
+		netfilter.Rule
+		conditions []string
+	}
+	// behind has the jumps by the number of kept rules that come before them.
+	const last = -1
+	behind := map[int][]jump{}
 	for i, insertion := range insertions {
-		switch {
-		case insertion.Last:
-			at[-1] = append(at[-1], i)
-		case insertion.Behind != nil:
-			position := max(head, end[r.chains[insertion.Behind.Ref].name])
-			at[position] = append(at[position], i)
-		default:
-			at[head] = append(at[head], i)
+		position := head
+		if insertion.Last {
+			position = last
+		} else if insertion.Behind != nil {
+			position = max(head, end[r.chains[insertion.Behind.Ref].name])
+		}
+		conditions, key := insertion.Conditions()
+		if len(conditions) > 0 {
+			t.conditions, t.conditionsKey = conditions, key
+		}
+		for _, rule := range jumpRules(insertion.Plan, chains[i]) {
+			behind[position] = append(behind[position], jump{rule, conditions})
 		}
 	}
-	inserted := 0
-	for _, position := range slices.Sorted(maps.Keys(at)) {
-		for _, i := range at[position] {
-			conditions, key := insertions[i].Conditions()
-			if len(conditions) > 0 {
-				t.conditions, t.conditionsKey = conditions, key
-			}
-			for _, jump := range jumpRules(insertions[i].Plan, chains[i]) {
-				if position < 0 {
-					t.rule(jump, conditions, "-A", dnatChain)
-				} else {
-					inserted++
-					t.rule(jump, conditions, "-I", dnatChain, strconv.Itoa(position+inserted))
-				}
+	// From the end, so that no insertion changes the numbers that later ones use.
+	for _, position := range slices.Backward(slices.Sorted(maps.Keys(behind))) {
+		jumps := behind[position]
+		for i, j := range jumps {
+			switch position {
+			case last:
+				t.rule(j.Rule, j.conditions, "-A", dnatChain)
+			case 0: // with no number, iptables-nft need not read the chain
+				j = jumps[len(jumps)-1-i]
+				t.rule(j.Rule, j.conditions, "-I", dnatChain)
+			default:
+				t.rule(j.Rule, j.conditions, "-I", dnatChain, strconv.Itoa(position+1+i))
 			}
 		}
 	}
@@ -132,28 +161,39 @@ func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) err
 // removal goes over netlink in nft mode, where it works with no binary at all.
 func (b Backend) removal(table netfilter.Table, family xtables.Family, from string, chains []ownedChain) hostport.Transaction {
 	if direct, ok := table.(netfilter.NFT); ok {
-		t := nftables.NewTransaction(direct)
-		for _, owned := range chains {
-			for _, jump := range owned.jumps {
-				t.DeleteRule(from, jump.Handle)
-			}
-			t.FlushChain(owned.name)
-			if !owned.referenced {
-				t.DeleteChain(owned.name)
-			}
-		}
-		return t
+		return removalByHandle(direct, from, chains)
 	}
-	t := &transaction{Backend: b, family: family, table: "nat", from: from}
+	return &transaction{Backend: b, family: family, table: "nat", from: from, old: chains}
+}
+
+func removalByHandle(table netfilter.NFT, from string, chains []ownedChain) *nftables.Transaction {
+	t := nftables.NewTransaction(table)
 	for _, owned := range chains {
-		t.deleteJumps(owned)
-		t.deleteChain(owned)
+		for _, jump := range owned.jumps {
+			t.DeleteRule(from, jump.Handle)
+		}
+		if owned.reused {
+			continue
+		}
+		t.FlushChain(owned.name)
+		if !owned.referenced {
+			t.DeleteChain(owned.name)
+		}
 	}
 	return t
 }
 
 // RemoveMasquerade removes the chain that bridge and ptp make for "ipMasq".
-func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) error {
+func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) (err error) {
+	for range retry.Attempts(ctx) {
+		if err = b.removeMasquerade(ctx, family, id); !errors.Is(err, netfilter.ErrChanged) {
+			break
+		}
+	}
+	return err
+}
+
+func (b Backend) removeMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) error {
 	const from = "POSTROUTING"
 	owned := ownedChain{name: utils.FormatChainName(id.Network, id.Container)}
 	table, err := b.Table(ctx, family, "nat")

@@ -18,9 +18,6 @@ type Backend struct {
 // Store implements hostport.Backend.
 func (Backend) Store() hostport.Store { return hostport.Nftables }
 
-// KernelSupport returns an error if the kernel has no nf_tables for this process.
-func (b Backend) KernelSupport() error { return netfilter.CheckNftables(b.Conn) }
-
 func (b Backend) table(family xtables.Family) netfilter.NFT {
 	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Family(family), Name: tableName}
 }

@@ -29,6 +29,8 @@ type clause struct {
 	// ports, if set, are the anonymous set or map that lookup uses, and that ends the text.
 	ports  []netfilter.PortPair
 	lookup *expr.Lookup
+	// module is the kernel module that it needs beside nf_tables, if any.
+	module string
 }
 
 func (c clause) String() string {
@@ -59,6 +61,11 @@ func (r rule) String() string {
 
 func newClause(text string, expressions ...expr.Any) clause {
 	return clause{text: text, expressions: expressions}
+}
+
+func (c clause) needing(module string) clause {
+	c.module = module
+	return c
 }
 
 func compare(op expr.CmpOp, value []byte) expr.Any {
@@ -101,7 +108,7 @@ func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) clause {
 		return clause{}
 	}
 	lookup := &expr.Lookup{SourceRegister: 1}
-	return clause{protocol.String() + " dport", []expr.Any{destPort(1), lookup}, ports, lookup}
+	return clause{text: protocol.String() + " dport", expressions: []expr.Any{destPort(1), lookup}, ports: ports, lookup: lookup}
 }
 
 // address loads the source (0) or the destination (1), and names it.
@@ -134,11 +141,13 @@ func destIsNot(excluded netip.Addr) clause {
 }
 
 func sourceIsLocal() clause {
-	return newClause("fib saddr type local", &expr.Fib{Register: 1, FlagSADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL)))
+	return newClause("fib saddr type local", &expr.Fib{Register: 1, FlagSADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))).
+		needing(fibModule)
 }
 
 func destIsLocal() clause {
-	return newClause("fib daddr type local", &expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL)))
+	return newClause("fib daddr type local", &expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))).
+		needing(fibModule)
 }
 
 func inputInterface(link string) clause {
@@ -163,15 +172,18 @@ func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair
 	translate := &expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(xtables.FamilyOf(pod)), RegAddrMin: 1, RegProtoMin: 2, Specified: true}
 	target := netip.AddrPortFrom(pod, ports[0].Value).String()
 	if len(ports) == 1 {
-		return newClause("dnat to "+target, to, &expr.Immediate{Register: 2, Data: wireOrder(ports[0].Value)}, translate)
+		return newClause("dnat to "+target, to, &expr.Immediate{Register: 2, Data: wireOrder(ports[0].Value)}, translate).needing("nft_nat")
 	}
 	lookup := &expr.Lookup{SourceRegister: 2, DestRegister: 2, IsDestRegSet: true}
 	text := fmt.Sprintf("dnat to %s : %s dport map", target[:strings.LastIndex(target, ":")], protocol)
-	return clause{text, []expr.Any{to, destPort(2), lookup, translate}, ports, lookup}
+	return clause{text, []expr.Any{to, destPort(2), lookup, translate}, ports, lookup, "nft_nat"}
 }
 
-func masquerade() clause { return newClause("masquerade", &expr.Masq{}) }
+func masquerade() clause { return newClause("masquerade", &expr.Masq{}).needing(masqModule) }
 func drop() clause       { return newClause("drop", &expr.Verdict{Kind: expr.VerdictDrop}) }
+
+func accept() clause         { return newClause("accept", &expr.Verdict{Kind: expr.VerdictAccept}) }
+func returnToCaller() clause { return newClause("return", &expr.Verdict{Kind: expr.VerdictReturn}) }
 
 func jump(chain string) clause {
 	return newClause("jump "+chain, &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})

@@ -22,42 +22,45 @@ func guardMatches(link string) []netfilter.Match {
 
 type guards struct {
 	table netfilter.NFT
-	// chain is nil if it does not exist.
-	chain *netfilter.Chain
+	// exists is true if the chain does.
+	exists bool
+	rules  []netfilter.Rule
+	// first has the handle of the first rule with each match. `nft -f` without a flush doubles them.
+	first map[netfilter.Match]uint64
 }
 
 // Guards implements hostport.Backend.
 func (b Backend) Guards(ctx context.Context) (hostport.Guards, error) {
-	table := b.table(xtables.IPv4)
-	chain, err := table.Chain(ctx, guardChain.name)
-	return guards{table, chain}, err
-}
-
-func (g guards) rules() []netfilter.Rule {
-	if g.chain == nil {
-		return nil
+	table, err := b.table(xtables.IPv4).Pin()
+	if err != nil {
+		return nil, err
 	}
-	return slices.DeleteFunc(slices.Clone(g.chain.Rules), func(rule netfilter.Rule) bool {
-		return rule.Target != netfilter.Drop || !slices.Contains(guardMatches(rule.In), rule.Match)
-	})
+	chain, err := table.Chain(ctx, guardChain.name)
+	g := guards{table: table, exists: chain != nil, first: map[netfilter.Match]uint64{}}
+	if chain != nil {
+		for _, rule := range slices.Backward(chain.Rules) {
+			if rule.Target == netfilter.Drop && slices.Contains(guardMatches(rule.In), rule.Match) {
+				g.rules, g.first[rule.Match] = append(g.rules, rule), rule.Handle
+			}
+		}
+	}
+	return g, err
 }
 
 func (g guards) missing(link string) []netfilter.Match {
-	return slices.DeleteFunc(guardMatches(link), func(match netfilter.Match) bool {
-		return slices.ContainsFunc(g.rules(), func(rule netfilter.Rule) bool { return rule.Match == match })
-	})
+	return slices.DeleteFunc(guardMatches(link), func(match netfilter.Match) bool { return g.first[match] != 0 })
 }
 
 func (g guards) Has(link string) bool { return len(g.missing(link)) == 0 }
 
 func (g guards) Add(links []string, exists func(string) bool) hostport.Transaction {
 	t := NewTransaction(g.table)
-	if g.chain == nil {
+	if !g.exists {
 		t.addTable()
 		t.addChain(guardChain)
 	}
-	for _, rule := range g.rules() {
-		if !exists(rule.In) {
+	for _, rule := range g.rules {
+		if g.first[rule.Match] != rule.Handle || !exists(rule.In) {
 			t.DeleteRule(guardChain.name, rule.Handle)
 		}
 	}

@@ -60,10 +60,17 @@ func tag(name string) uint32 {
 	return uint32(number)
 }
 
+// ownerTags returns the tags of the network and the interface. Stock's rules have none.
+func ownerTags(rule *netfilter.Rule) (tags [2]uint32, ok bool) {
+	if rule.Native == nil || len(rule.Native.Tags) < 2 {
+		return tags, false
+	}
+	return [2]uint32(rule.Native.Tags[len(rule.Native.Tags)-2:]), true
+}
+
 func ownerIn(rule *netfilter.Rule) hostport.Owner {
 	owner := hostport.Owner{Container: hostport.RuleID(rule.Comment)}
-	if rule.Native != nil && len(rule.Native.Tags) >= 2 {
-		tags := rule.Native.Tags[len(rule.Native.Tags)-2:]
+	if tags, ok := ownerTags(rule); ok {
 		owner.Network, owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[0])), hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
 	}
 	return owner

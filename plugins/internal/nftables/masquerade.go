@@ -2,21 +2,35 @@ package nftables
 
 import (
 	"context"
+	"errors"
 	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // RemoveMasquerade removes the rules that bridge and ptp make for "ipMasq". Their
 // comments start with a hash of the network, and one of the interface and the container.
-func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
+func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) (err error) {
+	for range retry.Attempts(ctx) {
+		if err = b.removeMasquerade(ctx, id); !errors.Is(err, netfilter.ErrChanged) {
+			break
+		}
+	}
+	return err
+}
+
+func (b Backend) removeMasquerade(ctx context.Context, id hostport.ID) error {
 	const from = "masq_checks"
 	hash := func(text string) string { return utils.MustFormatHashWithPrefix(16, "", text) }
 	owner := hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
-	table := netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}
+	table, err := netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}.Pin()
+	if err != nil {
+		return err
+	}
 	chain, err := table.Chain(ctx, from)
 	if chain == nil || err != nil {
 		return err

@@ -15,11 +15,13 @@ type ruleset struct {
 	Backend
 	table netfilter.NFT
 	// rules are by chain. An empty chain is not among them.
-	rules map[string][]*netfilter.Rule
+	rules map[string][]*netfilter.RawRule
 
 	entries []hostport.Entry
 	// owned are by the entries' Ref.
 	owned [][]chainRule
+	// shared is nil until a plan needs it.
+	shared *sharedState
 }
 
 type chainRule struct {
@@ -29,12 +31,15 @@ type chainRule struct {
 
 // Read implements hostport.Backend.
 func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
-	r := &ruleset{Backend: b, table: b.table(family)}
-	var err error
-	if r.rules, err = r.table.Rules(ctx); err != nil {
+	table, err := b.table(family).Pin()
+	if err != nil {
 		return nil, err
 	}
-	for _, rules := range r.byOwner() {
+	r := &ruleset{Backend: b, table: table}
+	if r.rules, err = table.RawRules(ctx); err != nil {
+		return nil, err
+	}
+	for _, rules := range byOwner(r.candidates(query)) {
 		owner := ownerIn(rules[0].Rule)
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule chainRule) bool {
 			return rule.Target == netfilter.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
@@ -51,31 +56,51 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	return r, nil
 }
 
-// byOwner sorts the rules that have a comment into attachments. Stock's do not
-// name their network, so the pod's address keeps one network's from another's.
-func (r *ruleset) byOwner() (groups [][]chainRule) {
+// candidates decodes the rules of the containers that the query may want.
+func (r *ruleset) candidates(query hostport.Query) (rules []chainRule) {
+	all := slices.Concat(r.rules[hostIPChain], r.rules[portsChain], r.rules[masqChain])
+	comments, wanted := make([]string, len(all)), map[string]bool{}
+	for i, rule := range all {
+		comments[i] = rule.Comment()
+		if query.Selects(hostport.Owner{Container: hostport.RuleID(comments[i])}) {
+			wanted[comments[i]] = true
+		} else if query.Ports != nil && rule.Chain != masqChain {
+			if protocol, first, last := rule.Ports(); query.Ports.HasAny(hostport.Protocol(protocol), first, last) {
+				wanted[comments[i]] = true
+			}
+		}
+	}
+	for i, rule := range all {
+		if comments[i] != "" && wanted[comments[i]] {
+			rules = append(rules, chainRule{rule.Chain, new(rule.Decode())})
+		}
+	}
+	return rules
+}
+
+// byOwner sorts rules into attachments. Stock's do not name their network, so
+// the pod's address keeps one network's from another's.
+func byOwner(rules []chainRule) (groups [][]chainRule) {
 	type key struct {
-		hostport.Owner
-		pod netip.Addr
+		container string
+		tags      [2]uint32
+		pod       netip.Addr
 	}
 	position := map[key]int{}
-	for _, chain := range []string{hostIPChain, portsChain, masqChain} {
-		for _, rule := range r.rules[chain] {
-			k := key{Owner: ownerIn(rule)}
-			switch {
-			case k.Container == "":
-				continue
-			case k.Network != "":
-			case chain == masqChain:
-				k.pod = rule.Dest.Addr()
-			default:
-				k.pod = rule.To.Addr()
-			}
-			if _, seen := position[k]; !seen {
-				position[k], groups = len(groups), append(groups, nil)
-			}
-			groups[position[k]] = append(groups[position[k]], chainRule{chain, rule})
+	for _, rule := range rules {
+		k := key{container: rule.Comment}
+		switch tags, ok := ownerTags(rule.Rule); {
+		case ok:
+			k.tags = tags
+		case rule.chain == masqChain:
+			k.pod = rule.Dest.Addr()
+		default:
+			k.pod = rule.To.Addr()
 		}
+		if _, seen := position[k]; !seen {
+			position[k], groups = len(groups), append(groups, nil)
+		}
+		groups[position[k]] = append(groups[position[k]], rule)
 	}
 	return groups
 }
@@ -128,58 +153,3 @@ func markedSources(marks []chainRule, masqueraded map[uint32]hostport.Sources, p
 
 // Entries implements hostport.Ruleset.
 func (r *ruleset) Entries() []hostport.Entry { return r.entries }
-
-// MissingShared implements hostport.Ruleset.
-func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
-	missing, err := r.missing(plan)
-	for _, shared := range missing {
-		if shared.absent {
-			names = append(names, "chain "+shared.name)
-		}
-		for _, target := range shared.jumps {
-			names = append(names, "jump to "+target+" in "+shared.name)
-		}
-	}
-	return names, err
-}
-
-// missingChain is a shared chain that is absent or lacks jumps, with just those jumps.
-type missingChain struct {
-	sharedChain
-	absent bool
-}
-
-func (r *ruleset) missing(plan hostport.Plan) (missing []missingChain, err error) {
-	if len(plan.Forwards) == 0 {
-		return nil, nil
-	}
-	direct := r.isDirect()
-	for _, shared := range sharedChains {
-		if shared.name == masqChain && !plan.Options.SNAT || shared.name != masqChain && direct {
-			continue
-		}
-		g := missingChain{sharedChain: shared}
-		g.jumps = slices.DeleteFunc(slices.Clone(shared.jumps), func(target string) bool { return r.jumps(shared.name, target) })
-		if len(r.rules[shared.name]) == 0 && !r.jumps(allChain, shared.name) {
-			exists, err := r.table.Has(shared.name)
-			if err != nil {
-				return nil, err
-			}
-			g.absent = !exists
-		}
-		if g.absent || len(g.jumps) > 0 {
-			missing = append(missing, g)
-		}
-	}
-	return missing, nil
-}
-
-// isDirect reports whether the base chains jump straight to hostports, as those of
-// stock 1.7 do. They let in traffic to any address, local or not.
-func (r *ruleset) isDirect() bool {
-	return r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)
-}
-
-func (r *ruleset) jumps(from, to string) bool {
-	return slices.ContainsFunc(r.rules[from], func(rule *netfilter.Rule) bool { return rule.Target == to })
-}

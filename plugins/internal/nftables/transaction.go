@@ -14,6 +14,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 const (
@@ -32,9 +33,11 @@ type Transaction struct {
 	// commands say the same as the messages, in nft's language.
 	commands []command
 	sets     uint32
-	// adds is true if there is a new rule.
-	adds bool
-	err  error
+	// hasHandles is true if a message names a rule by its handle.
+	hasHandles bool
+	// features are those that the messages need and a kernel may lack, one for each module.
+	features []feature
+	err      error
 }
 
 type command struct {
@@ -43,7 +46,8 @@ type command struct {
 	rule fmt.Stringer
 }
 
-// NewTransaction returns an empty transaction.
+// NewTransaction returns an empty transaction. One that will name a rule by its
+// handle needs a table that was pinned before the rule was read.
 func NewTransaction(table netfilter.NFT) *Transaction { return &Transaction{table: table} }
 
 func (t *Transaction) request(kind uint8, flags netlink.HeaderFlags, attributes ...netlink.Attribute) {
@@ -59,6 +63,7 @@ func (t *Transaction) describe(verb, object string, rule fmt.Stringer) {
 
 // DeleteRule deletes a rule by its handle.
 func (t *Transaction) DeleteRule(chain string, handle uint64) {
+	t.hasHandles = true
 	t.describe("delete rule", fmt.Sprintf("%s handle %d", chain, handle), nil)
 	t.request(unix.NFT_MSG_DELRULE, 0, netfilter.Text(unix.NFTA_RULE_CHAIN, chain), netfilter.Uint64(unix.NFTA_RULE_HANDLE, handle))
 }
@@ -82,6 +87,9 @@ func (t *Transaction) addTable() {
 
 func (t *Transaction) addChain(c chain) {
 	text, attributes := c.name, []netlink.Attribute{netfilter.Text(unix.NFTA_CHAIN_NAME, c.name)}
+	if c.kind == "nat" {
+		t.need(natChains)
+	}
 	if c.kind != "" {
 		text += fmt.Sprintf(" { type %s hook %s priority %d; }", c.kind, c.hookName, c.priority)
 		attributes = append(attributes, netfilter.Text(unix.NFTA_CHAIN_TYPE, c.kind), netfilter.Nested(unix.NFTA_CHAIN_HOOK,
@@ -98,10 +106,17 @@ func (t *Transaction) appendRule(chain string, r rule) {
 
 func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule", 0, chain, 0, r) }
 
+func (t *Transaction) addRuleAfter(chain string, handle uint64, r rule) {
+	t.addRule("add rule", netlink.Append, chain, handle, r)
+}
+
 // addRule puts the rule beside the one that has the handle, or else at an end of the chain.
 func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain string, handle uint64, r rule) {
 	var list []netlink.Attribute
 	for _, clause := range r.clauses {
+		if clause.module != "" {
+			t.need(feature{clause.module, clause})
+		}
 		if clause.lookup != nil {
 			t.addSet(clause.lookup, clause.ports)
 		}
@@ -115,9 +130,9 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 		attributes = append(attributes, netlink.Attribute{Type: unix.NFTA_RULE_USERDATA, Data: userdata.AppendString(nil, userdata.TypeComment, r.comment)})
 	}
 	if handle != 0 {
+		t.hasHandles = true
 		attributes, chain = append(attributes, netfilter.Uint64(unix.NFTA_RULE_POSITION, handle)), fmt.Sprint(chain, " position ", handle)
 	}
-	t.adds = true
 	t.describe(verb, chain, r)
 	t.request(unix.NFT_MSG_NEWRULE, netlink.Create|flags, attributes...)
 }
@@ -168,21 +183,57 @@ func (t *Transaction) String() string {
 }
 
 // Commit implements hostport.Transaction.
-func (t *Transaction) Commit(context.Context) error {
-	if len(t.messages) == 0 || t.err != nil {
+func (t *Transaction) Commit(ctx context.Context) (err error) {
+	switch {
+	case len(t.messages) == 0 || t.err != nil:
 		return t.err
+	case t.hasHandles:
+		err = t.table.CommitWithHandles(ctx, t.messages)
+	default:
+		err = t.table.Conn.Commit(t.messages)
 	}
-	err := t.table.Conn.Commit(t.messages)
 	if err == nil || !cause.Is(err, cause.Unknown) {
 		return err
 	}
+	if netfilter.Refused(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT) {
+		if missing := t.missingModule(); missing != nil {
+			return missing
+		}
+	}
+	// An object that came or went, or got a new reference, since the table was read.
+	if netfilter.Refused(err, unix.ENOENT, unix.EEXIST, unix.EBUSY) {
+		if changed := t.table.ChangedSincePin(); changed != nil {
+			return changed
+		}
+	}
+	return t.refusal(err)
+}
+
+func (t *Transaction) refusal(err error) error {
 	err = fmt.Errorf("the kernel refused a change to table %s %s: %w", familyName(t.table.Family), t.table.Name, err)
 	switch {
 	case errors.Is(err, unix.EMSGSIZE):
 		return cause.Wrap(cause.PermissionDenied, err).WithRemedy(tooLargeRemedy)
-	case errors.Is(err, unix.ENOENT) && t.adds:
-		// It is also what a lost race gives, but that does not happen again.
-		return cause.Wrap(cause.KernelUnsupported, err).WithRemedy("load nft_chain_nat, nft_nat, nft_masq, nft_fib_ipv4 and nft_fib_ipv6")
+	case netfilter.Refused(err, unix.EOPNOTSUPP, unix.EAFNOSUPPORT):
+		return cause.Wrap(cause.KernelUnsupported, err)
 	}
-	return cause.Wrap(cause.Unknown, err)
+	return cause.Of(err)
+}
+
+// AddThenRemove joins what a program must write with what is deleted by handle.
+// New rules come first, so no packet misses its port in between, and the old
+// ones still name their owner if the second step is never taken.
+func AddThenRemove(add hostport.Transaction, remove *Transaction) hostport.Transaction {
+	return twoSteps{add, remove}
+}
+
+type twoSteps struct{ add, remove hostport.Transaction }
+
+func (s twoSteps) String() string { return s.add.String() + s.remove.String() }
+
+func (s twoSteps) Commit(ctx context.Context) error {
+	if err := s.add.Commit(ctx); err != nil {
+		return err
+	}
+	return s.remove.Commit(ctx)
 }

@@ -3,56 +3,79 @@ package nftables
 import (
 	"slices"
 
-	"github.com/mdlayher/netlink"
-
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Apply implements hostport.Ruleset.
 func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
-	t := NewTransaction(r.table)
-	for _, entry := range change.Remove {
-		for _, rule := range r.owned[entry.Ref] {
-			t.DeleteRule(rule.chain, rule.Handle)
+	t, removal := NewTransaction(r.table), NewTransaction(r.table)
+	text := textTransaction{Transaction: t, program: r.Program}
+	for _, insertion := range change.Insert {
+		if conditions, key := insertion.Conditions(); len(conditions) > 0 && len(insertion.Forwards) > 0 {
+			text.conditions, text.key = conditions, key
 		}
 	}
-	if err := r.addShared(t, change.Insert); err != nil {
+	// The nft program would not tie our handles to a generation, so it gets none to delete.
+	if text.conditions == nil {
+		removal = t
+	}
+	for _, entry := range change.Remove {
+		for _, rule := range r.owned[entry.Ref] {
+			removal.DeleteRule(rule.chain, rule.Handle)
+		}
+	}
+	if err := r.addPods(t, change.Insert); err != nil {
 		return nil, err
 	}
+	if text.conditions == nil {
+		return t, nil
+	}
+	return AddThenRemove(text, removal), nil
+}
+
+func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error {
+	if !slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return len(i.Forwards) > 0 }) {
+		return nil
+	}
+	shared, err := r.sharedState()
+	if err != nil {
+		return err
+	}
+	shared.addChains(t, slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return i.Options.SNAT && len(i.Forwards) > 0 }))
 	var scope clause
-	if r.isDirect() {
+	if shared.direct {
 		scope = destIsLocal()
 	}
 	// Older releases of stock left rules in the chain that comes before hostports.
 	first := portsChain
-	if len(r.rules[hostIPChain]) > 0 {
+	if len(r.rules[hostIPChain]) > len(shared.ipvs.jumps) {
 		first = hostIPChain
 	}
-	var result hostport.Transaction = t
 	var inReverse []func()
-	for _, insertion := range change.Insert {
+	for _, insertion := range insertions {
 		ports, masquerading := podRules(insertion.Plan, scope)
 		for _, rule := range masquerading {
 			t.appendRule(masqChain, rule)
 		}
+		anchor := r.lastRuleOf(insertion.Behind)
 		for _, rule := range ports {
-			switch anchor := r.lastRuleOf(insertion.Behind); {
+			switch {
 			case insertion.Last:
 				t.appendRule(portsChain, rule)
 			case anchor != nil:
-				inReverse = append(inReverse, func() { t.addRule("add rule", netlink.Append, anchor.chain, anchor.Handle, rule) })
+				inReverse = append(inReverse, func() { t.addRuleAfter(anchor.chain, anchor.Handle, rule) })
+			case first == hostIPChain && shared.ipvs.jumpsFirst:
+				inReverse = append(inReverse, func() { t.addRuleAfter(first, shared.ipvs.jumps[0], rule) })
 			default:
 				inReverse = append(inReverse, func() { t.insertRule(first, rule) })
 			}
-		}
-		if conditions, key := insertion.Conditions(); len(conditions) > 0 && ports != nil {
-			result = textTransaction{t, r.Program, conditions, key}
 		}
 	}
 	for _, insert := range slices.Backward(inReverse) {
 		insert()
 	}
-	return result, nil
+	shared.ipvs.renew(t)
+	return nil
 }
 
 // lastRuleOf returns nil if there is no entry, or it has only masquerading rules.
@@ -65,33 +88,4 @@ func (r *ruleset) lastRuleOf(entry *hostport.Entry) *chainRule {
 		}
 	}
 	return nil
-}
-
-// addShared declares only what is absent: declaring a chain again costs a wait
-// for the kernel. Stock refills these chains on its every ADD, so they hold
-// nothing that is not in stock's too.
-func (r *ruleset) addShared(t *Transaction, insertions []hostport.Insertion) error {
-	var widest hostport.Plan
-	for _, insertion := range insertions {
-		if len(insertion.Forwards) > 0 && !widest.Options.SNAT {
-			widest = insertion.Plan
-		}
-	}
-	missing, err := r.missing(widest)
-	if len(missing) > 0 {
-		t.addTable()
-	}
-	for _, shared := range missing {
-		if shared.absent {
-			t.addChain(shared.chain)
-		}
-		for _, target := range shared.jumps {
-			clauses := []clause{jump(target)}
-			if shared.kind != "" {
-				clauses = []clause{destIsLocal(), jump(target)}
-			}
-			t.appendRule(shared.name, rule{clauses: clauses})
-		}
-	}
-	return err
 }

@@ -1,0 +1,98 @@
+package faults
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+)
+
+func TestAStoreThatCannotBeReadIsNotTakenForEmpty(t *testing.T) {
+	Each(t, func(n *Node) {
+		denials := []Denial{NoNftables.Failing(unix.EPROTONOSUPPORT), NoNftables.Failing(unix.EAFNOSUPPORT), NoNftables.Failing(unix.EINVAL), NoNftables.Failing(unix.ENOENT)}
+		if n.Store == Legacy {
+			denials = []Denial{NoIPv6, NoMemoryForLegacy, NoMemoryForLegacy.Failing(unix.ENOPROTOOPT), NoMemoryForLegacy.Failing(unix.ENOENT)}
+		}
+		for i, denial := range denials {
+			web := n.Pod(fmt.Sprint("web", i))
+			n.Add(web, port80, DualStack)
+			n.Denying(denial, func() { n.Del(web, port80, DualStack) })
+			Equal(n, fmt.Sprintf("teardowns pending under %v", denial), pendingCount(), 1)
+
+			catchUp(n)
+			expectIn(n, web, nowhere)
+			n.Client.Expect(TCP(8080).At(NodeV6), Nobody)
+		}
+	})
+}
+
+func TestTheOldestNftReleasesReplaceAndRestoreRules(t *testing.T) {
+	releases := map[string]Release{}
+	for _, release := range Releases {
+		if release.Store == IptablesNFT {
+			releases[release.String()] = release
+		}
+	}
+	table(t, IptablesNFT, releases, func(n *Node, release Release) {
+		n.Install(Empty)
+		n.InstallRelease("/usr/sbin", release)
+		web, other := n.Pod("web"), n.Pod("other")
+		n.Add(other, onlyIptables, Map(7070, 80))
+		n.Add(web, onlyIptables, port80)
+		n.Add(web, onlyIptables, Map(8081, 80), Config(`"conditionsV4": ["!", "-d", "`+NodeSecondV4+`"]`))
+		n.Add(web, onlyIptables, Map(8082, 80))
+		n.Client.Expect(TCP(8080), Nobody)
+		n.Client.Expect(TCP(8081), Nobody)
+		n.Client.Expect(TCP(8082), "web:80")
+
+		n.ReloadFirewall()
+		n.Command("repair").OK()
+		expectIn(n, web, IptablesNFT)
+		n.Client.Expect(TCP(8082), "web:80")
+		n.Client.Expect(TCP(7070), "other:80")
+	})
+}
+
+func TestJumpsThatNoTextSelectsAreRemoved(t *testing.T) {
+	Each(t, func(n *Node) {
+		before, web, after := n.Pod("before"), n.Pod("web"), n.Pod("after")
+		n.Add(before, Map(7070, 80))
+		for _, conditions := range []string{`"-m", "recent", "--set", "--name", "seen"`, `"-m", "comment", "--comment", "a\tb"`} {
+			stocks := []Option{Plugin(StockPortmap), port80, Map(8080, 80).UDP(), Config(`"conditionsV4": [` + conditions + `]`)}
+			n.Add(web, stocks...)
+			n.Add(after, Map(9090, 80))
+			n.Add(web, Map(8081, 80))
+			n.Client.Expect(TCP(8080), Nobody)
+			n.Client.Expect(TCP(8081), "web:80")
+			n.Del(web)
+
+			n.Add(web, stocks...)
+			n.Del(web)
+			expectIn(n, web, nowhere)
+		}
+		n.Client.Expect(TCP(7070), "before:80")
+		n.Client.Expect(TCP(9090), "after:80")
+	}, Legacy, IptablesNFT)
+}
+
+func TestGuardsDoNotPileUpWhenNftSavesAndLoadsTheRuleset(t *testing.T) {
+	Each(t, func(n *Node) {
+		guards := func(link string) int { return strings.Count(n.Sh("nft list ruleset"), `iifname "`+link+`"`) }
+		n.Sh(`for side in -s -d; do iptables-nft -t raw -A PREROUTING -i tap+ $side 127.0.0.0/8 -j DROP; done`)
+		for i := range 3 {
+			web := n.Pod(fmt.Sprint("web", i))
+			n.Add(web, port80)
+			n.Self.Expect(TCP(8080).At("127.0.0.1"), web.Name+":80")
+			n.Del(web)
+			n.Sh("(echo flush ruleset; nft list ruleset) >/run/saved; nft -f /run/saved")
+		}
+		Equal(n, "guards of br0", guards("br0"), 2)
+
+		n.Sh("ip link set br0 down; ip link set br0 name br1; ip link set br1 up")
+		n.Add(n.Ghost("next"), port80)
+		Equal(n, "guards of br0, br1 and the operator's", [3]int{guards("br0"), guards("br1"), guards("tap*")}, [3]int{0, 2, 2})
+	}, IptablesNFT, Nftables)
+}

@@ -1,0 +1,89 @@
+package iptables_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+func (s store) apply(rules hostport.Ruleset, change hostport.Change) hostport.Transaction {
+	s.Helper()
+	transaction, err := rules.Apply(change)
+	s.Must(err)
+	return transaction
+}
+
+// A reload gives one pod's handles to another.
+func TestRemovalSparesOthersAfterAReload(t *testing.T) {
+	eachStore(t, func(s store) {
+		web, dns := s.plan("web", 80), s.plan("dns", 53)
+		s.put(web, dns)
+		rules := s.read(hostport.Query{ID: web.ID})
+		removal := s.apply(rules, hostport.Change{Remove: rules.Entries()})
+		s.ReloadFirewall()
+		s.put(dns, web)
+
+		if err := removal.Commit(s.Context()); s.Node.Store == testbed.Legacy {
+			s.Must(err) // it goes by text
+			s.expectOwners(everything, "dns")
+		} else {
+			testbed.Equal(s.Node, "the race is lost", errors.Is(err, netfilter.ErrChanged), true)
+			s.expectOwners(everything, "web dns")
+		}
+	})
+}
+
+func TestInsertionsKeepTheirPlacesAndTheirOrder(t *testing.T) {
+	eachStore(t, func(s store) {
+		s.put(s.plan("z", 1), s.plan("gone", 2), s.plan("m", 3), s.plan("moved", 4))
+		rules := s.read(everything)
+		moved, m, gone, z := rules.Entries()[0], rules.Entries()[1], rules.Entries()[2], rules.Entries()[3]
+		change := hostport.Change{Remove: []hostport.Entry{moved, gone}, Insert: []hostport.Insertion{
+			{Plan: s.plan("last", 5), Last: true}, {Plan: s.plan("a", 6)}, {Plan: s.plan("n", 7), Behind: &m},
+			{Plan: s.plan("b", 8)}, {Plan: s.plan("moved", 4), Behind: &m}, {Plan: s.plan("zz", 9), Behind: &z},
+		}}
+		s.Must(s.apply(rules, change).Commit(s.Context()))
+		s.expectOwners(everything, "a b m n moved z zz last")
+	})
+}
+
+func TestManyPodsGoInOneTransaction(t *testing.T) {
+	eachStore(t, func(s store) {
+		var change hostport.Change
+		var names []string
+		for i := range 60 {
+			names = append(names, fmt.Sprint("pod", i))
+			change.Insert = append(change.Insert, hostport.Insertion{Plan: s.plan(names[i], uint16(1+i))})
+		}
+		s.Must(s.apply(s.read(everything), change).Commit(s.Context()))
+		s.expectOwners(everything, strings.Join(names, " "))
+
+		rules := s.read(everything)
+		removal := s.apply(rules, hostport.Change{Remove: rules.Entries()})
+		s.Must(removal.Commit(s.Context()))
+		// Each of its hundreds of requests now fails, and the next read must meet none of those answers.
+		testbed.Equal(s.Node, "a second commit fails", removal.Commit(s.Context()) != nil, true)
+		s.put(s.plan("web", 80))
+		s.expectOwners(everything, "web")
+	})
+}
+
+func TestValidationPassesAndChangesNothing(t *testing.T) {
+	eachStore(t, func(s store) {
+		const tables = "cat /proc/net/ip{,6}_tables_names; nft list ruleset"
+		before := s.Sh(tables)
+		s.Must(s.Backend.(validator).Validate(s.Context(), s.family, hostport.Options{SNAT: true}))
+		testbed.Equal(s.Node, "tables", s.Sh(tables), before)
+	})
+}
+
+type validator interface {
+	Validate(ctx context.Context, family xtables.Family, options hostport.Options) error
+}
