@@ -51,6 +51,8 @@ func (p Program) Output(ctx context.Context, args ...string) ([]byte, error) {
 			case errors.Is(err, unix.E2BIG):
 				return nil, cause.New(cause.InvalidConfig, "portMappings: there are too many for one run of nft, which conditions in its syntax need").
 					WithRemedy("map fewer ports, or use a network without conditions")
+			case cause.Is(err, cause.ResourceExhausted):
+				return nil, err
 			case err != nil:
 				failure = cause.Wrap(cause.BinaryBroken, err).WithEvidence(evidence)
 			case result.Status >= 126:
