@@ -1,0 +1,134 @@
+package netfilter
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Change says how much of the ruleset changed between two polls.
+type Change uint8
+
+// The changes, from the least to the greatest.
+const (
+	Unchanged Change = iota
+	// RulesetChanged is any commit, to any table.
+	RulesetChanged
+	// WatchedChainChanged means that a watched chain came, went, or has another
+	// number of rules or of jumps to it. Of a legacy table only the built-in
+	// chains are watched, because the others cost a copy of the whole table.
+	WatchedChainChanged
+)
+
+// ChainName names a chain, in nf_tables and in the legacy tables alike.
+type ChainName struct {
+	Family       Family
+	Table, Chain string
+}
+
+// Watcher polls the ruleset at a cost that does not grow with its size. A
+// subscription would cover only nf_tables, can overflow, and makes the kernel
+// describe each rule that anybody writes. It is for one goroutine.
+type Watcher struct {
+	Chains []ChainName
+
+	conn Conn
+	// noNftables stops the polling of a kernel that would run modprobe for each request.
+	noNftables bool
+	generation uint32
+	nftChains  []chainOutline
+	legacy     []legacyOutline
+}
+
+// chainOutline is zero for a chain that does not exist. The kernel never reuses a table's handle.
+type chainOutline struct{ tableHandle, handle, use uint64 }
+
+// legacyOutline has the sizes of a table, and of those of its built-in chains that are watched.
+type legacyOutline struct {
+	family        Family
+	name          string
+	entries, size uint32
+	builtIn       [5]uint32
+}
+
+// Poll compares the ruleset with that of the last call. What cannot be read counts as absent.
+func (w *Watcher) Poll() Change { return max(w.pollNftables(), w.pollLegacy()) }
+
+// RetryNftables has the next Poll ask for nf_tables again, if the kernel had none.
+func (w *Watcher) RetryNftables() {
+	if w.noNftables {
+		w.noNftables = false
+		w.Close()
+	}
+}
+
+// Close closes the socket.
+func (w *Watcher) Close() { w.conn.Close() }
+
+func (w *Watcher) pollNftables() Change {
+	if w.noNftables {
+		return Unchanged
+	}
+	generation, err := w.conn.Generation()
+	if w.noNftables = err != nil; w.noNftables || generation == w.generation {
+		return Unchanged
+	}
+	before := w.nftChains
+	w.generation, w.nftChains = generation, nil
+	for _, name := range w.Chains {
+		w.nftChains = append(w.nftChains, w.outlineOf(name))
+	}
+	if slices.Equal(before, w.nftChains) {
+		return RulesetChanged
+	}
+	return WatchedChainChanged
+}
+
+// tableHandleAttribute is NFTA_TABLE_HANDLE, of Linux 4.16.
+const tableHandleAttribute = 4
+
+func (w *Watcher) outlineOf(name ChainName) chainOutline {
+	table := NFT{Conn: &w.conn, Family: name.Family, Name: name.Table}
+	chain, _ := table.describe(name.Chain)
+	if chain == nil {
+		return chainOutline{}
+	}
+	header, _ := w.conn.Get(table.Request(unix.NFT_MSG_GETTABLE))
+	return chainOutline{header.Get(tableHandleAttribute).Number(), chain.Get(unix.NFTA_CHAIN_HANDLE).Number(), chain.Get(unix.NFTA_CHAIN_USE).Number()}
+}
+
+func (w *Watcher) pollLegacy() Change {
+	before := w.legacy
+	w.legacy = nil
+	for _, family := range []Family{IPv4, IPv6} {
+		names, _ := LegacyTables(family)
+		for _, name := range names {
+			w.legacy = append(w.legacy, w.legacyOutlineOf(family, name))
+		}
+	}
+	switch {
+	case slices.Equal(before, w.legacy):
+		return Unchanged
+	case slices.EqualFunc(before, w.legacy, func(a, b legacyOutline) bool { return a.builtIn == b.builtIn }):
+		return RulesetChanged
+	}
+	return WatchedChainChanged
+}
+
+// legacyOutlineOf reads struct ipt_getinfo: the name, the valid hooks, where each
+// built-in chain starts, where its policy is, and the table's entries and size.
+func (w *Watcher) legacyOutlineOf(family Family, name string) legacyOutline {
+	const starts, policies = nameLength + 4, nameLength + 24
+	outline, header := legacyOutline{family: family, name: name}, make(info, infoLength)
+	copy(header[:nameLength-1], name)
+	if legacyOption(family, getInfo, header) != nil {
+		return outline
+	}
+	outline.entries, outline.size = header.u32(infoLength-8), header.u32(infoLength-4)
+	for hook, chain := range hookNames {
+		if slices.Contains(w.Chains, ChainName{family, name, chain}) {
+			outline.builtIn[hook] = header.u32(policies+4*hook) - header.u32(starts+4*hook)
+		}
+	}
+	return outline
+}
