@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
@@ -125,21 +124,10 @@ func (a *app) repairPass(ctx context.Context, options repair.Options, standing *
 			return
 		}
 		actions = append(actions, action)
-		verb, tint := tense(string(action.Kind), options.DryRun, action.Failure)
-		rest := action.What
-		if action.Container != "" {
-			rest = fmt.Sprintf("%s of %s", rest, action.Owner)
+		if verb, tint := tense(string(action.Kind), options.DryRun, action.Failure); !a.json {
+			a.out.line(a.out.paint(tint, verb) + " " + printable(action.Detail()))
 		}
-		rest += ": " + action.Why
-		if action.Failure != nil {
-			rest += "; " + action.Failure.Error()
-		}
-		if !a.json {
-			a.out.line(a.out.paint(tint, verb) + " " + printable(rest))
-		}
-		if action.Kind != repair.Keep && action.Kind != repair.Finish { // a teardown logs itself
-			log.WithFields(logrus.Fields{"network": action.Network, "container": action.Container}).Info(verb + " " + rest)
-		}
+		action.Log(log)
 	})
 	return actions, err
 }

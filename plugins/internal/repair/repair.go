@@ -43,6 +43,8 @@ type Options struct {
 	Remove []string
 	// RestoreOnly leaves out removals and pending teardowns, which can hang.
 	RestoreOnly bool
+	// RemoveOnly does just those.
+	RemoveOnly bool
 }
 
 type pass struct {
@@ -58,19 +60,27 @@ type pass struct {
 // no other. It returns the inventory from before the actions. The error is for
 // what kept it from looking, or from starting.
 func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (*inventory.Inventory, error) {
-	p := pass{Options: options, source: source, inv: source.Snapshot(ctx), report: report}
+	inv := source.Snapshot(ctx)
+	return inv, RunOn(ctx, source, inv, options, report)
+}
+
+// RunOn is Run on a snapshot that was just taken. A dry run leaves that fit for another.
+func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Inventory, options Options, report func(Action)) error {
+	p := pass{Options: options, source: source, inv: inv, report: report}
 	var err error
 	if p.forceRemove, err = p.containersToRemove(); err != nil {
-		return p.inv, errors.Join(p.inv.Err, err)
+		return errors.Join(p.inv.Err, err)
 	}
 	// Running pods come first: their ports are dead until then.
-	p.restore(ctx)
+	if !p.RemoveOnly {
+		p.restore(ctx)
+	}
 	if !p.RestoreOnly {
 		p.finishWrapped(ctx)
 		p.remove(ctx)
 		p.discardUnreadable(ctx)
 	}
-	return p.inv, p.inv.Err
+	return p.inv.Err
 }
 
 // limit bounds one step, so that a hung iptables does not stop the others.
