@@ -72,8 +72,9 @@ type nothingPending struct{ error }
 
 func (n nothingPending) Unwrap() error { return n.error }
 
-// conclude writes the operation's line.
+// conclude writes the operation's line, and counts it for the agent.
 func (c *Call) conclude(err error) {
+	logging.CountOperation(c.Node.Host, string(c.Verb), time.Since(c.began), err)
 	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(c.began).Round(10*time.Microsecond).String())
 	switch {
 	case err == nil:

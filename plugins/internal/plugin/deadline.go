@@ -76,6 +76,7 @@ func (d *deadline) expire() {
 		releaseParent()
 		os.Exit(status)
 	})
+	logging.CountOperation(mountns.Host(), string(d.verb), time.Since(d.began), stuck)
 	log := d.log.Load()
 	if log == nil {
 		log = defaultLog(d.verb)
