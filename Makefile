@@ -52,12 +52,11 @@ fuzz: ## Run each fuzz target for FUZZTIME
 e2e: build tools packages ## Test under containerd, podman and kubelet (root only)
 	@scripts/e2e.sh '$(RUN)'
 
-dist: ## Build the release archives and packages into dist/
+dist: ## Build the archives, packages, image and chart into dist/, for ARCHES
 	@scripts/dist.sh
 
-distcheck: build tools packages ## Test the archives and packages, under real dpkg and rpm
-	@scripts/packages.sh rpm:rpm dpkg:dpkg
-	go test -tags e2e -count=1 -timeout 30m ./integration/dist
+distcheck: build tools packages ## Test the archives, packages, image, chart and alerts
+	@scripts/distcheck.sh '$(RUN)'
 
 install: build ## Put portmap-shim on this node; ARGS go to `portmap-shim install`
 	bin/portmap-shim install $(ARGS)

@@ -15,13 +15,18 @@ description: |-
 contents:
   - {src: portmap-shim, dst: /usr/bin/portmap-shim}
   - {src: iptables-shim, dst: /usr/bin/iptables-shim}
+  - {src: portmap-shim-agent, dst: /usr/bin/portmap-shim-agent}
+  - {src: systemd/portmap-shim-agent.service, dst: /usr/lib/systemd/system/portmap-shim-agent.service}
   - {src: systemd/portmap-shim-repair.service, dst: /usr/lib/systemd/system/portmap-shim-repair.service}
   - {src: systemd/portmap-shim-repair.timer, dst: /usr/lib/systemd/system/portmap-shim-repair.timer}
+  - {src: man/*, dst: /usr/share/man/man8/}
+  - {src: alerts.yaml, dst: /usr/share/portmap-shim/alerts.yaml}
   - {src: completions/portmap-shim.bash, dst: /usr/share/bash-completion/completions/portmap-shim}
   - {src: completions/portmap-shim.fish, dst: /usr/share/fish/vendor_completions.d/portmap-shim.fish}
   - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/vendor-completions/_portmap-shim, packager: deb}
   - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/site-functions/_portmap-shim, packager: rpm}
   - {src: LICENSE, dst: /usr/share/doc/portmap-shim/copyright, packager: deb}
+  - {dst: /usr/share/portmap-shim, type: dir, packager: rpm}
   - {dst: /usr/share/licenses/portmap-shim, type: dir, packager: rpm}
   - {src: LICENSE, dst: /usr/share/licenses/portmap-shim/LICENSE, type: license, packager: rpm}
 

@@ -9,7 +9,8 @@ case ${1:-} in remove | 0) ;; *) exit 0 ;; esac
 [ -z "${DPKG_ROOT:-}" ] || exit 0
 
 if [ -d /run/systemd/system ]; then
-	systemctl disable --now portmap-shim-repair.timer || true
+	# The agent stops first, or it would install again.
+	systemctl disable --now portmap-shim-agent.service portmap-shim-repair.timer || true
 fi
 /usr/bin/portmap-shim uninstall --purge ||
-	echo "portmap-shim: see to the above, then run '/opt/cni/bin/portmap-shim uninstall --purge'" >&2
+	echo "portmap-shim: see to the above, then run 'uninstall --purge' with the portmap-shim among the runtime's plugins" >&2

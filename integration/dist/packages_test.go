@@ -117,11 +117,13 @@ func TestUpgradingThePackageUpgradesTheCopiesAndNoConflist(t *testing.T) {
 		}
 	}
 	withEachManager(t, func(p packaged) {
-		p.command("install")
+		p.Sh("mv " + testbed.DeployedBinDir + " /opt/cni/elsewhere")
+		p.command("install --bin-dir /opt/cni/elsewhere")
 		other, text := testbed.DeployedConfDir+"/20.conflist", strings.Replace(testbed.StockConflist, "pods", "other", 1)
 		p.WriteFile(other, text, 0o644)
 
 		p.Sh(p.install + scratch("next/dist/*."+p.format))
+		p.Sh("mv /opt/cni/elsewhere " + testbed.DeployedBinDir)
 		p.Contains(p.Sh(testbed.DeployedBinDir+"/portmap-shim version"), "v1.1.0")
 		testbed.Equal(p.Node, "the other conflist", p.Text(other), text)
 		p.ForwardsThroughShim()

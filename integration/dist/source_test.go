@@ -68,8 +68,8 @@ func mustOutside(t *testing.T, script string) string {
 func runsTheMainJob(n *testbed.Node, dir, version string) {
 	d := n.DeployStock()
 	n.Sh("umount -l " + testbed.ProductDir + " " + testbed.CheckoutDir)
-	for _, name := range []string{"portmap-shim", "iptables-shim"} {
-		n.Contains(n.Sh(dir+"/"+name+" version"), name+" "+version+" ")
+	for _, name := range []string{"portmap-shim", "iptables-shim", "portmap-shim-agent"} {
+		n.Contains(n.Sh(dir+"/"+name+" --version"), name+" "+version+" ")
 	}
 	n.Sh(dir + "/portmap-shim install --wrap firewall --conf-dir " + testbed.DeployedConfDir)
 	d.ForwardsThroughShim()
@@ -82,7 +82,7 @@ func TestMainJobAfterGoInstallFromAGitURL(t *testing.T) {
 			export GOPROXY=file://$(go env GOMODCACHE)/cache/download PATH=$(go env GOROOT)/bin:$PATH
 			export GOPRIVATE=$module GONOPROXY=$module GOSUMDB=off GOMODCACHE=`+scratch("modules")+` GOBIN=`+scratch("gobin")+`
 			export GIT_ALLOW_PROTOCOL=file GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=url.file://`+scratch("origin")+`.insteadOf GIT_CONFIG_VALUE_0=https://$module
-			CGO_ENABLED=0 go install -modcacherw -trimpath $module/plugins/{portmap,iptables}-shim@v0.3.0`)
+			CGO_ENABLED=0 go install -modcacherw -trimpath $module/plugins/{portmap-shim,iptables-shim,portmap-shim-agent}@v0.3.0`)
 	}
 	testbed.Run(t, func(n *testbed.Node) { runsTheMainJob(n, scratch("gobin"), "v0.3.0") })
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -59,8 +60,8 @@ func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
 		h.Lacks(h.Log(), "state is not kept")
 		k.expectLittlePrivilege()
 
-		k.rollOut(strings.Replace(daemonSet, "args: [install,", "args: [uninstall,", 1))
-		testbed.Equal(h.Node, "the conflist after the rollback", h.read(conflistFile), conflist(stock))
+		k.rollOut(strings.Replace(daemonSet, "- --install", "- --uninstall", 1))
+		k.await("the rollback", func() bool { return h.read(conflistFile) == conflist(stock) })
 		h.Client.Expect(testbed.TCP(8080), "web:80")
 	})
 }
@@ -83,7 +84,8 @@ func (h host) leaveWrappedTeardownPending() *testbed.Pod {
 func (k kubelet) buildImage() {
 	k.Helper()
 	p := k.setUpPodman()
-	p.do("build", "--file", testbed.CheckoutDir+"/conf/Containerfile", "--tag", productImage, testbed.CheckoutDir)
+	k.Sh("mkdir -p /run/context/dist/bin; cp -r " + testbed.ProductDir + " /run/context/dist/bin/" + runtime.GOARCH)
+	p.do("build", "--file", testbed.CheckoutDir+"/conf/Containerfile", "--tag", productImage, "/run/context")
 	p.do("save", "--output", "/tmp/product.tar", productImage)
 	k.load("/tmp/product.tar", productImage)
 }
@@ -91,7 +93,7 @@ func (k kubelet) buildImage() {
 // rollOut runs the pod that a DaemonSet's controller would make, in place of any earlier one.
 func (k kubelet) rollOut(manifest string) {
 	k.Helper()
-	earlier := k.repairProcess()
+	earlier := k.agentProcess()
 	var daemonSet struct {
 		Spec struct{ Template struct{ Spec yaml.Node } }
 	}
@@ -104,7 +106,7 @@ func (k kubelet) rollOut(manifest string) {
 		}
 	})
 	k.apply(daemonSetName, fmt.Sprintf("apiVersion: v1\nkind: Pod\nmetadata: {name: %s, namespace: kube-system}\n%s", daemonSetName, spec))
-	k.await("the repair container to start", func() bool { return !slices.Contains([]string{"", earlier}, k.repairProcess()) })
+	k.await("the agent to start", func() bool { return !slices.Contains([]string{"", earlier}, k.agentProcess()) })
 }
 
 // outputOf returns what `kubectl logs` would show for a container of the DaemonSet's pod.
@@ -119,12 +121,12 @@ func (k kubelet) outputOf(container string) (text string) {
 
 func (k kubelet) awaitRepair(line string) {
 	k.Helper()
-	k.await(fmt.Sprintf("repair to say %q", line), func() bool { return strings.Contains(k.outputOf("repair"), line) })
+	k.await(fmt.Sprintf("repair to say %q", line), func() bool { return strings.Contains(k.outputOf("agent"), line) })
 }
 
-// repairProcess returns the process's folder in /proc; empty if it does not run.
-func (k kubelet) repairProcess() string {
-	if pid := strings.TrimSpace(k.TrySh("pgrep --oldest --full '^/portmap-shim repair'").Stdout); pid != "" {
+// agentProcess returns the process's folder in /proc; empty if it does not run.
+func (k kubelet) agentProcess() string {
+	if pid := strings.TrimSpace(k.TrySh("pgrep --oldest --full '^/portmap-shim-agent'").Stdout); pid != "" {
 		return "/proc/" + pid
 	}
 	return ""
@@ -132,11 +134,11 @@ func (k kubelet) repairProcess() string {
 
 func (k kubelet) expectLittlePrivilege() {
 	k.Helper()
-	process := k.repairProcess()
-	const wanted = 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW
+	process := k.agentProcess()
+	const wanted = 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_SYS_PTRACE
 	k.Contains(k.read(process+"/status"), fmt.Sprintf("CapBnd:\t%016x", wanted), "NoNewPrivs:\t1")
 	testbed.Equal(k.Node, "it has a PID namespace of its own", k.Sh("readlink "+process+"/ns/pid") != k.Sh("readlink /proc/1/ns/pid"), true)
-	for _, dir := range []string{"/", "/host/etc", "/host" + binDir, "/host" + confDir} {
+	for _, dir := range []string{"/", "/host/etc", "/host/opt"} {
 		k.Contains(k.TrySh("touch "+process+"/root"+dir+"/file").Stderr, "Read-only file system")
 	}
 	mounts := k.read(process + "/mountinfo")

@@ -62,16 +62,3 @@ func TestColourIsForTerminalsOnlyAndNamesStayText(t *testing.T) {
 		n.Lacks(n.Sh("NO_COLOR=1 "+onTerminal), "\x1b")
 	})
 }
-
-func TestSystemdAcceptsTheUnits(t *testing.T) {
-	testbed.Run(t, func(n *testbed.Node) {
-		n.Sh("mkdir -p /opt/cni/bin; cp " + testbed.Shim + " /opt/cni/bin")
-		said := n.Sh("cd " + testbed.CheckoutDir + "/conf; systemd-analyze verify ./portmap-shim-repair.service ./portmap-shim-repair.timer 2>&1")
-		n.Lacks(said, "portmap-shim-repair")
-
-		n.Add(n.Pod("a"), web)
-		n.ReloadFirewall()
-		n.Sh("$(sed -n 's/^ExecStart=//p' " + testbed.CheckoutDir + "/conf/portmap-shim-repair.service)")
-		n.Client.Expect(webPort, "a:80")
-	})
-}

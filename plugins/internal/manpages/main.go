@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/cobra/doc"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/agent"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cli"
 )
 
@@ -35,7 +36,7 @@ func write(dir string) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	for _, root := range []*cobra.Command{cli.Command(), wrapper} {
+	for _, root := range []*cobra.Command{cli.Command(), agent.Command(), wrapper} {
 		prepare(root)
 		if err := doc.GenManTree(root, &doc.GenManHeader{Section: "8", Source: "portmap-shim", Manual: "System Administration"}, dir); err != nil {
 			return err

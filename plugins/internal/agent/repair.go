@@ -1,0 +1,188 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/doctor"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// openReadOnly opens the node anew, to see its binaries and conflists as they are now.
+func (a *agent) openReadOnly() *inventory.Source {
+	return inventory.Open(a.node, state.ReadOnly, logging.New(io.Discard))
+}
+
+// openForRepair also opens the plugin's log.
+func (a *agent) openForRepair() *inventory.Source {
+	if a.dryRun {
+		return a.openReadOnly()
+	}
+	log := logging.New(io.Discard).WithField("verb", "repair")
+	source := inventory.Open(a.node, state.ReadWrite, log)
+	logging.AddFile(log, source.Node.Host, source.Node.Settings.LogFile, source.Node.Settings.LogLevel)
+	return source
+}
+
+// pass reads the node once, restores what is missing, and schedules the rest.
+func (l *rulesLoop) pass(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, workTimeout)
+	defer cancel()
+	defer l.saidOfPasses.nextRound()
+	l.change, l.nextPass = netfilter.Unchanged, time.Now().Add(l.every)
+	l.watcher.RetryNftables()
+	source := l.openForRepair()
+	defer source.Close()
+
+	inv := source.Snapshot(ctx)
+	needed := map[repair.Kind]int{}
+	err := repair.RunOn(ctx, source, inv, repair.Options{DryRun: true}, func(action repair.Action) { needed[action.Kind]++ })
+	if err != nil {
+		l.warn(ctx, &l.saidOfPasses, err)
+		l.passWithin(retryInterval)
+	}
+	l.backOff.observe(needed[repair.Restore] > 0, time.Now())
+	if needed[repair.Restore] > 0 {
+		l.restore(ctx, source, inv)
+	}
+	if needed[repair.Finish]+needed[repair.Remove]+needed[repair.Discard] > 0 {
+		l.cleanUps.schedule(l.nextCleanUp)
+		l.passWithin(retryInterval) // a call that holds the pod's lock may get in its way
+	}
+	if l.backOff.active() && needed[repair.Restore] == 0 {
+		l.passWithin(lastingWork) // to see that the fight is over
+	}
+	l.publish(inv, needed)
+}
+
+func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) {
+	if wait := time.Until(l.backOff.until()); wait > 0 {
+		if l.saidOfPasses.isNew("backing off") {
+			l.log.Warnf("another program keeps removing the host ports' rules, so the agent is backing off for %s; those ports are dead meanwhile", wait.Round(time.Second))
+		}
+		l.passWithin(wait)
+		return
+	}
+	t := tally{agent: l.agent, source: source, said: &l.saidOfPasses}
+	_ = repair.RunOn(ctx, source, inv, repair.Options{DryRun: l.dryRun, RestoreOnly: true}, t.report(ctx)) // the dry run had the same error
+	if !l.dryRun {
+		// A restore may have failed, or have been left to a call that holds the pod's lock.
+		l.passWithin(retryInterval)
+	}
+	if t.changed {
+		// A poll cannot tell these writes from another program's, nor see that they were undone.
+		l.backOff.done(time.Now())
+		l.passWithin(0)
+	}
+}
+
+func (l *rulesLoop) passWithin(wait time.Duration) {
+	if at := time.Now().Add(wait); at.Before(l.nextPass) {
+		l.nextPass = at
+	}
+}
+
+func (l *rulesLoop) publish(inv *inventory.Inventory, needed map[repair.Kind]int) {
+	var pending []time.Time
+	for _, a := range inv.Attachments {
+		if a.Pending != nil {
+			pending = append(pending, a.Pending.Value.Since)
+		}
+	}
+	for _, teardown := range inv.Wrapped {
+		pending = append(pending, teardown.Value.Since)
+	}
+	l.metrics.setPending(pending)
+	l.metrics.setMappings(inv.Rows())
+	l.metrics.setBackingOff(repairWork, l.backOff.active())
+	l.metrics.passes.Inc()
+	l.repairs.setUnready("")
+
+	if !maps.Equal(needed, l.needed) || len(inv.Shadows) != l.shadows {
+		l.needed, l.shadows = needed, len(inv.Shadows)
+		l.findings.schedule(time.Now())
+	}
+}
+
+// cleanUp finishes pending teardowns, and removes what dead pods have left.
+func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
+	source := l.openForRepair()
+	defer source.Close()
+	t := tally{agent: l.agent, source: source, said: &l.saidOfCleanUps}
+	_, err := repair.Run(ctx, source, repair.Options{DryRun: l.dryRun, RemoveOnly: true, Remove: l.remove}, t.report(ctx))
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return 0
+	}
+	if err != nil && l.remove != nil { // otherwise a pass has said it
+		l.warn(ctx, &l.saidOfCleanUps, err)
+	}
+	l.saidOfCleanUps.nextRound()
+	l.remove = nil
+	if t.failed {
+		l.nextCleanUp = time.Now().Add(retryInterval)
+	}
+	if t.changed || t.failed {
+		l.passWithin(0) // for the gauges, and to schedule the next try
+	}
+	return tidyInterval
+}
+
+// examine runs doctor.
+func (l *rulesLoop) examine(ctx context.Context) (again time.Duration) {
+	source := l.openReadOnly()
+	defer source.Close()
+	limited, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout)
+	defer cancel()
+	report := doctor.Examine(limited, source)
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return 0
+	}
+	l.metrics.setFindings(report.Findings)
+	return findingsInterval
+}
+
+// warn says nothing of work that the agent itself has stopped.
+func (a *agent) warn(ctx context.Context, said *repeats, err error) {
+	if message := logging.Message(err); !errors.Is(ctx.Err(), context.Canceled) && said.isNew(message) {
+		a.log.Warn(message)
+	}
+}
+
+// tally counts and logs the actions of one run of repair.
+type tally struct {
+	*agent
+	source          *inventory.Source
+	said            *repeats
+	changed, failed bool
+}
+
+func (t *tally) report(ctx context.Context) func(repair.Action) {
+	return func(action repair.Action) {
+		if action.Failure != nil && errors.Is(ctx.Err(), context.Canceled) {
+			return
+		}
+		tried := !t.dryRun && action.Kind != repair.Keep
+		done := tried && action.Failure == nil
+		if tried {
+			t.metrics.countRepair(action)
+			t.changed, t.failed = t.changed || done, t.failed || !done
+		}
+		if !done && !t.said.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {
+			return
+		}
+		action.Log(t.source.Node.Log)
+		if action.Failure != nil {
+			t.log.Warn(action.Sentence(t.dryRun))
+		} else {
+			t.log.Info(action.Sentence(t.dryRun))
+		}
+	}
+}

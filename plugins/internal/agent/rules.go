@@ -1,0 +1,154 @@
+package agent
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
+)
+
+const (
+	pollInterval = 200 * time.Millisecond
+	// A change that leaves the shared chains alone is nearly always somebody else's
+	// business. The first few get a pass at once, and then one does every passInterval.
+	passBurst    = 5
+	passInterval = 5 * time.Second
+	// findingsInterval is how old doctor's findings get while nothing changes.
+	findingsInterval = 2 * time.Minute
+	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
+	tidyInterval = 10 * time.Minute
+)
+
+// sharedChains are those that the rules of every pod hang from, so that no reload
+// spares them. kube-proxy's everyday commits change none of them.
+func sharedChains() []netfilter.ChainName {
+	names := []netfilter.ChainName{{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"}}
+	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+		for table, chains := range map[string][]string{
+			"nat":          {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
+			"raw":          {"PREROUTING"},
+			"filter":       {"FORWARD", "CNI-FORWARD"},
+			"cni_hostport": {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
+		} {
+			for _, chain := range chains {
+				names = append(names, netfilter.ChainName{Family: family, Table: table, Chain: chain})
+			}
+		}
+	}
+	return names
+}
+
+// rulesLoop polls the ruleset, and restores the running pods' rules in a pass when it
+// has changed. Removals and doctor can take long, so they are chores between the passes.
+type rulesLoop struct {
+	*agent
+	watcher    netfilter.Watcher
+	operations operationsReader
+	limiter    *rate.Limiter
+	backOff    backOff
+
+	// change is the greatest that no pass has looked at yet.
+	change   netfilter.Change
+	nextPass time.Time
+	// needed and shadows are what the last pass found wrong. Findings are renewed when that changes.
+	needed  map[repair.Kind]int
+	shadows int
+
+	cleanUps, findings chore
+	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
+	nextCleanUp time.Time
+
+	saidOfPasses, saidOfCleanUps, saidOfOperations repeats
+}
+
+func newRulesLoop(a *agent) *rulesLoop {
+	l := &rulesLoop{
+		agent:      a,
+		watcher:    netfilter.Watcher{Chains: sharedChains()},
+		operations: operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
+		limiter:    rate.NewLimiter(rate.Every(passInterval), passBurst),
+	}
+	l.cleanUps = chore{work: l.cleanUp, due: time.Now()}
+	l.findings = chore{work: l.examine, due: time.Now()}
+	l.nextCleanUp = time.Now()
+	l.countOperations()
+	return l
+}
+
+func (l *rulesLoop) run(ctx context.Context) {
+	defer l.operations.close()
+	defer l.watcher.Close()
+	defer l.stopChores()
+	polls := time.NewTicker(pollInterval)
+	defer polls.Stop()
+	for ctx.Err() == nil {
+		l.step(ctx)
+		select {
+		case <-ctx.Done():
+		case <-polls.C:
+		}
+	}
+}
+
+func (l *rulesLoop) step(ctx context.Context) {
+	defer l.repairs.busy()()
+	l.countOperations()
+	l.change = max(l.change, l.watcher.Poll())
+	if l.findingsStale.Swap(false) {
+		l.findings.schedule(time.Now())
+	}
+	switch running := l.runningChore(); {
+	case l.passIsDue(running):
+		l.stopChores()
+		l.pass(ctx)
+	case running != nil:
+	case l.cleanUps.isDue():
+		l.cleanUps.start(ctx)
+	case l.findings.isDue():
+		l.findings.start(ctx)
+	}
+}
+
+func (l *rulesLoop) runningChore() *chore {
+	for _, c := range []*chore{&l.cleanUps, &l.findings} {
+		if c.isRunning() {
+			return c
+		}
+	}
+	return nil
+}
+
+func (l *rulesLoop) stopChores() {
+	l.cleanUps.stop()
+	l.findings.stop()
+}
+
+// passIsDue lets a reload interrupt any chore. A lesser change interrupts each only once, so that they end.
+func (l *rulesLoop) passIsDue(running *chore) bool {
+	switch {
+	case l.change == netfilter.WatchedChainChanged && time.Now().After(l.backOff.until()):
+		return true
+	case running != nil:
+		return !running.cutShort && l.change != netfilter.Unchanged && l.limiter.Allow()
+	}
+	return time.Now().After(l.nextPass) || l.change != netfilter.Unchanged && l.limiter.Allow()
+}
+
+func (l *rulesLoop) countOperations() {
+	operations, err := l.operations.read()
+	for _, operation := range operations {
+		l.metrics.countOperation(operation)
+		if plugin.Verb(operation.Verb) == plugin.Del && operation.Cause != "" {
+			l.change = max(l.change, netfilter.RulesetChanged) // it left a pending teardown, and perhaps touched no rule
+		}
+	}
+	if err != nil && l.saidOfOperations.isNew(err.Error()) {
+		l.log.WithError(err).Warn("the plugins' calls cannot be counted")
+	}
+	l.saidOfOperations.nextRound()
+}

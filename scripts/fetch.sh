@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Sourced with a folder in $tools. Unpacks packages there, so that none installs a file or starts a service.
+
+fail() {
+	echo "${0##*/}: $*" >&2
+	exit 1
+}
+
+# once NAME FETCH PACKAGE...: a folder's stamp is written last, and names what is in it.
+once() {
+	local dir=$tools/$1 fetch=$2
+	shift 2
+	[ "$(cat "$dir.stamp" 2>/dev/null)" != "$*" ] || return 0
+	echo "Fetching $*" >&2
+	rm -rf "$dir" "$dir.stamp"
+	"$fetch" "$dir" "$@"
+	echo "$*" >"$dir.stamp"
+}
+
+from_debian() (
+	dir=$1 apt=$tools/apt
+	shift
+	command -v apt-get >/dev/null || fail "$* come from Debian 12, and there is no apt-get here"
+	options=(-qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o APT::Sandbox::User=root)
+	mkdir -p "$apt/lists/partial" "$dir"
+	apt-get "${options[@]}" update
+	cd "$dir"
+	apt-get "${options[@]}" download "$@"
+	for deb in *.deb; do dpkg-deb --extract "$deb" .; done
+	rm ./*.deb
+)
+
+from_conda_forge() {
+	command -v micromamba >/dev/null ||
+		fail "$2 comes from conda-forge: put micromamba on PATH, or leave its tests out with RUN"
+	HOME=$tools/conda micromamba create --quiet --yes --root-prefix "$tools/conda" --prefix "$1" --channel conda-forge "$2"
+}
