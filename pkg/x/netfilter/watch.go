@@ -55,22 +55,15 @@ type legacyOutline struct {
 func (w *Watcher) Poll() Change { return max(w.pollNftables(), w.pollLegacy()) }
 
 // RetryNftables has the next Poll ask for nf_tables again, if the kernel had none.
-func (w *Watcher) RetryNftables() {
-	if w.noNftables {
-		w.noNftables = false
-		w.Close()
-	}
-}
-
-// Close closes the socket.
-func (w *Watcher) Close() { w.conn.Close() }
+func (w *Watcher) RetryNftables() { w.noNftables = false }
 
 func (w *Watcher) pollNftables() Change {
 	if w.noNftables {
 		return Unchanged
 	}
+	defer w.conn.Close() // a DEL takes a slower way while any program has a netfilter socket open
 	generation, err := w.conn.Generation()
-	if w.noNftables = err != nil; w.noNftables || generation == w.generation {
+	if w.noNftables = Absent(err); err != nil || generation == w.generation {
 		return Unchanged
 	}
 	before := w.nftChains

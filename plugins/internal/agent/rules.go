@@ -82,7 +82,6 @@ func newRulesLoop(a *agent) *rulesLoop {
 
 func (l *rulesLoop) run(ctx context.Context) {
 	defer l.operations.close()
-	defer l.watcher.Close()
 	defer l.stopChores()
 	polls := time.NewTicker(pollInterval)
 	defer polls.Stop()
