@@ -238,6 +238,28 @@ func TestRuntimesThatShareConflistsAllFindThePlugin(t *testing.T) {
 	})
 }
 
+func TestAsPortmapTakesTheNameWhereEachNetworksRuntimeFindsIt(t *testing.T) {
+	bare(t, func(n node) {
+		n.program("containerd")
+		n.program("podman")
+		n.plugins(usualBin, debianBin)
+		n.network(usualConf)
+		n.Command("install", "--as-portmap").OK()
+		testbed.Equal(n.Node, "copies while podman has no network", n.copies(), usualBin)
+		testbed.Equal(n.Node, "findings", n.findings(), "")
+
+		n.WriteFile(usualConf+"/87-podman.conflist", named("podman", stock), 0o644)
+		testbed.Equal(n.Node, "findings with podman's network", n.findings(), "not-installed")
+		n.Command("install", "--as-portmap").OK()
+		testbed.Equal(n.Node, "findings after another install", n.findings(), "")
+		n.mapsThroughShim(usualConf, debianBin, usualBin)
+
+		n.Command("uninstall", "--purge").OK()
+		n.isRunnableStock(debianBin + "/portmap")
+		n.isRunnableStock(usualBin + "/portmap")
+	})
+}
+
 func TestAnInstallIntoTheWrongFolderIsRefusedOrPutRight(t *testing.T) {
 	bare(t, func(n node) {
 		n.plugins(debianBin)

@@ -51,7 +51,7 @@ func (e *exam) layoutFlags(l layout.Layout) string {
 // It reports whether the plugin is portmap-shim, under either name.
 func (e *exam) checkInstalled(ctx context.Context, n network, plugin netconf.Plugin) (ours bool) {
 	e.inFiles(func() {
-		ours = plugin.MapsPorts() && !n.layout.RunsStock(plugin.Type)
+		ours = plugin.MapsPorts() && !n.layout.For(n.List).RunsStock(plugin.Type)
 		e.checkBinary(ctx, n, plugin.Type)
 		if plugin.IPAM.Type != "" {
 			e.checkBinary(ctx, n, plugin.IPAM.Type)

@@ -65,6 +65,12 @@ func apply(ctx context.Context, target Target, layouts []layout.Layout, options 
 		if err := r.checkLayouts(layouts, options); err != nil {
 			return err
 		}
+		if options.AsPortmap {
+			layouts = slices.Clone(layouts)
+			for i, l := range layouts {
+				layouts[i] = l.WithStockDirs()
+			}
+		}
 		binDirs := binDirsOf(layouts)
 		for _, dir := range binDirs {
 			if err := r.makeDir(dir); err != nil {
@@ -138,7 +144,7 @@ func (r *run) install(ctx context.Context, l layout.Layout, release Release, opt
 func withEarlier(options Options, dirs []*binDir) Options {
 	options.Wrap = slices.Clone(options.Wrap)
 	for _, dir := range dirs {
-		options.AsPortmap = options.AsPortmap || !isAbsent(dir.own(netconf.Stock))
+		options.AsPortmap = options.AsPortmap || !isAbsent(dir.own(netconf.Stock)) || netconf.IsShim(dir.plugin(netconf.Stock))
 		for _, file := range dir.journal.Files {
 			for _, change := range file.Changes {
 				if change.Kind == netconf.Wrap {

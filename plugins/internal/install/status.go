@@ -52,9 +52,9 @@ func whyUnprotected(layouts []layout.Layout) string {
 			for _, p := range list.Plugins {
 				switch {
 				case !p.Inner().MapsPorts():
-				case l.RunsStock(p.Type):
+				case l.For(list).RunsStock(p.Type):
 					return list.Path + " has stock portmap"
-				case l.MissingFrom(p.Type) != nil:
+				case l.For(list).MissingFrom(p.Type) != nil:
 					return list.Path + " names " + p.Type + ", which its runtime cannot find"
 				default:
 					reason = ""

@@ -2,6 +2,7 @@ package layout
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -113,6 +114,27 @@ func (l Layout) SearchPaths() (paths [][]string) {
 	return paths
 }
 
+// For narrows the layout to the runtimes that a network is meant for: the one that
+// made it, or else those that make no networks of their own.
+func (l Layout) For(list netconf.List) Layout {
+	maker := list.Manager()
+	l.Runtimes = prefer(filter(l.Runtimes, l.canRun), func(r Runtime) bool { return r.Name == maker || maker == "" && !r.makesNetworks() })
+	return l
+}
+
+// WithStockDirs adds to BinDirs each folder in which a network's runtime finds
+// portmap, since that is the name to take. Folders that were given stay as they are.
+func (l Layout) WithStockDirs() Layout {
+	for _, list := range l.Lists {
+		for _, dirs := range l.For(list).SearchPaths() {
+			if path, found := netconf.Find(netconf.Stock, dirs); found && list.MapsPorts() && !l.given {
+				l.BinDirs = addPaths(slices.Clone(l.BinDirs), filepath.Dir(path))
+			}
+		}
+	}
+	return l
+}
+
 // CheckReachable returns an error if a runtime that runs these networks would not find our plugins in BinDirs.
 func (l Layout) CheckReachable() error {
 	ours := strings.Join(l.BinDirs, ", ")
@@ -136,7 +158,7 @@ func (l Layout) SubnetReader(list netconf.List, pluginType string) string {
 		return ""
 	}
 	for _, r := range l.Runtimes {
-		if list.Manager() == "" && (r.Name == podman || r.Name == nerdctl) {
+		if list.Manager() == "" && r.makesNetworks() {
 			return r.Name
 		}
 	}

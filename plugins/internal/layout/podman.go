@@ -15,6 +15,8 @@ const (
 	nerdctl = "nerdctl"
 )
 
+func (r Runtime) makesNetworks() bool { return r.Name == podman || r.Name == nerdctl }
+
 type containersConf struct {
 	Network struct {
 		Backend string `toml:"network_backend"`

@@ -97,7 +97,7 @@ func (l List) WithDelegates() []List {
 // Manager returns "nerdctl" or "podman" if the network shows signs that one of them made it.
 func (l List) Manager() string {
 	switch {
-	case bytes.Contains(l.text, []byte(nerdctlKey)):
+	case bytes.Contains(l.text, []byte(nerdctlKey)), strings.HasPrefix(filepath.Base(l.Path), "nerdctl-"):
 		return "nerdctl"
 	case bytes.Contains(l.text, []byte("podman")), strings.Contains(filepath.Base(l.Path), "podman"):
 		return "podman" // as in the bridge's name, cni-podman0
