@@ -44,7 +44,7 @@ func (e *exam) layoutFlags(l layout.Layout) string {
 	if len(e.source.Layouts.All) == 1 && e.source.ConfDir == "" && e.source.BinDirs == nil {
 		return ""
 	}
-	return " " + l.Flags()[0]
+	return " " + l.Flags()
 }
 
 // checkInstalled asks a plugin, and its IPAM plugin, which versions they support.

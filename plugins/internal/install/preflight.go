@@ -93,7 +93,7 @@ func (r *run) checkLayouts(layouts []layout.Layout, options Options) error {
 	}
 	for _, other := range r.Source.Layouts.All {
 		if other.MapsPorts() && !slices.ContainsFunc(layouts, func(l layout.Layout) bool { return l.ConfDir == other.ConfDir }) {
-			r.note(other.ConfDir, "its networks are left as they are; to include them, run install again with "+strings.Join(other.Flags(), " or "))
+			r.note(other.ConfDir, "its networks are left as they are; to include them, run install again with "+other.Flags())
 		}
 	}
 	return r.checkWrap(layouts, options.Wrap)

@@ -141,28 +141,13 @@ func (n Node) choose() ([]Layout, error) {
 	if (len(layouts) == 1 || layouts[0].installs != nil) && !slices.ContainsFunc(layouts, func(l Layout) bool { return l.Ambiguous }) {
 		return layouts, nil
 	}
-	var found, choices []string
+	var choices []string
 	for _, l := range layouts {
-		found, choices = append(found, l.String()), append(choices, l.Flags()...)
+		for _, dir := range l.BinDirs {
+			l.BinDirs = []string{dir}
+			choices = append(choices, strings.TrimSuffix("`"+l.Flags()+"` for "+l.runtimeNames(), " for "))
+		}
 	}
-	return nil, cause.New(cause.InvalidConfig, "this node has more than one layout: "+strings.Join(found, "; ")).
-		WithRemedy("choose one with `" + strings.Join(choices, "` or `") + "`")
-}
-
-// MapsPorts reports whether one of the networks has stock portmap or portmap-shim.
-func (l Layout) MapsPorts() bool { return slices.ContainsFunc(l.Lists, netconf.List.MapsPorts) }
-
-// Flags returns the flags that select the layout, once for each folder of plugins.
-func (l Layout) Flags() (choices []string) {
-	for _, dir := range l.BinDirs {
-		choices = append(choices, "--conf-dir "+shellWord(l.ConfDir)+" --bin-dir "+shellWord(dir))
-	}
-	return choices
-}
-
-func shellWord(path string) string {
-	if !strings.ContainsAny(path, " \t\n\"'`$\\;&|<>()*?[]{}#!~") {
-		return path
-	}
-	return "'" + strings.ReplaceAll(path, "'", `'\''`) + "'"
+	return nil, cause.New(cause.InvalidConfig, "this node has more than one layout of conflists and plugins").
+		WithRemedy("choose one with " + strings.Join(choices, ", or "))
 }
