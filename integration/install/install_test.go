@@ -84,12 +84,12 @@ func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
 		before := n.Tree()
 		refused := n.try("install --json", testbed.Without("net_admin"))
 		testbed.Equal(n.Node, "exit", refused.Exit, 1)
-		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: nothing was changed", "CAP_NET_ADMIN")
+		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: no conflist was changed", "CAP_NET_ADMIN")
 		n.fails(1, "install --force --bin-dir "+conflist, "not a directory", "--bin-dir")
 
 		other := confDir + "/20-other.conflist"
 		n.WriteFile(other, strings.Replace(named("other", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)
-		n.fails(1, "install", "nothing was changed", other, "markMasqBit")
+		n.fails(1, "install", "no conflist was changed", other, "markMasqBit")
 
 		n.edit(other, `"markMasqBit": 32`, `"externalSetMarkChain": "KUBE-MARK-MASQ"`)
 		n.fails(1, "install", other, "no such chain")

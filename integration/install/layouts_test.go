@@ -60,10 +60,10 @@ func (n node) mapsThroughShim(conf string, bins ...string) {
 	pod.Kill()
 }
 
-func (n node) findings(flags ...string) string {
+func (n node) findings() string {
 	n.Helper()
 	var codes []string
-	reply := n.Command(append([]string{"doctor", "--json"}, flags...)...)
+	reply := n.Command("doctor", "--json")
 	for _, finding := range testbed.Decode[struct{ Findings []struct{ Code string } }](n.Node, reply.Stdout).Findings {
 		codes = append(codes, finding.Code)
 	}

@@ -94,6 +94,17 @@ func TestStrayFilesAreLeftAsTheyAreAndStopNothing(t *testing.T) {
 	})
 }
 
+func TestAMissingBinaryIsPutBackEvenWhereAnAddWouldFail(t *testing.T) {
+	run(t, func(n node) {
+		n.must("install")
+		n.Must(os.Remove(shim))
+		n.WriteFile(second, strings.Replace(named("second", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)
+		n.fails(1, "install", "copied "+shim, "markMasqBit")
+		n.Lacks(n.Text(second), "portmap-shim")
+		n.ForwardsThroughShim()
+	})
+}
+
 func TestVersionFlagPrintsWhatTheCommandDoes(t *testing.T) {
 	run(t, func(n node) {
 		testbed.Equal(n.Node, "--version", n.Command("--version").OK().Stdout, n.Command("version").OK().Stdout)

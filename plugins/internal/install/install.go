@@ -39,17 +39,22 @@ func (o Options) Validate() error {
 	return nil
 }
 
-// Install installs or upgrades. It changes nothing unless an ADD could succeed,
-// and writes nothing if all is in place.
+// Install installs or upgrades, and writes nothing if all is in place. Unless an
+// ADD could succeed, it only puts back a binary that a conflist names.
 func Install(ctx context.Context, target Target, options Options) error {
 	layouts, err := target.Source.Layouts.Choose()
 	if err != nil {
 		return err
 	}
-	if err := checkAdd(ctx, target.Source, layouts, options.Wrap); err != nil {
-		return err
+	err = checkAdd(ctx, target.Source, layouts, options.Wrap)
+	if err == nil {
+		return apply(ctx, target, layouts, options)
 	}
-	return apply(ctx, target, layouts, options)
+	// Without the binary no pod could be deleted either.
+	if lacksOurPlugin(target.Source, layouts) {
+		err = errors.Join(err, apply(ctx, target, layouts, Options{BinariesOnly: true}))
+	}
+	return err
 }
 
 // apply is the part of Install that works on files.
@@ -57,10 +62,11 @@ func apply(ctx context.Context, target Target, layouts []layout.Layout, options 
 	r := &run{Target: target}
 	defer r.unlock()
 	release, err := OpenRelease()
-	defer release.Close()
 	if err != nil {
+		release.Close()
 		return err
 	}
+	defer release.Close()
 	return r.outcome(r.Source.Files().Do(func() error {
 		if err := r.checkLayouts(layouts, options); err != nil {
 			return err

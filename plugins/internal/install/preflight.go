@@ -23,7 +23,7 @@ func checkAdd(ctx context.Context, s *inventory.Source, layouts []layout.Layout,
 		var failures []error
 		for _, failure := range logging.Causes(ready(ctx, s, request)) {
 			if failures == nil {
-				failure.Summary = "nothing was changed, because an ADD would fail " + where + ": " + failure.Summary
+				failure.Summary = "no conflist was changed, because an ADD would fail " + where + ": " + failure.Summary
 			}
 			failures = append(failures, failure)
 		}
@@ -76,6 +76,21 @@ func unwrapped(list netconf.List) []netconf.Plugin {
 		plugins[i] = plugin.Inner()
 	}
 	return plugins
+}
+
+// lacksOurPlugin reports whether a conflist names one of our plugins, and its runtime cannot find it.
+func lacksOurPlugin(s *inventory.Source, layouts []layout.Layout) (lacks bool) {
+	_ = s.Files().Do(func() error { // the layouts were found there
+		for _, l := range layouts {
+			for _, list := range l.Lists {
+				lacks = lacks || slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool {
+					return (p.Type == netconf.Shim || p.Type == netconf.Wrapper) && l.MissingFrom(p.Type) != nil
+				})
+			}
+		}
+		return nil
+	})
+	return lacks
 }
 
 // checkLayouts refuses to make a conflist name a plugin that its runtime would not find.

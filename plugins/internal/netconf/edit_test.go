@@ -37,6 +37,10 @@ var edits = map[string][2]string{
 	"single plugin":    {` {"name":"portmap","type":"portmap"}`, ` {"name":"portmap","type":"portmap-shim"}`},
 	"wrap":             {list(`{ "type":"bridge" }`), list(`{"type": "iptables-shim", "delegate": { "type":"bridge" }}`)},
 	"wrap, capability": {list(`{"type":"bridge","Capabilities":{ "ips":true }}`), list(`{"type": "iptables-shim", "capabilities": {"ips":true}, "delegate": {"type":"bridge","Capabilities":{ "ips":true }}}`)},
+	"Multus": {
+		list(`{"type":"multus","delegates":[` + list(`{"type":"portmap"}`) + `,{"name":"m","type":"bridge"}]},{"type":"portmap"}`),
+		list(`{"type":"multus","delegates":[` + list(`{"type":"portmap-shim"}`) + `,{"type": "iptables-shim", "name": "m", "delegate": {"name":"m","type":"bridge"}}]},{"type":"portmap-shim"}`),
+	},
 	"wrap, single": {
 		`{"name":"n","cniVersion":"1.0.0","type":"bridge"}` + "\n",
 		`{"type": "iptables-shim", "cniVersion": "1.0.0", "name": "n", "delegate": {"name":"n","cniVersion":"1.0.0","type":"bridge"}}` + "\n",
