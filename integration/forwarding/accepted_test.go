@@ -25,6 +25,8 @@ var (
 		overProtocol("6"), overProtocol("0x6"), overProtocol("06"),
 		`"snat": false, "externalSetMarkChain": ""`, `"snat": false, "externalSetMarkChain": "ABSENT"`, `"externalSetMarkChain": "my:mark+"`,
 		`"conditionsV4": ["-4"]`, `"conditionsV4": ["--ipv4", "-s", "192.0.2.0/24"], "conditionsV6": ["-6"]`, `"conditionsV4": ["-v"]`,
+		`"conditionsV4": ["-m", "recent", "--set", "--name", "seen"]`, `"conditionsV4": ["--match=recent", "--name", "seen", "--set"]`,
+		`"conditionsV4": ["-m", "comment", "--comment", ""]`, `"conditionsV4": ["-m", "comment", "--comment", "a\tb"]`,
 		`"conditionsV4": ["-m", "comment", "--comment", "-j"]`, `"conditionsV4": ["-m", "comment", "--comment", "--- the LAN"]`,
 		`"conditionsV4": ["-s", "192.0.2.0/24,10.0.0.0/8"]`,
 		`"conditionsV4": ["-t", "nat"]`, `"conditionsV4": ["-w"]`, `"conditionsV4": ["-W", "1000"]`, `"conditionsV4": ["-m", "tcp", "--syn"]`, `"conditionsV4": ["--syn"]`,
