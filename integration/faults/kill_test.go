@@ -9,7 +9,7 @@ import (
 
 func TestNoChildOrGrandchildOutlivesAKilledPlugin(t *testing.T) {
 	table(t, Legacy, map[string]Sbin{"here": "", "on the host": Empty}, func(n *Node, container Sbin) {
-		beforeRestore(n, "iptables", HungCommand)
+		beforeRestore(n, "iptables", "read -r table; "+HungCommand)
 		options := []Option{port80}
 		if container != "" {
 			options = append(options, n.InContainer(container))

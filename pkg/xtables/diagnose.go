@@ -2,7 +2,6 @@ package xtables
 
 import (
 	"cmp"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -90,10 +89,7 @@ func submatch(result Result, expression string) string {
 }
 
 func howToLoad(module string) string {
-	advice := "load the kernel module " + module
-	if disabled, _ := os.ReadFile("/proc/sys/kernel/modules_disabled"); string(disabled) == "1\n" {
-		advice += " at boot, before kernel.modules_disabled is set"
-	}
+	advice := cause.Of(netfilter.MissingModule(module, "iptables")).Remedy
 	if module == nftablesModule {
 		advice += ", or use iptables-legacy"
 	}

@@ -24,7 +24,7 @@ func TestTheOneMissingModuleIsNamed(t *testing.T) {
 	} {
 		c := candidate{Binary: Binary{Path: "/sbin/" + row.command}}
 		got := c.diagnose(Plain, Result{Status: 3, Stderr: []byte(row.stderr)}, nil)
-		if got.Kind != cause.KernelUnsupported || !strings.Contains(got.Remedy, "module "+row.module) {
+		if got.Kind != cause.KernelUnsupported || !strings.Contains(got.Remedy, " "+row.module) {
 			t.Errorf("%q: got %v, want %s", row.stderr, got, row.module)
 		}
 	}

@@ -63,13 +63,22 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	cmd := exec.CommandContext(ctx, cmp.Or(command.File, command.Path), command.Args...)
 	cmd.Path, cmd.Err, cmd.Args[0] = cmd.Args[0], nil, command.Path
 	cmd.Env, cmd.ExtraFiles = append([]string{}, command.Env...), []*os.File{childEnd}
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(command.Stdin), &stdout, &stderr
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.WaitDelay = time.Second // for a daemon that has left the group and kept a stream
-	if err := cmd.Start(); err != nil {
+	stdin, err := cmd.StdinPipe()
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
 		return Result{}, err
 	}
+	// The input comes second, so that a group that could survive this process has no rules to write.
 	killGroupOnClose(childEnd, cmd.Process.Pid)
+	go func() {
+		defer stdin.Close()
+		_, _ = stdin.Write(command.Stdin) // a program need not read it all
+	}()
 
 	// The child is reaped last, so that its number is not another group's when that is killed.
 	for errors.Is(unix.Waitid(unix.P_PID, cmd.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
