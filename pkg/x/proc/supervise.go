@@ -42,10 +42,11 @@ func Supervise(ctx context.Context, namespace mountns.Namespace, work func() err
 	case <-ctx.Done():
 	}
 	select {
-	case <-ended:
+	case err := <-ended:
+		return err
 	case <-time.After(100 * time.Millisecond): // for the killed programs to end
+		return ctx.Err()
 	}
-	return ctx.Err()
 }
 
 // killChildrenAfter kills every program that the calling thread starts, from the
