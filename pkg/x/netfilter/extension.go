@@ -103,6 +103,11 @@ func (l *Locality) match(types uint16, inverted bool) bool {
 func (r *Rule) targetExtension(family Family, name string, revision uint8, data info) {
 	r.Target = name
 	switch name {
+	case "CT":
+		const noTrack = 1 | 2 // XT_CT_NOTRACK and its alias
+		if data.u16(0)&noTrack != 0 {
+			r.Target = NoTrack
+		}
 	case Mark:
 		r.SetBits = data.u32(0)
 	case DNAT:

@@ -20,10 +20,10 @@ import (
 
 // Socket options and struct sizes of linux/netfilter_ipv4/ip_tables.h.
 const (
-	getInfo       = 64
-	getEntries    = 65
-	nameLength    = 32
-	infoLength    = 84
+	getInfo    = 64
+	getEntries = 65
+	nameLength = 32
+	infoLength = 84
 )
 
 // alignLikeCounters rounds an offset up as C does for the 64-bit counters in an

@@ -24,7 +24,7 @@ var (
 	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: alignLikeCounters(148) + 16, protocolFlag: 1}
 )
 
-const invertedIn, invertedOut, invertedSource, invertedDest = 0x01, 0x02, 0x08, 0x10
+const invertedIn, invertedOut, invertedSource, invertedDest, invertedProtocol = 0x01, 0x02, 0x08, 0x10, 0x40
 
 // An extension starts with its size, name and revision.
 const (
@@ -79,7 +79,9 @@ func (e entry) rule(chainAt map[int]string) Rule {
 	if inverted&invertedOut == 0 {
 		r.Out = e.text(4*size+interfaceLength, interfaceLength)
 	}
-	r.Protocol = uint8(e.u16(e.protocol))
+	if inverted&invertedProtocol == 0 {
+		r.Protocol = uint8(e.u16(e.protocol))
+	}
 
 	for matches := e.info[e.matches:e.u16(e.targetOffset)]; len(matches) > 0; {
 		length := int(matches.u16(0))

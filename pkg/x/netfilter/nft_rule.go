@@ -11,6 +11,7 @@ import (
 const (
 	verdictDrop   = 0
 	verdictAccept = 1
+	statusDNAT    = 1 << 5 // IPS_DST_NAT
 	// TagBit is set in every tag, which is thus more than any packet's length.
 	TagBit = 1 << 31
 )
@@ -32,6 +33,9 @@ const (
 	fieldOut
 	fieldSourceType
 	fieldDestType
+	fieldFamily
+	fieldState
+	fieldStatus
 )
 
 // decoder follows a rule's expressions. A match is a load, perhaps a mask, and
@@ -100,6 +104,17 @@ func (d *decoder) step(name, data Attributes) {
 		d.nat(data)
 	case "masq":
 		d.Target = Masquerade
+	case "redir":
+		d.Target = Redirect
+	case "reject":
+		d.Target = Reject
+	case "notrack":
+		d.Target = NoTrack
+	case "queue":
+		d.Target = Queue
+	case "ct":
+		d.load(conntrackField(data))
+		d.More = d.More || d.loaded == fieldUnknown
 	case "match":
 		d.matchExtension(data.Get(unix.NFTA_MATCH_NAME).Text(), uint8(data.Get(unix.NFTA_MATCH_REV).Number()), info(data.Get(unix.NFTA_MATCH_INFO)))
 	case "target":
@@ -163,6 +178,26 @@ func fibField(data Attributes) field {
 	return fieldUnknown
 }
 
+func conntrackField(data Attributes) field {
+	switch key := data.Get(unix.NFTA_CT_KEY).Number(); {
+	case data.Get(unix.NFTA_CT_DREG) == nil:
+	case key == unix.NFT_CT_STATE:
+		return fieldState
+	case key == unix.NFT_CT_STATUS:
+		return fieldStatus
+	}
+	return fieldUnknown
+}
+
+// statesIn converts nftables' bits. The first four are as in xt_conntrack, and "untracked" is not.
+func statesIn(bits uint32) States {
+	const common, untracked, untrackedInXtables = 0x0f, 1 << 6, 1 << 8
+	if bits&untracked != 0 {
+		return States(bits&common) | untrackedInXtables
+	}
+	return States(bits & common)
+}
+
 func (d *decoder) meta(data Attributes) {
 	key := data.Get(unix.NFTA_META_KEY).Number()
 	switch {
@@ -170,6 +205,8 @@ func (d *decoder) meta(data Attributes) {
 		d.Target, d.SetBits = Mark, info(d.xor).u32(0)
 	case key == unix.NFT_META_L4PROTO:
 		d.load(fieldProtocol)
+	case key == unix.NFT_META_NFPROTO:
+		d.load(fieldFamily)
 	case key == unix.NFT_META_MARK:
 		d.load(fieldMark)
 	case key == unix.NFT_META_LEN:
@@ -197,7 +234,14 @@ func (d *decoder) compare(op uint64, value Attributes) bool {
 		return word == unix.RTN_LOCAL && d.SourceType.match(1<<unix.RTN_LOCAL, unequal)
 	case d.loaded == fieldDestType && (equal || unequal):
 		return word == unix.RTN_LOCAL && d.DestType.match(1<<unix.RTN_LOCAL, unequal)
+	case d.loaded == fieldState && unequal && word == 0 && d.States == 0:
+		d.States = statesIn(info(d.mask).u32(0))
+	case d.loaded == fieldStatus && unequal && word == 0 && d.States == 0 && info(d.mask).u32(0) == statusDNAT:
+		d.States = StateDNAT
 	case !equal:
+		return false
+	case d.loaded == fieldFamily:
+		d.family = Family(value.Number()) // in an inet table, this gives the layout of what follows
 		return false
 	case d.loaded == fieldProtocol && d.Protocol == 0:
 		d.Protocol = uint8(value.Number())
@@ -252,10 +296,15 @@ func (d *decoder) tag(value uint32) {
 
 func (d *decoder) lookup(data Attributes) {
 	set := data.Get(unix.NFTA_LOOKUP_SET).Text()
+	register := data.Get(unix.NFTA_LOOKUP_DREG)
 	switch {
-	case d.loaded != fieldPort || data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0:
+	case data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0:
 		d.More = true
-	case data.Get(unix.NFTA_LOOKUP_DREG) != nil:
+	case register != nil && register.Number() == unix.NFT_REG_VERDICT, register == nil && d.loaded == fieldState:
+		d.More, d.native().lookup = true, lookup{set, d.loaded}
+	case d.loaded != fieldPort:
+		d.More = true
+	case register != nil:
 		d.native().PortMap = set
 	default:
 		d.native().PortSet = set
@@ -267,19 +316,22 @@ func (d *decoder) immediate(register uint64, data Attributes) {
 		d.immediates[min(register, unix.NFT_REG_MAX)] = data.Get(unix.NFTA_DATA_VALUE)
 		return
 	}
-	verdict := data.Get(unix.NFTA_DATA_VERDICT)
+	d.decide(data.Get(unix.NFTA_DATA_VERDICT))
+}
+
+func (r *Rule) decide(verdict Attributes) {
 	switch int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) {
 	case verdictDrop:
-		d.Target = Drop
+		r.Target = Drop
 	case verdictAccept:
-		d.Target = Accept
+		r.Target = Accept
 	case unix.NFT_RETURN:
-		d.Target = Return
+		r.Target = Return
 	case unix.NFT_GOTO:
-		d.More = true
+		r.More = true
 		fallthrough
 	case unix.NFT_JUMP:
-		d.Target = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
+		r.Target = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
 	}
 }
 

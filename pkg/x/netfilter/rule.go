@@ -26,6 +26,10 @@ const (
 	DNAT       = "DNAT"
 	Mark       = "MARK"
 	Masquerade = "MASQUERADE"
+	Reject     = "REJECT"
+	Redirect   = "REDIRECT"
+	NoTrack    = "NOTRACK"
+	Queue      = "NFQUEUE"
 )
 
 // Locality is a match on whether an address belongs to this node.
@@ -40,10 +44,11 @@ const (
 // States is a set of conntrack states, as xt_conntrack numbers them.
 type States uint16
 
-// The states of the first packet to a host port.
+// The states of the first packet to a host port, and of its reply.
 const (
-	StateNew  States = 1 << 3
-	StateDNAT States = 1 << 7
+	StateEstablished States = 1 << 1
+	StateNew         States = 1 << 3
+	StateDNAT        States = 1 << 7
 )
 
 // MaxMultiport is the most ports that one multiport match holds.
@@ -95,6 +100,9 @@ type Native struct {
 	// protocol and port, are left out of Match and set Conditional.
 	Tags        []uint32
 	Conditional bool
+
+	// lookup is for Expand.
+	lookup lookup
 }
 
 // Chain is a chain's rules, in order.

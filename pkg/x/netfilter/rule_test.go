@@ -91,7 +91,9 @@ var nativeRules = map[string]Rule{
 	"udp dport 80-90 meta mark set meta mark | 0x20":      {Match: Match{Protocol: 17, FirstPort: 80, LastPort: 90}, Target: Mark, SetBits: 0x20},
 	"meta mark & 0x20 == 0x20 masquerade":                 {Match: Match{MarkBits: 0x20}, Target: Masquerade},
 	"tcp dport @open":                                     {Match: Match{Protocol: 6}, Native: &Native{PortSet: "open"}},
-	"ct state new":                                        {Match: Match{More: true}},
+	"ct state new":                                        {Match: Match{States: StateNew}},
+	"ct status dnat reject":                               {Match: Match{States: StateDNAT}, Target: Reject},
+	"ct mark 1 notrack":                                   {Match: Match{More: true}, Target: NoTrack},
 	"ip saddr 10.0.0.1 meta length != 4000000000 ip daddr 10.0.0.2": {
 		Match: Match{Dest: cidr("10.0.0.2/32")}, Native: &Native{Tags: []uint32{4000000000}, Conditional: true},
 	},
