@@ -1,5 +1,5 @@
 #!/bin/bash
-# Plays a teardown on a throwaway node, in new network, mount and PID namespaces.
+# Plays a dead port and a teardown on a throwaway node, in new network, mount and PID namespaces.
 # Lines that start with $ are run as shown; the lines below them are their output.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -43,6 +43,8 @@ runtime() { nsenter --mount --target $runtime_pid "$@"; }
 # shellcheck disable=SC2317
 client() { ip netns exec client socat -u "TCP:$1,connect-timeout=3" -; }
 
+knock() { while sleep 0.2; do client 192.0.2.1:8080 >/dev/null 2>&1 || true; done; }
+
 tell() { if [ -t 1 ]; then printf '\n\033[1m%s\033[0m\n' "$1"; else printf '\n%s\n' "$1"; fi; }
 
 # show STATUS COMMAND ends the demo unless the command exits so.
@@ -63,15 +65,23 @@ tell '1. A pod gets host port 8080 from stock portmap, and the port works.'
 show 0 'runtime cnitool add demo /run/netns/web >/dev/null'
 show 0 'client 192.0.2.1:8080'
 
-tell "2. iptables breaks in the runtime's mount namespace. Stock's DEL fails, and hides why."
+tell '2. A firewall rule cuts the port off. explain has the kernel trace a connection, and names the rule.'
+show 0 'iptables -A FORWARD -i lan0 -p tcp -j REJECT'
+knock &
+knocker=$!
+show 1 'portmap-shim explain 8080 --wait 60s --conf-dir /run/net.d'
+kill $knocker
+show 0 'iptables -F FORWARD'
+
+tell "3. iptables breaks in the runtime's mount namespace. Stock's DEL fails, and hides why."
 show 0 "runtime mount --bind /dev/null $library"
 show 1 'runtime cnitool del demo /run/netns/web 2>&1 | tail -1'
 show 0 'iptables -t nat -S CNI-HOSTPORT-DNAT'
 
-tell '3. portmap-shim shows the cause.'
+tell '4. portmap-shim shows the cause.'
 show 1 'runtime portmap-shim doctor --conf-dir /run/net.d | grep -A2 ^error'
 
-tell "4. In stock's place, its DEL succeeds, and the rule is gone."
+tell "5. In stock's place, its DEL succeeds, and the rule is gone."
 show 0 'portmap-shim install --conf-dir /run/net.d'
 show 0 'runtime cnitool del demo /run/netns/web'
 show 0 'iptables -t nat -S CNI-HOSTPORT-DNAT'

@@ -20,6 +20,7 @@ tests=$(go test -tags e2e -list "${run%%/*}" ./integration/e2e)
 
 [[ ! $tests =~ Containerd|Kubelet|DaemonSet ]] || once containerd from_debian "${containerd[@]}"
 [[ ! $tests =~ Podman|DaemonSet ]] || once podman from_debian "${podman[@]}"
+[[ ! $tests =~ Remedy ]] || once firewalls from_debian_with_dependencies ufw firewalld
 [[ ! $tests =~ Kubelet|DaemonSet ]] || once kubelet from_conda_forge "$kubelet"
 CGO_ENABLED=0 go build -tags e2e -trimpath -ldflags '-s -w' -o "$tools/" ./integration/e2e/responder
 

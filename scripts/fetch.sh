@@ -30,6 +30,16 @@ from_debian() (
 	rm ./*.deb
 )
 
+# Of the dependencies, it takes those that this machine lacks.
+from_debian_with_dependencies() {
+	local dir=$1 needed
+	shift
+	from_debian "$dir" "$@"
+	needed=$(apt-get -o "Dir::State::Lists=$tools/apt/lists" -o "Dir::Cache=$tools/apt" install --simulate --no-install-recommends "$@" | awk '/^Inst/ { print $2 }')
+	# shellcheck disable=SC2086 # one word a package
+	from_debian "$dir" "$@" $needed
+}
+
 from_conda_forge() {
 	command -v micromamba >/dev/null ||
 		fail "$2 comes from conda-forge: put micromamba on PATH, or leave its tests out with RUN"

@@ -50,8 +50,21 @@ func findingCodes(t *testing.T) []string {
 	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/doctor/finding.go")...))
 }
 
-func TestTroubleshootingHasEveryCauseAndFindingAndNoOther(t *testing.T) {
-	want := findingCodes(t)
+func verdictCodes(t *testing.T) []string {
+	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/explain/verdict.go")...))
+}
+
+func TestEveryVerdictHasATestThatCausesIt(t *testing.T) {
+	tested := captured(`(?:says|blames)\("([a-z-]+)"`, read(t, glob(t, "integration/explain/*_test.go")...))
+	for _, code := range verdictCodes(t) {
+		if !slices.Contains(tested, code) {
+			t.Errorf("no test causes %s", code)
+		}
+	}
+}
+
+func TestTroubleshootingHasEveryVerdictCauseAndFindingAndNoOther(t *testing.T) {
+	want := append(verdictCodes(t), findingCodes(t)...)
 	for _, kind := range cause.Kinds() {
 		want = append(want, string(kind))
 	}
@@ -112,7 +125,7 @@ func TestTheDemoTellsItsStory(t *testing.T) {
 	demo := exec.CommandContext(t.Context(), "flock", ".", "make", "--silent", "demo")
 	demo.Dir = testbed.Checkout()
 	out, err := demo.CombinedOutput()
-	story := regexp.MustCompile(`(?s)hello from the pod.*failed \(delete\).*--dports 8080.*libxtables.*No host port is mapped`)
+	story := regexp.MustCompile(`(?s)hello from the pod.*Verdict: dropped.*-j REJECT.*failed \(delete\).*--dports 8080.*libxtables.*No host port is mapped`)
 	if err != nil || !story.Match(out) {
 		t.Errorf("make demo: %v\n%s", err, out)
 	}

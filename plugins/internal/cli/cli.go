@@ -84,7 +84,7 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
 		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
 	}
-	root.AddCommand(a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
+	root.AddCommand(a.explain(), a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, topic []string) error {

@@ -81,6 +81,7 @@ func (a *app) printReport(report doctor.Report) {
 
 	a.printFindings(report.Findings)
 	out.line("\n" + count(report.Count(doctor.Error), "error") + ", " + count(report.Count(doctor.Warning), "warning"))
+	out.line("To follow one port to its pod, run: portmap-shim explain PORT --wait 60s")
 }
 
 // printFindings keeps to one screen when a hundred pods have the same trouble.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -14,10 +15,12 @@ import (
 )
 
 func (a *app) list() *cobra.Command {
-	return a.asRoot(&cobra.Command{
+	var filter listFilter
+	command := a.asRoot(&cobra.Command{
 		Use:   "list",
 		Short: "List every host port mapping, stock portmap's too",
-		Long: `List the mappings in all three rule stores. Nothing is changed.
+		Long: `List the mappings in all three rule stores. Nothing is changed. A filter may have
+several values, separated by commas, and a mapping must fit every filter.
 
 States:
   live      traffic reaches a running pod
@@ -26,7 +29,9 @@ States:
   missing   the pod runs, and its rules are gone
   unknown   nothing shows whether the pod runs`,
 		Example: `  portmap-shim list
-  portmap-shim list --json | jq '.[] | select(.state != "live")'`,
+  portmap-shim list --port 8080
+  portmap-shim list --pod shop/front
+  portmap-shim list --state dead,missing,shadowed --json`,
 	}, func(ctx context.Context) error {
 		s := inventory.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
 		defer s.Close()
@@ -36,20 +41,24 @@ States:
 		if inv.Err != nil {
 			return inv.Err
 		}
-		rows := inv.Rows()
-		if a.json {
+		all := inv.Rows()
+		switch rows := slices.DeleteFunc(all, func(row inventory.Row) bool { return !filter.admits(row) }); {
+		case a.json:
 			return printJSON(a.out, rows)
+		case len(all) == 0:
+			a.out.line("No host port is mapped.")
+		case len(rows) == 0:
+			a.out.line("No mapping fits the filter.")
+		default:
+			a.printMappings(rows)
 		}
-		a.printMappings(rows)
 		return nil
 	})
+	filter.addTo(command)
+	return command
 }
 
 func (a *app) printMappings(mappings []inventory.Row) {
-	if len(mappings) == 0 {
-		a.out.line("No host port is mapped.")
-		return
-	}
 	tints := map[inventory.State]colour{inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red}
 	rows := []row{{cells: []string{"HOST", "TARGET", "POD", "CONTAINER", "NETWORK", "STORE", "STATE"}}}
 	for _, m := range mappings {

@@ -53,15 +53,18 @@ func (s screen) paint(c colour, text string) string {
 func (s screen) line(text string) { fmt.Fprintln(s, text) }
 
 // paragraph prints a label and a text, which a terminal gets folded at its width.
-func (s screen) paragraph(label, text string) {
-	line, indent := label, strings.Repeat(" ", len(label))
+func (s screen) paragraph(label, text string) { s.continued(0, label, text) }
+
+// continued is paragraph for a line of which some columns are already printed.
+func (s screen) continued(column int, label, text string) {
+	line, indent := label, strings.Repeat(" ", column+len(label))
 	for i, word := range strings.Split(printable(text), " ") {
 		switch {
 		case i == 0:
 			line += word
-		case s.width > 0 && len(line)+1+len(word) > s.width:
+		case s.width > 0 && column+len(line)+1+len(word) > s.width:
 			s.line(line)
-			line = indent + word
+			column, line = 0, indent+word
 		default:
 			line += " " + word
 		}

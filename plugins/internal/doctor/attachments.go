@@ -11,7 +11,7 @@ import (
 
 const runRepair = "run `portmap-shim repair`"
 
-func (e *exam) checkAttachments(inv *inventory.Inventory) {
+func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 	if inv.Err != nil && !e.has(MissingCapability) {
 		e.findCause(UnreadableRules, Error, "", inv.Err)
 	}
@@ -51,7 +51,7 @@ func (e *exam) checkAttachments(inv *inventory.Inventory) {
 	}
 }
 
-func (e *exam) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
+func (e *examiner) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
 	why, remedy := "its DEL was killed", runRepair
 	if failure != nil {
 		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
@@ -59,7 +59,7 @@ func (e *exam) findPending(owner inventory.Owner, what string, since time.Time, 
 	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy)
 }
 
-func (e *exam) findUnreadable(err error) {
+func (e *examiner) findUnreadable(err error) {
 	if cause.Is(err, cause.VersionSkew) {
 		e.findCause(NewerRecord, Warning, "", err)
 	} else {
@@ -67,7 +67,7 @@ func (e *exam) findUnreadable(err error) {
 	}
 }
 
-func (e *exam) checkShadows(inv *inventory.Inventory) {
+func (e *examiner) checkShadows(inv *inventory.Inventory) {
 	for _, shadow := range inv.Shadows {
 		loser, winner := shadow.Attachment, shadow.By
 		if loser.Liveness.Life == hostport.Dead {

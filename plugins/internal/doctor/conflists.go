@@ -26,7 +26,7 @@ type network struct {
 	where string
 }
 
-func (e *exam) checkConflists(ctx context.Context) {
+func (e *examiner) checkConflists(ctx context.Context) {
 	e.checkLayouts()
 	for _, l := range e.source.Layouts.All {
 		switch {
@@ -48,7 +48,7 @@ func (e *exam) checkConflists(ctx context.Context) {
 	}
 }
 
-func (e *exam) checkNetwork(ctx context.Context, n network) {
+func (e *examiner) checkNetwork(ctx context.Context, n network) {
 	if n.Err != nil {
 		e.find(UnreadableConflist, Error, n.where+n.Err.Error(), "correct the file")
 		return
@@ -71,7 +71,7 @@ func (e *exam) checkNetwork(ctx context.Context, n network) {
 	}
 }
 
-func (e *exam) checkPlugin(ctx context.Context, n network, plugin netconf.Plugin) {
+func (e *examiner) checkPlugin(ctx context.Context, n network, plugin netconf.Plugin) {
 	if plugin.Type == netconf.Wrapper {
 		if e.checkWrapper(ctx, n, plugin); plugin.Wrapped == nil {
 			return
@@ -90,7 +90,7 @@ func (e *exam) checkPlugin(ctx context.Context, n network, plugin netconf.Plugin
 	}
 }
 
-func (e *exam) checkWrapper(ctx context.Context, n network, plugin netconf.Plugin) {
+func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.Plugin) {
 	where := n.where
 	e.checkInstalled(ctx, n, plugin)
 	if reader := n.layout.SubnetReader(n.List, plugin.Inner().Type); reader != "" {
@@ -108,7 +108,7 @@ func (e *exam) checkWrapper(ctx context.Context, n network, plugin netconf.Plugi
 	}
 }
 
-func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin, ours bool) {
+func (e *examiner) checkMapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin, ours bool) {
 	e.checkKeys(where, plugin)
 	settings, badSettings := e.source.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
@@ -128,7 +128,7 @@ func (e *exam) checkMapper(ctx context.Context, where string, list netconf.List,
 }
 
 // checkUnwrapped looks at the iptables that a plugin would find by itself.
-func (e *exam) checkUnwrapped(ctx context.Context, n network, plugin netconf.Plugin) {
+func (e *examiner) checkUnwrapped(ctx context.Context, n network, plugin netconf.Plugin) {
 	if !plugin.RunsIptables() {
 		return
 	}

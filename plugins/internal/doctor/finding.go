@@ -20,6 +20,8 @@ const (
 	VersionsDiffer       Code = "versions-differ"
 	KnownBadVersion      Code = "known-bad-version"
 	LockNotShared        Code = "lock-not-shared"
+	LockIsFolder         Code = "lock-is-folder"
+	NoLoopbackGuard      Code = "no-loopback-guard"
 	LockHeld             Code = "lock-held"
 	MissingCapability    Code = "missing-capability"
 	MissingKernelFeature Code = "missing-kernel-feature"
@@ -47,8 +49,13 @@ const (
 	NotInstalled       Code = "not-installed"
 	Outdated           Code = "outdated"
 
-	ForwardingOff Code = "forwarding-off"
-	ForwardDrop   Code = "forward-drop"
+	ForwardingOff  Code = "forwarding-off"
+	ForwardDrop    Code = "forward-drop"
+	HostPortInUse  Code = "host-port-in-use"
+	AddressMissing Code = "address-missing"
+	Unreachable    Code = "unreachable"
+	NotListening   Code = "not-listening"
+	NoPodAddress   Code = "no-pod-address"
 )
 
 // Finding is one thing that is wrong with the node.

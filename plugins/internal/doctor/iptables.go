@@ -35,7 +35,7 @@ type Candidate struct {
 	Rejection *cause.Error `json:"rejection,omitempty"`
 }
 
-func (e *exam) checkPrivileges() {
+func (e *examiner) checkPrivileges() {
 	const remedy = "run as root with that capability, and give it to the runtime too"
 	if cause.Is(e.node.Nftables().KernelSupport(), cause.PermissionDenied) {
 		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
@@ -55,7 +55,7 @@ func errorIf(serious bool) Severity {
 	return Warning
 }
 
-func (e *exam) checkIptables(ctx context.Context) {
+func (e *examiner) checkIptables(ctx context.Context) {
 	for _, family := range xtables.Families() {
 		binaries := e.node.Finder.Survey(ctx, family)
 		chosen, err := e.node.Finder.Find(ctx, e.Mode, family)
@@ -77,14 +77,14 @@ func (e *exam) checkIptables(ctx context.Context) {
 		}
 	}
 	if lack := e.node.Nftables().KernelSupport(); e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
-		e.findCause(MissingKernelFeature, Warning, "there is no fallback for iptables: ", lack)
+		e.findCause(MissingKernelFeature, errorIf(e.has(NoUsableIptables)), "there is no fallback for iptables: ", lack)
 	}
 	e.checkVersions()
 	e.checkModes(ctx)
 	e.checkLock()
 }
 
-func (e *exam) statusOf(v xtables.Verdict, chosen xtables.Binary) Status {
+func (e *examiner) statusOf(v xtables.Verdict, chosen xtables.Binary) Status {
 	switch {
 	case v.Rejection != nil:
 		return Status(v.Rejection.Kind)
@@ -96,7 +96,7 @@ func (e *exam) statusOf(v xtables.Verdict, chosen xtables.Binary) Status {
 	return OtherMode
 }
 
-func (e *exam) checkVersions() {
+func (e *examiner) checkVersions() {
 	var first []xtables.Binary // of each namespace
 	for _, v := range e.binaries {
 		if v.Rejection != nil {
@@ -115,7 +115,7 @@ func (e *exam) checkVersions() {
 	}
 }
 
-func (e *exam) checkModes(ctx context.Context) {
+func (e *examiner) checkModes(ctx context.Context) {
 	other := map[xtables.Mode]xtables.Mode{xtables.NFT: xtables.Legacy, xtables.Legacy: xtables.NFT}[e.Mode]
 	own, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
 	if stray, _ := xtables.HasRules(ctx, other); own && stray {
@@ -124,10 +124,16 @@ func (e *exam) checkModes(ctx context.Context) {
 	}
 }
 
-func (e *exam) checkLock() {
+func (e *examiner) checkLock() {
 	host, here := xtables.InspectLock(e.node.Host), xtables.InspectLock(mountns.Here())
 	shared := e.node.Host == mountns.Here() || os.SameFile(host.File, here.File)
 	const remedy = "if it stays held, find out what that process is waiting for"
+	for _, lock := range []xtables.Lock{host, here} {
+		if lock.File != nil && lock.File.IsDir() {
+			e.find(LockIsFolder, errorIf(e.Mode == xtables.Legacy), lock.Path+" is a folder, as a hostPath mount makes it when the file is absent, so iptables-legacy cannot take its lock",
+				"give that hostPath the type FileOrCreate; then run `rmdir "+lock.Path+"` on the host, and restart the pods that mount it")
+		}
+	}
 	if host.Held {
 		e.find(LockHeld, Warning, fmt.Sprintf("%s is held by %s", host.Path, host.Holder), remedy)
 	}

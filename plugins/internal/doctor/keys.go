@@ -12,7 +12,7 @@ import (
 )
 
 // checkKeys looks for typing mistakes, which validation cannot see because the plugin ignores unknown keys.
-func (e *exam) checkKeys(where string, plugin netconf.Plugin) {
+func (e *examiner) checkKeys(where string, plugin netconf.Plugin) {
 	if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" {
 		e.find(BadValue, Warning, where+doubt, "correct it, or run doctor in the runtime's mount namespace")
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 // inFiles runs a check where the paths of conflists and plugins are valid.
-func (e *exam) inFiles(check func()) {
+func (e *examiner) inFiles(check func()) {
 	_ = e.source.Files().Do(func() error { // a root that cannot be entered has its own finding
 		check()
 		return nil
@@ -21,7 +21,7 @@ func (e *exam) inFiles(check func()) {
 }
 
 // checkLayouts finds what keeps install from choosing, and copies of our plugins that are not this release.
-func (e *exam) checkLayouts() {
+func (e *examiner) checkLayouts() {
 	if _, err := e.source.Layouts.Choose(); err != nil {
 		e.find(UnknownLayout, Warning, cause.Of(err).Summary, cause.Of(err).Remedy)
 	}
@@ -40,7 +40,7 @@ func (e *exam) checkLayouts() {
 }
 
 // layoutFlags returns the flags that a remedy needs for install to work on the layout.
-func (e *exam) layoutFlags(l layout.Layout) string {
+func (e *examiner) layoutFlags(l layout.Layout) string {
 	if len(e.source.Layouts.All) == 1 && e.source.ConfDir == "" && e.source.BinDirs == nil {
 		return ""
 	}
@@ -49,7 +49,7 @@ func (e *exam) layoutFlags(l layout.Layout) string {
 
 // checkInstalled asks a plugin, and its IPAM plugin, which versions they support.
 // It reports whether the plugin is portmap-shim, under either name.
-func (e *exam) checkInstalled(ctx context.Context, n network, plugin netconf.Plugin) (ours bool) {
+func (e *examiner) checkInstalled(ctx context.Context, n network, plugin netconf.Plugin) (ours bool) {
 	e.inFiles(func() {
 		ours = plugin.MapsPorts() && !n.layout.For(n.List).RunsStock(plugin.Type)
 		e.checkBinary(ctx, n, plugin.Type)
@@ -60,7 +60,7 @@ func (e *exam) checkInstalled(ctx context.Context, n network, plugin netconf.Plu
 	return ours
 }
 
-func (e *exam) checkBinary(ctx context.Context, n network, name string) {
+func (e *examiner) checkBinary(ctx context.Context, n network, name string) {
 	searched, remedy := slices.Concat(n.layout.SearchPaths()...), "install it, or give the runtime's folder with --bin-dir"
 	// Runtimes that share a folder of conflists each use some networks, but any of them may need our plugins.
 	if name == netconf.Shim || name == netconf.Wrapper {

@@ -79,6 +79,7 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 		p.finishWrapped(ctx)
 		p.remove(ctx)
 		p.discardUnreadable(ctx)
+		p.removeTraces(ctx)
 	}
 	return p.inv.Err
 }

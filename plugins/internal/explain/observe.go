@@ -1,0 +1,282 @@
+package explain
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/containernetworking/plugins/pkg/utils/sysctl"
+	"github.com/vishvananda/netlink"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/explain/trace"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// observation reads a traced connection. Its failures are certain, unless another
+// connection could tell more.
+type observation struct {
+	*Checker
+	*trace.Connection
+	m   Mapping
+	pod *Pod
+}
+
+// steps follows the request to the pod and the reply back, as far as they came.
+func (o observation) steps(ctx context.Context) []Step {
+	first := o.Request.First()
+	steps := []Step{pass("arrival", fmt.Sprintf("from %s to %s, %s", first.Source, first.Dest, o.origin()))}
+	translated, ok := o.Request.Translated()
+	switch {
+	case !ok:
+		return append(steps, o.stopped(ctx, &o.Request))
+	case translated.Dest != o.m.target():
+		return append(steps, o.misdirected(ctx, translated))
+	}
+	steps = append(steps, pass("nat", fmt.Sprint("to ", translated.Dest)))
+	if _, dropped := o.Request.DroppedBy(); dropped || !o.Request.Left() {
+		return append(steps, o.stopped(ctx, &o.Request))
+	}
+	return append(steps, pass("request", "left for the pod by "+o.name(o.Request.Last().Out)), o.reply(ctx))
+}
+
+func (o observation) fromNode() bool { return o.Request.First().Checkpoint.Hook == trace.Output }
+
+func (o observation) origin() string {
+	if o.fromNode() {
+		return "from this node"
+	}
+	return "on " + o.name(o.Request.First().In)
+}
+
+func (o observation) reply(ctx context.Context) Step {
+	_, dropped := o.Reply.DroppedBy()
+	switch {
+	case !o.Reply.Seen():
+		return o.silence()
+	case o.Reply.First().Refusal:
+		return o.refusal()
+	case dropped || !o.Reply.Left() && !o.Reply.Delivered():
+		return o.stopped(ctx, &o.Reply)
+	case o.Reply.Delivered():
+		return pass("reply", "came back to this node")
+	case o.Reply.Last().Out != o.Request.First().In:
+		return note("reply", fmt.Sprintf("left by %s, though the request came %s", o.name(o.Reply.Last().Out), o.origin()))
+	}
+	return pass("reply", "left for the client by "+o.name(o.Reply.Last().Out))
+}
+
+// proven makes a suspicion about the node into the explanation of a packet's fate.
+func proven(name string, suspicion Step) Step { return fail(name, suspicion.Detail, suspicion.Verdict) }
+
+func (o observation) refusal() Step {
+	socket := o.pod.CheckSocket(o.m)
+	switch socket.Status {
+	case Fail:
+		return fail("reply", "the pod refused the connection", socket.Verdict)
+	case Note:
+		return fail("reply", "the pod refused the connection", verdictf(NotListening, "%s refused the connection to %s; its sockets cannot be seen from here", o.m.Owner, o.m.target()).
+			advise(fmt.Sprintf("make the service listen on port %d of the pod's address", o.m.ContainerPort)))
+	}
+	return fail("reply", "the pod refused the connection", o.insidePod("the pod refused it, though it has a socket there"))
+}
+
+// silence explains a request that left for the pod and got no reply.
+func (o observation) silence() Step {
+	const name = "reply"
+	sent := o.Request.Last()
+	if route, err := routeTo(o.m.PodIP, nil); err == nil && route.LinkIndex != sent.Out {
+		return fail(name, "none, since the request left by the wrong link", verdictf(Unreachable,
+			"the request left by %s with mark %#x, while the usual route to %s is by %s", o.name(sent.Out), sent.Mark, o.m.PodIP, o.name(route.LinkIndex)).
+			advise("correct the routing rule that takes it", fmt.Sprintf("ip -%s rule", o.m.family().String()[3:])))
+	}
+	suspicions := []Step{o.CheckRoute(o.m, o.pod)}
+	if o.pod.Has(o.m.PodIP) {
+		suspicions = append(suspicions, o.checkWayBack(o.m, o.pod, sent.Source.Addr()))
+	}
+	suspicions = append(suspicions, o.checkNeighbour(sent), o.pod.CheckSocket(o.m), o.checkDirectReply(sent))
+	if i := slices.IndexFunc(suspicions, func(s Step) bool { return s.Status == Fail }); i >= 0 {
+		return proven(name, suspicions[i])
+	}
+	if o.m.Protocol == hostport.UDP && o.pod != nil {
+		return note(name, "none was seen, and a UDP service need not send one")
+	}
+	return fail(name, "none came", o.insidePod("no reply came"))
+}
+
+func (o observation) insidePod(outcome string) *Verdict {
+	verdict := verdictf(Unknown, "the request was last seen leaving by %s for %s, and %s", o.name(o.Request.Last().Out), o.m.target(), outcome)
+	const advice = "look for a firewall inside the pod, or a network policy that BPF enforces"
+	if o.pod == nil {
+		return verdict.advise(advice)
+	}
+	return verdict.advise(advice, o.pod.command("nft list ruleset"), o.pod.command(o.m.family().Command()+"-save"))
+}
+
+func (o observation) checkNeighbour(sent trace.Event) Step {
+	neighbours, _ := netlink.NeighList(sent.Out, int(o.m.family()))
+	for _, n := range neighbours {
+		if addrOf(n.IP) == o.m.PodIP && n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0 {
+			return suspect("", fmt.Sprintf("nobody on %s has %s", o.name(sent.Out), o.m.PodIP), verdictf(Unreachable,
+				"nobody on %s answers the node's requests for the link address of %s", o.name(sent.Out), o.m.PodIP).
+				advise("if the pod runs, "+recreatePod+"; if it is gone, remove its rules", repairCommand+" --remove "+shellWord(o.m.ShortContainer())))
+		}
+	}
+	return Step{}
+}
+
+// checkDirectReply is for a client on the pod's own link, whose replies need not pass the node.
+func (o observation) checkDirectReply(sent trace.Event) Step {
+	first := o.Request.First()
+	if o.fromNode() || first.In != sent.Out || first.Source.Addr() != sent.Source.Addr() {
+		return Step{}
+	}
+	return suspect("", "none passed this node", verdictf(Unreachable, "the client %s is on the pod's own link, %s, and was not masqueraded, so the pod answers it directly, from the wrong address",
+		first.Source.Addr(), o.name(sent.Out)).advise(`set "snat" to true in the network, or "masqAll" if the client is in another subnet, and recreate the pod`))
+}
+
+// stopped explains a packet that did not get through the node.
+func (o observation) stopped(ctx context.Context, p *trace.Packet) Step {
+	name, last := "request", p.Last()
+	if p == &o.Reply {
+		name = "reply"
+	}
+	if drop, dropped := p.DroppedBy(); dropped {
+		return o.dropped(ctx, name, p, o.ruleOf(ctx, drop))
+	}
+	if n := len(p.Events); n > 0 && (p.Events[n-1].Action == trace.Queue || p.Events[n-1].Action == trace.Stolen) && p.Events[n-1].Checkpoint == last.Checkpoint {
+		return o.handedOver(ctx, name, o.ruleOf(ctx, p.Events[n-1]))
+	}
+	switch {
+	case last.Checkpoint.Stage == trace.Before:
+		return o.stoppedInLegacy(ctx, name, p)
+	case last.Checkpoint == trace.Checkpoint{Hook: trace.Prerouting, Stage: trace.Last}:
+		if step := o.unrouted(last); step.Status == Fail {
+			return proven(name, step)
+		}
+	case last.Checkpoint.Table == "raw" && conntrackIsFull():
+		return fail(name, "conntrack's table is full", verdictf(Dropped, "the %s was dropped by conntrack, whose table has reached net.netfilter.nf_conntrack_max", name).
+			advise("raise that limit, or find what opens so many connections"))
+	}
+	return o.lost(name, last)
+}
+
+func (o observation) lost(name string, last trace.Event) Step {
+	place := fmt.Sprintf("the %s hook", last.Checkpoint.Hook)
+	if last.Checkpoint.Table != "" {
+		place += fmt.Sprintf(", %s the priority of table %s", last.Checkpoint.Stage, last.Checkpoint.Table)
+	}
+	return fail(name, fmt.Sprint("last seen at ", last.Checkpoint.Hook), verdictf(Unknown, "the %s from %s to %s was last seen at %s, and no rule is known to have stopped it", name, last.Source, last.Dest, place).
+		advise("look at what else takes packets there: routing rules, IPsec, IPVS, ebtables or a BPF program"))
+}
+
+func conntrackIsFull() bool {
+	read := func(name string) int {
+		text, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_" + name)
+		number, _ := strconv.Atoi(text)
+		return number
+	}
+	return read("max") > 0 && read("count") >= read("max")*99/100
+}
+
+// unrouted explains a packet that passed prerouting and reached no other hook.
+func (o observation) unrouted(last trace.Event) Step {
+	in, source, dest := o.name(last.In), last.Source.Addr(), last.Dest.Addr()
+	if source == dest && o.pod.Has(dest) {
+		if step, off := o.checkHairpin(o.m, o.pod); off {
+			return step
+		}
+	}
+	if verdict := forwardingOff(o.m.family(), in); verdict != nil && !isLocal(dest) {
+		return suspect("", "forwarding is off on "+in, verdict)
+	}
+	_, err := routeTo(dest, &netlink.RouteGetOptions{IifIndex: last.In, SrcAddr: source.AsSlice(), Mark: last.Mark})
+	if err == nil {
+		return Step{}
+	}
+	if _, plain := routeTo(dest, nil); plain == nil && dest.Is4() && !(sysctlIs(linkSysctl(in, "rp_filter"), "0") && sysctlIs(linkSysctl("all", "rp_filter"), "0")) {
+		if back, err := routeTo(source, nil); err != nil || back.LinkIndex != last.In {
+			return suspect("", fmt.Sprintf("no route back to %s by %s", source, in), verdictf(Unreachable,
+				"the node has no route back to %s by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, linkSysctl(in, "rp_filter")).
+				advise("add that route, or set the filter to 2 if the client is reached by another interface"))
+		}
+	}
+	if step := o.CheckRoute(o.m, o.pod); dest == o.m.PodIP && step.Status == Fail {
+		return step
+	}
+	return suspect("", fmt.Sprint("no route to ", dest), verdictf(Unreachable, "the node has no route to %s for a packet from %s on %s: %v", dest, source, in, err).
+		advise("add the route, or correct the routing rule that hides it; to ask the kernel again", fmt.Sprintf("ip route get %s from %s iif %s", dest, source, shellWord(in))))
+}
+
+func (o observation) stoppedInLegacy(ctx context.Context, name string, p *trace.Packet) Step {
+	last := p.Last()
+	candidates := o.legacyCandidates(o.Connection, last, o.states(p), last.Checkpoint.Table, func(r rule) bool {
+		return slices.Contains([]string{netfilter.Drop, netfilter.Reject, netfilter.Queue, "TARPIT", "SYNPROXY"}, r.Target)
+	})
+	switch {
+	case len(candidates) == 0:
+		step := o.lost(name, last)
+		step.certain = false
+		return step
+	case len(candidates) > 1:
+		verdict := verdictf(Dropped, "the %s was dropped at %s in table %s of %s. Other traffic moved the counters too, so the evidence is not conclusive: it was one of these rules",
+			name, last.Checkpoint.Hook, last.Checkpoint.Table, candidates[0].longCommand())
+		return suspect(name, "dropped in legacy's table "+last.Checkpoint.Table, o.oneOf(ctx, verdict, candidates))
+	case candidates[0].Target == netfilter.Drop || candidates[0].Target == netfilter.Reject:
+		return o.dropped(ctx, name, p, candidates[0])
+	}
+	return o.handedOver(ctx, name, candidates[0])
+}
+
+func (o observation) oneOf(ctx context.Context, verdict *Verdict, candidates []rule) *Verdict {
+	for _, r := range candidates {
+		verdict.Rules = append(verdict.Rules, o.text(ctx, r))
+	}
+	return verdict.advise(fmt.Sprintf("see which of them matches the client, %s, or trace again when the node is quieter", o.Request.First().Source.Addr()))
+}
+
+// states are those that conntrack gives a packet at its last checkpoint.
+func (o observation) states(p *trace.Packet) netfilter.States {
+	states := netfilter.StateNew
+	if p == &o.Reply {
+		states = netfilter.StateEstablished
+	} else if p.KnownFlow && o.m.Protocol != hostport.TCP {
+		states |= netfilter.StateEstablished
+	}
+	if translated, ok := o.Request.Translated(); ok && translated.Dest != o.Request.First().Dest {
+		states |= netfilter.StateDNAT
+	}
+	return states
+}
+
+func (o observation) dropped(ctx context.Context, name string, p *trace.Packet, r rule) Step {
+	last := p.Last()
+	_, translated := p.Translated()
+	verdict := verdictf(Dropped, "the %s from %s to %s was dropped by %s", name, last.Source, last.Dest, r)
+	verdict.Rules = []string{o.text(ctx, r)}
+	verdict.Remedy = o.allow(ctx, r, o.m, crossing{last.Checkpoint.Hook, p == &o.Reply, !translated})
+	return fail(name, "dropped by "+r.brief(), verdict)
+}
+
+func (o observation) handedOver(ctx context.Context, name string, r rule) Step {
+	verdict := verdictf(Unknown, "the %s was last seen at %s, which took it out of netfilter", name, r)
+	verdict.Rules = []string{o.text(ctx, r)}
+	return fail(name, "taken by "+r.brief(), verdict.advise("see the log of the program that this rule belongs to"))
+}
+
+// ruleOf looks up the rule that an event names by its handle.
+func (o observation) ruleOf(ctx context.Context, e trace.Event) rule {
+	chain := o.nftChain(e.Family, e.Table, e.Chain)
+	if e.Handle == 0 {
+		return rule{Chain: chain, Rule: netfilter.Rule{Target: netfilter.Drop}}
+	}
+	rules := rulesOf(ctx, o.nft(e.Family, e.Table), chain)
+	for _, r := range rules {
+		if r.Handle == e.Handle {
+			return r
+		}
+	}
+	// It was deleted since, so it has no place among the others.
+	return rule{chain, netfilter.Rule{Handle: e.Handle}, len(rules) + 1}
+}

@@ -1,0 +1,88 @@
+package trace
+
+import (
+	"math"
+
+	"golang.org/x/sys/unix"
+)
+
+// Hook is one of netfilter's hooks.
+type Hook uint32
+
+// The hooks.
+const (
+	Prerouting  Hook = unix.NF_INET_PRE_ROUTING
+	Input       Hook = unix.NF_INET_LOCAL_IN
+	Forward     Hook = unix.NF_INET_FORWARD
+	Output      Hook = unix.NF_INET_LOCAL_OUT
+	Postrouting Hook = unix.NF_INET_POST_ROUTING
+	Ingress     Hook = 5 // NF_INET_INGRESS
+)
+
+func (h Hook) String() string {
+	return [...]string{"prerouting", "input", "forward", "output", "postrouting", "ingress"}[h]
+}
+
+// Stage is a place within a hook.
+type Stage string
+
+// The stages. Before and After refer to the priority of one of iptables' tables.
+const (
+	First  Stage = "first"
+	Before Stage = "before"
+	After  Stage = "after"
+	Last   Stage = "last"
+)
+
+// Checkpoint is one of the trace's own chains. iptables-legacy, NAT and routing
+// report nothing over netlink, so what they did to a packet shows only in how it
+// differs between two checkpoints, or in its not reaching the second.
+type Checkpoint struct {
+	Hook  Hook
+	Stage Stage
+	// Table is set for Before and After.
+	Table string
+}
+
+func (c Checkpoint) chain() string {
+	name := c.Hook.String() + "_" + string(c.Stage)
+	if c.Table != "" {
+		name += "_" + c.Table
+	}
+	return name
+}
+
+func (c Checkpoint) priority() int32 {
+	switch c.Stage {
+	case First:
+		return math.MinInt32 + 1 // br_netfilter needs to be first
+	case Before:
+		return c.tablePriority() - 1
+	case After:
+		return c.tablePriority() + 1
+	}
+	return math.MaxInt32 - 1 // conntrack confirms last
+}
+
+func (c Checkpoint) tablePriority() int32 {
+	if c.Table == "nat" && (c.Hook == Input || c.Hook == Postrouting) {
+		return 100
+	}
+	return map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}[c.Table]
+}
+
+func allCheckpoints() (all []Checkpoint) {
+	for hook, tables := range [][]string{
+		Prerouting:  {"raw", "mangle", "nat"},
+		Input:       {"mangle", "filter", "security", "nat"},
+		Forward:     {"mangle", "filter", "security"},
+		Output:      {"raw", "mangle", "nat", "filter", "security"},
+		Postrouting: {"mangle", "nat"},
+	} {
+		all = append(all, Checkpoint{Hook(hook), First, ""}, Checkpoint{Hook(hook), Last, ""})
+		for _, table := range tables {
+			all = append(all, Checkpoint{Hook(hook), Before, table}, Checkpoint{Hook(hook), After, table})
+		}
+	}
+	return all
+}

@@ -1,0 +1,132 @@
+package trace
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// loopbackIndex is the index of lo in every network namespace.
+const loopbackIndex = 1
+
+// Packet is one packet's way through the node.
+type Packet struct {
+	// Checkpoints are those that it passed, and Events what other chains did with it, in order.
+	Checkpoints, Events []Event
+	// Untracked is true if a rule exempted it from conntrack, and so from NAT.
+	Untracked bool
+	// KnownFlow is true if conntrack had an entry for it, which then takes the place of the NAT rules.
+	KnownFlow bool
+
+	// repeated is true once the sender's next packet has come, which is not recorded.
+	repeated bool
+}
+
+// Seen reports whether the packet reached the node.
+func (p *Packet) Seen() bool { return len(p.Checkpoints) > 0 }
+
+// First is the first checkpoint of a packet that was seen.
+func (p *Packet) First() Event { return p.Checkpoints[0] }
+
+// Last is the last checkpoint of a packet that was seen.
+func (p *Packet) Last() Event { return p.Checkpoints[len(p.Checkpoints)-1] }
+
+// Translated returns the packet as it left destination NAT, if it came that far.
+func (p *Packet) Translated() (Event, bool) {
+	for _, e := range p.Checkpoints {
+		if e.Checkpoint.Stage == After && e.Checkpoint.Table == "nat" {
+			return e, true
+		}
+	}
+	return Event{}, false
+}
+
+// DroppedBy returns the nf_tables rule or policy that dropped the packet, if one did.
+func (p *Packet) DroppedBy() (Event, bool) {
+	if i := slices.IndexFunc(p.Events, func(e Event) bool { return e.Action == Drop }); i >= 0 {
+		return p.Events[i], true
+	}
+	return Event{}, false
+}
+
+// Left reports whether the packet passed the last hook on its way out of the node.
+func (p *Packet) Left() bool {
+	return p.Seen() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != loopbackIndex
+}
+
+// Delivered reports whether the packet passed the last hook on its way to the node's own sockets.
+func (p *Packet) Delivered() bool {
+	return p.Seen() && p.Last().Checkpoint == Checkpoint{Hook: Input, Stage: Last}
+}
+
+// Connection is the first packet from a client, and the first one back.
+type Connection struct {
+	Request, Reply Packet
+	// Counters tell which of iptables-legacy's rules matched something at the time.
+	Counters Counters
+
+	// sources are the client's address, and any that it was masqueraded to.
+	sources []netip.AddrPort
+	byID    map[uint32]*Packet
+	headers map[uint32]Header
+}
+
+func newConnection(first Event) *Connection {
+	return &Connection{sources: []netip.AddrPort{first.Source}, byID: map[uint32]*Packet{}, headers: map[uint32]Header{}}
+}
+
+// packetOf goes by the addresses, since the kernel's ID changes at a bridge and is
+// used again. The ID only carries a packet across source NAT, and through a chain.
+func (c *Connection) packetOf(e Event, ours bool) *Packet {
+	switch {
+	case slices.Contains(c.sources, e.Source):
+		return &c.Request
+	case slices.Contains(c.sources, e.Dest):
+		return &c.Reply
+	case ours && e.Handle != 0 && e.Source.IsValid():
+		return nil // the start of another client's trace
+	}
+	return c.byID[e.id]
+}
+
+// record reports whether the event was news of this connection.
+func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoint) bool {
+	p := c.packetOf(e, ours)
+	if c.byID[e.id] = p; p == nil || p.repeated {
+		return false
+	}
+	if !e.Source.IsValid() {
+		e.Header = c.headers[e.id]
+	}
+	c.headers[e.id] = e.Header
+	if p == &c.Request && !slices.Contains(c.sources, e.Source) {
+		c.sources = append(c.sources, e.Source)
+	}
+	switch {
+	case e.endOfChain:
+	case ours:
+		p.pass(e, checkpoints)
+	case p.Seen() && !strings.HasPrefix(e.Table, tablePrefix):
+		e.Checkpoint = p.Last().Checkpoint
+		p.Events = append(p.Events, e)
+	}
+	return !p.repeated
+}
+
+// pass records an event in one of the trace's own chains.
+func (p *Packet) pass(e Event, checkpoints map[string]Checkpoint) {
+	checkpoint, isCheckpoint := checkpoints[e.Chain]
+	if strings.HasPrefix(e.Chain, ingressPrefix) {
+		checkpoint, isCheckpoint = Checkpoint{Hook: Ingress, Stage: First}, true
+	}
+	switch {
+	case slices.ContainsFunc(p.Checkpoints, func(passed Event) bool { return passed.Chain == e.Chain }):
+		p.repeated = true
+	case e.Handle != 0:
+		p.Untracked = p.Untracked || e.Chain == untrackedChain
+		p.KnownFlow = p.KnownFlow || e.Chain == knownFlowChain
+	case isCheckpoint:
+		e.Checkpoint = checkpoint
+		p.Checkpoints = append(p.Checkpoints, e)
+	}
+}

@@ -1,0 +1,112 @@
+package trace
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+)
+
+// Action is what a rule or a policy did with a packet. A reject shows as Drop,
+// and a NAT rule as Accept.
+type Action int32
+
+// The actions that end a packet's way through a chain.
+const (
+	Drop   Action = 0
+	Accept Action = 1
+	Stolen Action = 2
+	Queue  Action = 3
+	Return Action = unix.NFT_RETURN
+)
+
+const (
+	tcpFlagsOffset         = 13
+	tcpSYN, tcpRST, tcpACK = 0x02, 0x04, 0x10
+
+	sctpChunkOffset = 12
+	sctpAbort       = 6
+)
+
+// Header is a packet as it was at one place.
+type Header struct {
+	Protocol     uint8
+	Source, Dest netip.AddrPort
+	// In and Out are the indexes of interfaces; zero where the hook has none.
+	In, Out int
+	Mark    uint32
+	// Refusal is true of a TCP reset and of an SCTP abort.
+	Refusal bool
+}
+
+// Event is one report from nf_tables: a packet matched a rule, or met a policy.
+type Event struct {
+	Header
+	Family       netfilter.Family
+	Table, Chain string
+	// Handle is zero for the chain's policy.
+	Handle uint64
+	Action Action
+	// Checkpoint is the last one that the packet has passed, which may be this chain.
+	Checkpoint Checkpoint
+
+	// id is the same in a packet's events until a bridge hands the packet up to the node.
+	id uint32
+	// endOfChain is true if the packet merely ran out of rules. Only its header is news.
+	endOfChain bool
+}
+
+// parseEvent leaves the Header empty unless this is the first event in a base
+// chain, since the kernel sends it only then.
+func parseEvent(message []byte) (e Event, ok bool) {
+	const genericHeader = 4 // struct nfgenmsg
+	if len(message) < genericHeader {
+		return e, false
+	}
+	a := netfilter.Attributes(message[genericHeader:])
+	e = Event{
+		Family: netfilter.Family(message[0]), Table: a.Get(unix.NFTA_TRACE_TABLE).Text(), Chain: a.Get(unix.NFTA_TRACE_CHAIN).Text(),
+		id: uint32(a.Get(unix.NFTA_TRACE_ID).Number()), Header: parseHeader(a),
+	}
+	switch a.Get(unix.NFTA_TRACE_TYPE).Number() {
+	case unix.NFT_TRACETYPE_POLICY:
+		e.Action = Action(a.Get(unix.NFTA_TRACE_POLICY).Number())
+	default:
+		e.Handle = a.Get(unix.NFTA_TRACE_RULE_HANDLE).Number()
+		e.Action = Action(a.Get(unix.NFTA_TRACE_VERDICT).Get(unix.NFTA_VERDICT_CODE).Number())
+		if e.Action > 0 {
+			e.Action &= 0xff // the rest is a queue's number or an errno
+		}
+		e.endOfChain = e.Handle == 0
+	}
+	return e, true
+}
+
+func parseHeader(a netfilter.Attributes) Header {
+	network, transport := a.Get(unix.NFTA_TRACE_NETWORK_HEADER), a.Get(unix.NFTA_TRACE_TRANSPORT_HEADER)
+	if len(network) < 20 || len(transport) < 4 {
+		return Header{}
+	}
+	family, protocol := netfilter.IPv4, network[9]
+	if network[0]>>4 == 6 {
+		family, protocol = netfilter.IPv6, network[6]
+	}
+	offset, length := netfilter.AddressLayout(family)
+	if len(network) < int(offset+2*length) {
+		return Header{}
+	}
+	source, _ := netip.AddrFromSlice(network[offset : offset+length])
+	dest, _ := netip.AddrFromSlice(network[offset+length : offset+2*length])
+	return Header{
+		Protocol: protocol,
+		Source:   netip.AddrPortFrom(source, binary.BigEndian.Uint16(transport)),
+		Dest:     netip.AddrPortFrom(dest, binary.BigEndian.Uint16(transport[2:])),
+		In:       int(a.Get(unix.NFTA_TRACE_IIF).Number()),
+		Out:      int(a.Get(unix.NFTA_TRACE_OIF).Number()),
+		Mark:     uint32(a.Get(unix.NFTA_TRACE_MARK).Number()),
+		Refusal: protocol == unix.IPPROTO_TCP && len(transport) > tcpFlagsOffset && transport[tcpFlagsOffset]&tcpRST != 0 ||
+			protocol == unix.IPPROTO_SCTP && len(transport) > sctpChunkOffset && transport[sctpChunkOffset] == sctpAbort,
+	}
+}

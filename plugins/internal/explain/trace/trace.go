@@ -1,0 +1,190 @@
+// Package trace has the kernel report the way that a connection to one port takes
+// through netfilter. It sets nftrace from a table of its own, and reads the
+// reports from netlink; no library decodes those.
+package trace
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// tick is how often legacy's counters are read. The shorter it is, the less
+	// other traffic they count along with the traced packet.
+	tick = 20 * time.Millisecond
+	// hookTime is ample for a packet to get from one hook to the next.
+	hookTime = 250 * time.Millisecond
+	// replyTime allows for a neighbour solicitation that has to be repeated.
+	replyTime = 2 * time.Second
+	// datagramReplyTime is short because a UDP service need not reply at all.
+	datagramReplyTime = 500 * time.Millisecond
+
+	bufferSize = 4 << 20
+)
+
+// Selector says which connections to trace.
+type Selector struct {
+	Protocol uint8
+	Port     uint16
+	// Addresses are the node's own, at which the port is watched.
+	Addresses []netip.Addr
+	// From, if set, is the only client.
+	From netip.Addr
+	// Targets are where the port is mapped to.
+	Targets []netip.AddrPort
+}
+
+// Tracer is a trace in progress.
+type Tracer struct {
+	selector    Selector
+	table       table
+	events      *netlink.Conn
+	queued      []netlink.Message
+	checkpoints map[string]Checkpoint
+	end         time.Time
+	// baseline is from before any packet that is yet to be read.
+	baseline snapshot
+}
+
+// Start begins a trace that lasts for the duration. It must be stopped.
+func Start(ctx context.Context, selector Selector, duration time.Duration) (*Tracer, error) {
+	t := &Tracer{selector: selector, checkpoints: map[string]Checkpoint{}, baseline: takeSnapshot(ctx)}
+	for _, checkpoint := range allCheckpoints() {
+		t.checkpoints[checkpoint.chain()] = checkpoint
+	}
+	var err error
+	if t.events, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)}); err != nil {
+		return nil, err
+	}
+	_ = t.events.SetReadBuffer(bufferSize) // the usual size holds several packets' reports
+	lifetime := duration + replyTime
+	if t.table, err = createTable(time.Now().Add(lifetime)); err != nil {
+		return nil, errors.Join(err, t.events.Close())
+	}
+	rules := ruleset{Selector: selector, conn: t.table.conn, table: t.table.Table}
+	if err := rules.write(lifetime); err != nil {
+		return nil, errors.Join(err, t.Stop())
+	}
+	_ = rules.writeIngress() // before Linux 5.10 the trace can start only at prerouting
+	t.end = time.Now().Add(duration)
+	return t, nil
+}
+
+// Stop removes the trace's rules.
+func (t *Tracer) Stop() error { return errors.Join(t.table.remove(), t.events.Close()) }
+
+// Next returns the next connection, or nil when the trace's time is up.
+func (t *Tracer) Next(ctx context.Context) (*Connection, error) {
+	for {
+		c, err := t.await(ctx)
+		if c != nil {
+			err = t.follow(ctx, c)
+		}
+		if !errors.Is(err, unix.ENOBUFS) { // else reports were lost, and the packet would seem to vanish
+			return c, err
+		}
+	}
+}
+
+// await reads until a request starts.
+func (t *Tracer) await(ctx context.Context) (*Connection, error) {
+	latest, pause := t.baseline, tick
+	for time.Now().Before(t.end) {
+		e, ok, err := t.read(ctx, pause)
+		switch {
+		case err != nil:
+			return nil, err
+		case !ok:
+			// No packet came since the latest snapshot, so that one is from before the next.
+			began := time.Now()
+			t.baseline, latest = latest, takeSnapshot(ctx)
+			pause = max(tick, 4*time.Since(began))
+		case e.Table == t.table.Name && e.Handle != 0 && t.opens(e):
+			c := newConnection(e)
+			c.record(e, true, t.checkpoints)
+			return c, nil
+		}
+	}
+	return nil, nil
+}
+
+// opens tells a request from the reply to an earlier one, and from a later part of its way.
+func (t *Tracer) opens(e Event) bool {
+	for _, address := range t.selector.Addresses {
+		if e.Dest == netip.AddrPortFrom(address, t.selector.Port) {
+			return e.Chain != untrackedChain && e.Chain != knownFlowChain && e.Chain != replyChain
+		}
+	}
+	return false
+}
+
+// follow reads until nothing more is to be expected of the connection.
+func (t *Tracer) follow(ctx context.Context, c *Connection) error {
+	c.Counters.before = t.baseline
+	for latest := time.Now(); ; {
+		e, ok, err := t.read(ctx, tick)
+		switch {
+		case err != nil:
+			return err
+		case ok && c.record(e, e.Table == t.table.Name, t.checkpoints):
+			latest, c.Counters.after = time.Now(), nil
+			continue
+		case ok && time.Since(latest) < 2*replyTime:
+			continue // other packets' reports may be ahead of ours
+		case c.Counters.after == nil:
+			c.Counters.after = takeSnapshot(ctx)
+		}
+		if time.Since(latest) >= t.patience(c) {
+			return nil
+		}
+	}
+}
+
+// patience is how long after its latest report a connection may have another.
+func (t *Tracer) patience(c *Connection) time.Duration {
+	_, requestDropped := c.Request.DroppedBy()
+	_, replyDropped := c.Reply.DroppedBy()
+	switch {
+	case requestDropped, replyDropped, c.Request.Delivered(), c.Reply.Left(), c.Reply.Delivered():
+		return 0
+	case !c.Request.Left(), c.Reply.Seen():
+		return hookTime
+	case t.selector.Protocol == unix.IPPROTO_UDP:
+		return datagramReplyTime
+	}
+	return replyTime
+}
+
+// read returns the next event; ok is false if none came in time. It polls,
+// because a Go deadline that has passed hides events that are already queued.
+func (t *Tracer) read(ctx context.Context, wait time.Duration) (e Event, ok bool, err error) {
+	socket, err := t.events.SyscallConn()
+	for err == nil {
+		if err = ctx.Err(); err != nil {
+			break
+		}
+		if len(t.queued) > 0 {
+			e, ok = parseEvent(t.queued[0].Data)
+			if t.queued = t.queued[1:]; ok {
+				break
+			}
+			continue
+		}
+		ready := 0
+		err = socket.Control(func(fd uintptr) {
+			ready, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(wait.Milliseconds()))
+		})
+		if ready == 0 {
+			break
+		}
+		if ready > 0 { // else a signal came
+			t.queued, err = t.events.Receive()
+		}
+	}
+	return e, ok, err
+}
