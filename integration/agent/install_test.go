@@ -225,3 +225,23 @@ func TestEndsWhenItsWritableMountIsLost(t *testing.T) {
 		testbed.Equal(n, "exit status", a.Wait().Exit, 1)
 	})
 }
+
+func TestAFailingInstallIsRetriedAtItsOwnPace(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		d := n.DeployStock()
+		n.Sh("mount --bind " + binDir + " " + binDir + "; mount -o remount,bind,noexec " + binDir)
+		a := startOnDeployment(d, "--install")
+		a.Await("the complaint", func() bool { return strings.Contains(a.Log(), "noexec") })
+		// Each try makes and removes a draft in the folder that the agent watches.
+		a.Await("a pause between tries", func() bool {
+			before := n.Sh("stat --format %y " + binDir)
+			time.Sleep(2500 * time.Millisecond)
+			return n.Sh("stat --format %y "+binDir) == before
+		})
+		testbed.Equal(n, "ready", a.Probe("/readyz"), false)
+		testbed.Equal(n, "complaints", strings.Count(a.Log(), "noexec"), 1)
+
+		n.Sh("mount -o remount,bind,exec " + binDir)
+		a.AwaitReady()
+	})
+}

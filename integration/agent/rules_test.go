@@ -225,3 +225,26 @@ func TestRemoveTakesAPodThatCannotBeJudged(t *testing.T) {
 		n.StartAgent("--remove", pod.ID).Await("its rules to go", func() bool { return !n.Holds(pod) })
 	})
 }
+
+func TestFindsThePendingTeardownOfADELThatToldNobody(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web)
+		a := n.StartAgent().AwaitReady()
+		awaitRest(a)
+		n.Del(pod, web, n.InContainer(testbed.Empty, "mount --bind /dev/null "+operationsFile), testbed.Without("net_admin"), testbed.Without("sys_admin"))
+		a.Await("its rules to go", func() bool { return !n.Holds(pod) })
+		testbed.Equal(n, "counted DELs", a.Metric("operations_total", `verb="DEL"`), 0)
+	})
+}
+
+func TestUnderIPVSANewAddressOfTheNodeGetsThePorts(t *testing.T) {
+	testbed.On(t, testbed.Nftables, func(n *testbed.Node) {
+		n.Sh("ip link add kube-ipvs0 up type bridge; ip address add 10.96.0.1/32 dev kube-ipvs0")
+		n.Add(n.Pod("a"), web)
+		a := n.StartAgent().AwaitReady()
+		awaitRest(a)
+		n.Sh("ip address add 198.51.100.1/24 dev lan0; ip -netns lan address add 198.51.100.2/24 dev eth0")
+		a.AwaitAnswer(webPort.At("198.51.100.1"), "a:80")
+	})
+}

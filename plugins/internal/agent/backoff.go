@@ -9,6 +9,7 @@ const (
 	// lastingWork is how long work must stay in place to end a fight.
 	lastingWork = 3 * time.Second
 	longestWait = 16 * time.Second
+	stallTime   = 30 * time.Second
 )
 
 // backOff slows down a fight with a program that undoes the agent's work as soon
@@ -22,7 +23,10 @@ type backOff struct {
 
 // observe takes whether the work needs doing now.
 func (b *backOff) observe(needed bool, now time.Time) {
-	if !b.undone && now.Sub(b.lastDone) >= lastingWork {
+	lasted := !b.undone && now.Sub(b.lastDone) >= lastingWork
+	// Work that cannot be done is no fight, however long it stays needed.
+	stalled := now.Sub(b.lastDone) >= b.wait()+stallTime
+	if lasted || stalled {
 		b.rounds = 0
 	}
 	b.undone = needed
@@ -37,9 +41,11 @@ func (b *backOff) done(now time.Time) {
 func (b *backOff) active() bool { return b.rounds >= freeRounds }
 
 // until is the time before which the work is not done again.
-func (b *backOff) until() time.Time {
+func (b *backOff) until() time.Time { return b.lastDone.Add(b.wait()) }
+
+func (b *backOff) wait() time.Duration {
 	if !b.active() {
-		return time.Time{}
+		return 0
 	}
-	return b.lastDone.Add(min(time.Second<<min(b.rounds-freeRounds, 8), longestWait))
+	return min(time.Second<<min(b.rounds-freeRounds, 8), longestWait)
 }

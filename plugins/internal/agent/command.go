@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -39,7 +40,8 @@ type runError struct{ error }
 func Main(args []string) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	signal.Ignore(syscall.SIGPIPE) // a log that nobody reads must not end the agent
+	signal.Ignore(syscall.SIGPIPE)                    // a log that nobody reads must not end the agent
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 2)) // each further core would only cost memory
 	command := Command()
 	command.SetArgs(args)
 	err := command.ExecuteContext(ctx)

@@ -11,6 +11,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
 )
 
 // mostLinks is the kernel's limit on the symbolic links in one path.
@@ -102,12 +103,13 @@ func (w *folderWatch) add(folder string) (added bool, err error) {
 	return err == nil, err
 }
 
+// wait passes over drafts, or an install that fails would wake the agent for the next.
 func (w *folderWatch) wait() {
 	defer close(w.changed)
 	for {
 		select {
 		case event, open := <-w.watcher.Events:
-			if path := filepath.Clean(event.Name); !open || w.steps[path] || w.contents[filepath.Dir(path)] {
+			if path := filepath.Clean(event.Name); !open || w.steps[path] || w.contents[filepath.Dir(path)] && !install.IsDraft(path) {
 				return
 			}
 		case <-w.watcher.Errors: // events were lost

@@ -9,9 +9,8 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/sirupsen/logrus"
+	"golang.org/x/time/rate"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/install"
@@ -158,7 +157,7 @@ func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
 				log.Info(message)
 			}
 		default:
-			changed = true
+			changed = changed || action.Kind == install.Copy || action.Kind == install.Edit
 			log.Info(message)
 		}
 	}}

@@ -38,6 +38,7 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	defer cancel()
 	defer l.saidOfPasses.nextRound()
 	l.change, l.nextPass = netfilter.Unchanged, time.Now().Add(l.every)
+	l.nextGlance = time.Now().Add(glanceInterval)
 	l.watcher.RetryNftables()
 	source := l.openForRepair()
 	defer source.Close()

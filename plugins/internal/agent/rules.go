@@ -2,12 +2,17 @@ package agent
 
 import (
 	"context"
+	"slices"
+	"sync/atomic"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/time/rate"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
 )
@@ -20,6 +25,8 @@ const (
 	passInterval = 5 * time.Second
 	// findingsInterval is how old doctor's findings get while nothing changes.
 	findingsInterval = 2 * time.Minute
+	// glanceInterval is the time between looks for a pending teardown that no DEL has told of.
+	glanceInterval = 8 * time.Second
 	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
 	tidyInterval = 10 * time.Minute
 )
@@ -53,8 +60,10 @@ type rulesLoop struct {
 	backOff    backOff
 
 	// change is the greatest that no pass has looked at yet.
-	change   netfilter.Change
-	nextPass time.Time
+	change               netfilter.Change
+	nextPass, nextGlance time.Time
+	// addressChanged asks for a pass: under IPVS the nftables store lists the node's subnets.
+	addressChanged atomic.Bool
 	// needed and shadows are what the last pass found wrong. Findings are renewed when that changes.
 	needed  map[repair.Kind]int
 	shadows int
@@ -83,6 +92,7 @@ func newRulesLoop(a *agent) *rulesLoop {
 func (l *rulesLoop) run(ctx context.Context) {
 	defer l.operations.close()
 	defer l.stopChores()
+	go l.watchAddresses(ctx)
 	polls := time.NewTicker(pollInterval)
 	defer polls.Stop()
 	for ctx.Err() == nil {
@@ -98,6 +108,9 @@ func (l *rulesLoop) step(ctx context.Context) {
 	defer l.repairs.busy()()
 	l.countOperations()
 	l.change = max(l.change, l.watcher.Poll())
+	if l.addressChanged.Swap(false) {
+		l.change = max(l.change, netfilter.RulesetChanged)
+	}
 	if l.findingsStale.Swap(false) {
 		l.findings.schedule(time.Now())
 	}
@@ -110,6 +123,8 @@ func (l *rulesLoop) step(ctx context.Context) {
 		l.cleanUps.start(ctx)
 	case l.findings.isDue():
 		l.findings.start(ctx)
+	case time.Now().After(l.nextGlance):
+		l.glanceAtTeardowns()
 	}
 }
 
@@ -150,4 +165,30 @@ func (l *rulesLoop) countOperations() {
 		l.log.WithError(err).Warn("the plugins' calls cannot be counted")
 	}
 	l.saidOfOperations.nextRound()
+}
+
+// glanceAtTeardowns finds those of a DEL that was killed, or was an earlier release's. It costs far less than a pass.
+func (l *rulesLoop) glanceAtTeardowns() {
+	l.nextGlance = time.Now().Add(glanceInterval)
+	source := l.openReadOnly()
+	defer source.Close()
+	for _, dir := range source.Dirs {
+		if slices.ContainsFunc(dir.Ports.Teardowns().Waiting(), (*hostport.PendingTeardown).Usable) ||
+			slices.ContainsFunc(dir.Wrapper().Teardowns().Waiting(), (*delegate.PendingTeardown).Usable) {
+			l.passWithin(0)
+		}
+	}
+}
+
+// watchAddresses leaves it to the routine pass if the subscription fails or overflows.
+func (l *rulesLoop) watchAddresses(ctx context.Context) {
+	updates := make(chan netlink.AddrUpdate)
+	if netlink.AddrSubscribe(updates, ctx.Done()) != nil {
+		return
+	}
+	for update := range updates {
+		if update.LinkAddress.IP.IsGlobalUnicast() { // each pod's link brings a link-local one
+			l.addressChanged.Store(true)
+		}
+	}
 }
