@@ -32,6 +32,8 @@ var rows = []row{
 	{"busy-writer", []testbed.Store{testbed.IptablesNFT, testbed.Nftables}, busyWriter},
 	{"many-pending", []testbed.Store{testbed.Legacy}, manyPending},
 	{"many-pods", testbed.Stores, manyPods},
+	{"agent-reload", testbed.Stores, agentReload},
+	{"agent-idle", []testbed.Store{testbed.IptablesNFT}, agentIdle},
 }
 
 func TestEveryTimedCallLeavesTheRightRules(t *testing.T) {
