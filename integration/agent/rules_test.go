@@ -19,7 +19,7 @@ var (
 
 const restored = `action="restore"`
 
-// awaitRest returns the number of passes, once the agent has made none for ten of its polls.
+// awaitRest returns the number of passes, once the agent has made none for eight of its polls.
 func awaitRest(a *testbed.Agent) (passes float64) {
 	a.Await("the agent to rest", func() bool {
 		passes = a.Metric("passes_total")

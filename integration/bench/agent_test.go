@@ -27,7 +27,7 @@ func agentReload(b *bench) {
 	b.print(line{"the agent after a reload, 250 pods", show(took), "", ""})
 }
 
-// agentIdle measures for long enough to cover the agent's routine passes and a run of doctor.
+// agentIdle measures for long enough to cover two routine passes.
 func agentIdle(b *bench) {
 	b.DeployStock()
 	c := b.newCrowd()

@@ -91,7 +91,7 @@ Exit status: 0 after SIGTERM or SIGINT, 1 on trouble, 2 for bad usage.`,
 	flags.BoolVar(&o.install, "install", false, "install the plugin, and again whenever a conflist or binary changes")
 	flags.BoolVar(&o.uninstall, "uninstall", false, "go back to stock portmap; this overrides --install and its flags")
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:9651", "serve metrics and probes at this `address`; empty turns that off")
-	flags.DurationVar(&o.every, "every", 30*time.Second, "look at the node at this `interval` even if nothing was seen to change")
+	flags.DurationVar(&o.every, "every", time.Minute, "look at the node at this `interval` even if nothing was seen to change")
 	flags.StringSliceVar(&o.remove, "remove", nil, "at the start, also remove the rules of this `CONTAINER-ID`")
 	flags.BoolVar(&o.dryRun, "dry-run", false, "log what would be done, and change no rule, conflist or binary")
 	flags.BoolVar(&o.json, "json", false, "log in JSON")

@@ -18,13 +18,13 @@ import (
 )
 
 const (
-	pollInterval = 200 * time.Millisecond
+	pollInterval = 250 * time.Millisecond
 	// A change that leaves the shared chains alone is nearly always somebody else's
 	// business. The first few get a pass at once, and then one does every passInterval.
 	passBurst    = 5
 	passInterval = 5 * time.Second
 	// findingsInterval is how old doctor's findings get while nothing changes.
-	findingsInterval = 2 * time.Minute
+	findingsInterval = 5 * time.Minute
 	// glanceInterval is the time between looks for a pending teardown that no DEL has told of.
 	glanceInterval = 8 * time.Second
 	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
