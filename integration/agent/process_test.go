@@ -98,15 +98,15 @@ func TestCommandLine(t *testing.T) {
 		version := strings.TrimPrefix(n.Command("version").OK().Stdout, "portmap-shim")
 		testbed.Equal(n, "--version", n.Exec([]string{testbed.AgentBinary, "--version"}).OK().Stdout, "portmap-shim-agent"+version)
 		for line, complaint := range map[string]string{
-			"--listen 9651":                 "must be like 127.0.0.1:9651",
-			"--listen :99999":               "must be like 127.0.0.1:9651",
-			"--every 0":                     "above zero",
-			"--host-root /nowhere":          "not a folder",
-			"--as-portmap":                  "need --install",
-			"--install --wrap portmap-shim": "--wrap",
+			"--listen 9651":                           "must be like 127.0.0.1:9651",
+			"--listen :99999":                         "must be like 127.0.0.1:9651",
+			"--every 0":                               "above zero",
+			"--host-root /nowhere":                    "not a folder",
+			"--as-portmap":                            "need --install",
+			"--install --wrap portmap-shim":           "--wrap",
 			"--install --wrap bridge --binaries-only": "binaries-only",
-			"--install --nonsense":          "unknown flag",
-			"install":                       "unknown command",
+			"--install --nonsense":                    "unknown flag",
+			"install":                                 "unknown command",
 		} {
 			reply := n.Exec(append([]string{testbed.AgentBinary}, strings.Fields(line)...))
 			testbed.Equal(n, "exit status of "+line, reply.Exit, 2)

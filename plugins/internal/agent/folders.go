@@ -112,7 +112,7 @@ func (w *folderWatch) wait() {
 			if path := filepath.Clean(event.Name); !open || w.steps[path] || w.contents[filepath.Dir(path)] && !install.IsDraft(path) {
 				return
 			}
-		case <-w.watcher.Errors: // events were lost
+		case <-w.watcher.Errors: //nolint:errcheck // any error means that events may be lost
 			return
 		}
 	}
