@@ -55,7 +55,7 @@ func TestGCWithNoListRemovesOnlyTheProvenDead(t *testing.T) {
 		for pod, want := range map[*Pod]Store{live: n.Store, dead: nowhere, rebooted: nowhere, doubtful: n.Store, foreign: n.Store} {
 			expectIn(n, pod, want)
 		}
-		Equal(n, "the one reported as kept", logged(n, "cannot be judged").Container, doubtful.ID)
+		Equal(n, "the one reported as kept", logged(n, "not known to be dead").Container, doubtful.ID)
 	})
 }
 

@@ -2,10 +2,10 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -15,14 +15,10 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
 )
 
-// attachmentOf has the good parts of the request even with an error.
 func attachmentOf(call *plugin.Call) (hostport.Attachment, config.Result, error) {
-	options, badOptions := call.Request.Options()
-	mappings, badMappings := call.Request.Mappings()
-	previous, badPrevious := call.Request.Previous()
-	call.Outcome["mappings"] = len(mappings)
-	a := hostport.Attachment{ID: call.ID, Pod: call.Pod, Addresses: previous.Targets(call.ID.Interface), Mappings: mappings, Options: options}
-	return a, previous, errors.Join(badOptions, badMappings, badPrevious)
+	a, previous, err := call.Request.Attachment(call.ID, call.Pod)
+	call.Outcome["mappings"] = len(a.Mappings)
+	return a, previous, err
 }
 
 func add(ctx context.Context, call *plugin.Call) error {
@@ -34,7 +30,9 @@ func add(ctx context.Context, call *plugin.Call) error {
 	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
 		err = call.Ports.AddWithoutPorts(ctx, a)
 	} else {
-		err = addPorts(ctx, call, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
+		// If the pod's interface cannot be found, the path alone will tell whether it runs.
+		netns, _ := hostport.ObserveNetns(call.Netns, previous.NodeLinks()).WithLink(mountns.Here(), a.Addresses)
+		err = addPorts(ctx, call, a, netns)
 	}
 	if err != nil {
 		return err
@@ -52,7 +50,7 @@ func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, net
 		if err != nil {
 			return err
 		}
-		choice.Log(call.Log)
+		choice.Log(call.Log, facts)
 		call.Outcome["store"] = choice.Store
 		err = call.Ports.Add(ctx, choice.Store, a, netns)
 		if err == nil || choice.Store == hostport.Nftables || ctx.Err() != nil {
@@ -88,6 +86,7 @@ func warnOfIdleMappings(call *plugin.Call, a hostport.Attachment) {
 
 func del(ctx context.Context, call *plugin.Call) error {
 	a, _, _ := attachmentOf(call) // the kernel says what there is to remove
+	call.NoteDeleted()
 	return call.Ports.Del(ctx, a)
 }
 

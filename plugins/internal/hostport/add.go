@@ -1,9 +1,13 @@
 package hostport
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"time"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
@@ -15,6 +19,10 @@ const undoLimit = 500 * time.Millisecond
 type written struct {
 	// replaced were the attachment's own entries, and conflicts are other entries that may have its ports.
 	replaced, conflicts []Entry
+	// inForce are the plans with every forward that the store has for their ports, winners first.
+	inForce []Plan
+	// siblings are the container's other entries that a plan went behind.
+	siblings []Entry
 	// changed is true once a transaction was committed.
 	changed bool
 	// guarded is the interface that has a loopback guard for the attachment.
@@ -22,7 +30,8 @@ type written struct {
 }
 
 // Add makes a store forward the attachment's ports, in place of any that it had,
-// and ahead of any other pod's. If it fails, it leaves no new rule.
+// and ahead of any other pod's. It succeeds only once it has read the rules back. If it
+// fails, it leaves no new rule.
 func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns NetnsIdentity) error {
 	plans := a.Plans()
 	w, err := m.addUnderLock(ctx, m.backend(store), a, plans, netns)
@@ -32,8 +41,8 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 	if err := m.settleInherited(ctx, a); err != nil {
 		return err
 	}
-	m.resolveConflicts(ctx, store, plans, w.conflicts)
-	m.purgeFlows(plans, w.replaced)
+	m.resolveConflicts(ctx, store, plans, netns, w.conflicts)
+	m.purgeFlows(w.inForce, w.replaced)
 	return nil
 }
 
@@ -48,12 +57,12 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 
 	// The record comes first, so that the rules of a killed ADD have an owner.
 	earlier := m.record(a.ID)
-	record := Record{Request: a, Netns: netns, Time: time.Now().UTC(), Uptime: Uptime(), Outcome: Adding}
-	m.records().Put(a.ID, record)
+	record := newRecord(a, netns, earlier)
+	unrecorded := m.records().Put(a.ID, record) != nil
 
 	w := &written{}
 	for _, plan := range plans {
-		if err == nil {
+		if plan.Unrecorded = unrecorded; err == nil {
 			err = m.write(ctx, backend, plan, w)
 		}
 	}
@@ -67,12 +76,17 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 
 	m.Teardowns().Cancel(earlierDels)
 	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
+	if len(w.siblings) == len(plans) {
+		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
+			record.Rank = cmp.Or(sibling.Rank, sibling.Uptime)
+		}
+	}
 	m.records().Put(a.ID, record)
 	m.cleanOtherStores(ctx, backend.Store(), a, w)
 	return w, nil
 }
 
-// write puts one family's rules in place: read, plan, commit.
+// write puts one family's rules in place: read, plan, commit, read back.
 func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *written) (err error) {
 	query := Query{ID: plan.ID, Ports: plan.Mappings.ports()}
 	nodeLock := nodeLock{dir: m.State}
@@ -83,22 +97,50 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 		if rules, err = nodeLock.read(ctx, backend, query, plan); err != nil {
 			return err
 		}
-		own, others := split(rules.Entries(), plan.owns)
+		own, _ := split(rules.Entries(), plan.owns)
 		w.replaced = append(w.replaced, own...)
 
+		insertion := Insertion{Plan: plan, Behind: siblingAhead(rules.Entries(), plan)}
 		var transaction Transaction
-		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{{Plan: plan}}}); err != nil {
+		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{insertion}}); err != nil {
 			return err
 		}
 		if err = m.commit(ctx, backend, transaction); err == nil {
-			w.conflicts, w.changed = append(w.conflicts, others...), true
-			return nil
+			w.changed = true
+			nodeLock.release()
+			err = readBack(ctx, backend, query, insertion, w)
 		}
 		if !failures.worthRetrying(transaction, err) {
 			break
 		}
 	}
 	return err
+}
+
+// readBack returns an error unless the kernel has the rules, in their place.
+func readBack(ctx context.Context, backend Backend, query Query, insertion Insertion, w *written) error {
+	plan := insertion.Plan
+	rules, err := backend.Read(ctx, plan.Family, query)
+	if err != nil {
+		return err
+	}
+	own, others := split(rules.Entries(), plan.owns)
+	if err := plan.verify(backend, rules, own); err != nil {
+		return err
+	}
+	if insertion.Behind != nil {
+		// iptables inserts by number, and another pod's ADD may have moved the sibling.
+		sibling := slices.IndexFunc(rules.Entries(), Observed{RuleOwner: insertion.Behind.Owner}.Owns)
+		if sibling > slices.IndexFunc(rules.Entries(), plan.owns) {
+			return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
+		}
+		w.siblings = append(w.siblings, *insertion.Behind)
+	}
+	if len(others) > 0 {
+		plan.Forwards = inForce(rules.Entries(), []Plan{plan})
+	}
+	w.conflicts, w.inForce = append(w.conflicts, others...), append(w.inForce, plan)
+	return nil
 }
 
 // undo removes what a failed ADD wrote. An earlier ADD's rules and record stay if they were not touched.

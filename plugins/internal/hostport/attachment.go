@@ -22,8 +22,10 @@ type Attachment struct {
 	Pod string `json:"pod,omitempty"`
 	// Addresses has at most one of each family, with the length of its subnet.
 	Addresses []netip.Prefix `json:"addresses"`
-	Mappings  Mappings       `json:"mappings"`
-	Options   Options        `json:"options"`
+	// DefaultRoutes are those in the result of the plugins before this one.
+	DefaultRoutes []netip.Prefix `json:"defaultRoutes,omitempty"`
+	Mappings      Mappings       `json:"mappings"`
+	Options       Options        `json:"options"`
 }
 
 // Engine is a value of the "backend" key.
@@ -67,6 +69,8 @@ type Plan struct {
 	Address netip.Prefix
 	// Forwards are in the order in which they must match.
 	Forwards []Forward
+	// Unrecorded is stamped on the rules if the ADD could not write its record.
+	Unrecorded bool
 }
 
 // Plans returns one plan for each of the pod's addresses.

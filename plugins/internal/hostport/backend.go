@@ -95,6 +95,8 @@ type Entry struct {
 	Forwards []Forward
 	// Conditional is true if the rules carry a network's conditions.
 	Conditional bool
+	// Unrecorded is true if the ADD could not write its record, so that any record is outdated.
+	Unrecorded bool
 	// Ref tells the Ruleset which of its rules these are.
 	Ref int
 }

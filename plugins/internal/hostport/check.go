@@ -2,6 +2,7 @@ package hostport
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -81,6 +82,23 @@ func (p Plan) Fault(rules Ruleset, own []Entry) (string, error) {
 		return "", err
 	}
 	return fmt.Sprintf("get no traffic, because %s has no %s", own[0].Store, strings.Join(missing, ", no ")), nil
+}
+
+// errNotInKernel is in the error of a commit that reported success and left no rules.
+var errNotInKernel = errors.New("the change was accepted")
+
+// verify is Fault for rules that were just written. Conditions need not leave a trace.
+func (p Plan) verify(backend Backend, rules Ruleset, own []Entry) error {
+	p.Options.ConditionsV4, p.Options.ConditionsV6 = nil, nil
+	fault, err := p.Fault(rules, own)
+	if fault == "" {
+		return err
+	}
+	err = fmt.Errorf("%w by %s, but the %s rules of container %s %s", errNotInKernel, backend.Store(), p.Family, p.ID.Container, fault)
+	if backend.Store() == Nftables {
+		return cause.Wrap(cause.StaleState, err).WithRemedy("find the program that keeps removing them")
+	}
+	return cause.Wrap(cause.BinaryBroken, err).WithRemedy("check that iptables-restore is the real program, and that no security policy keeps it from reading its input")
 }
 
 // difference says how the entries fall short of the plan, if they do.

@@ -37,7 +37,7 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 // resolveConflicts deals with other pods' rules for the same ports. In the same
 // store ours are ahead of them. Between stores the kernel sets the order, so a
 // dead pod's rules must go.
-func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, conflicts []Entry) {
+func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, netns NetnsIdentity, conflicts []Entry) {
 	if len(conflicts) == 0 {
 		return
 	}
@@ -45,13 +45,13 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		ours := IndexOf(plan.Forwards)
 		for _, other := range conflicts {
 			shared := ours.Overlapping(other.Forwards)
-			if other.Family != plan.Family || len(shared) == 0 {
+			if other.Family != plan.Family || len(shared) == 0 || other.Owner.Container.Names(plan.ID.Container) {
 				continue
 			}
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
 			if other.Store == store {
 				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
-			} else if err := m.evict(ctx, other); err != nil {
+			} else if err := m.evict(ctx, other, netns.Link); err != nil {
 				logging.Failure(log, err).Warn("another container has these ports in another store, and may get the traffic")
 			} else {
 				log.Info("a dead container had these ports in another store; its rules are gone")
@@ -60,8 +60,8 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 	}
 }
 
-// evict removes an entry's rules if its pod is dead.
-func (m *Manager) evict(ctx context.Context, entry Entry) error {
+// evict removes an entry's rules if its pod is dead. The link is that of the pod that is being added.
+func (m *Manager) evict(ctx context.Context, entry Entry, link *PodLink) error {
 	ctx, cancel := context.WithTimeout(ctx, evictionLimit)
 	defer cancel()
 	for _, pending := range m.Teardowns().List(entry.Owner.mayBeIn) {
@@ -74,6 +74,9 @@ func (m *Manager) evict(ctx context.Context, entry Entry) error {
 		if liveness = record.Netns.Liveness(m.Host); liveness.Life == Dead {
 			return m.Remove(ctx, []Observed{{ID: record.Request.ID, Record: record}})[0]
 		}
+	} else if address := entry.Forwards[0].Target.Addr(); link != nil && (slices.Contains(link.Addresses, address) || (&PodAddresses{}).Lacks(address)) {
+		id := ID{Container: string(entry.Owner.Container)}
+		return m.Remove(ctx, []Observed{{ID: id, RuleOwner: entry.Owner}})[0]
 	}
 	// A teardown that this very call finished has left neither rules nor files.
 	rules, err := m.backend(entry.Store).Read(ctx, entry.Family, Query{Owner: entry.Owner})

@@ -3,30 +3,41 @@ package hostport
 import (
 	"net/netip"
 	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// purgeFlows removes the UDP and SCTP flows that now go to the wrong place:
-// those that a plan should have and does not, and those that went to a pod by
-// way of rules that are gone. The rules are in force by now, so a failure here
-// is a warning.
+// purgeFlows removes the UDP and SCTP flows that now go to the wrong place. The
+// plans have the forwards that are in force, each port's winner first, and the
+// entries have those that are gone. A failure is only a warning.
 func (m *Manager) purgeFlows(plans []Plan, gone []Entry) {
 	for _, family := range xtables.Families() {
-		change := flowChange{isLocal: localAddresses{}.has}
+		change := flowChange{isLocal: localAddresses{}.has, isUnused: (&PodAddresses{}).Lacks}
+		var added, removed []Forward
 		for _, plan := range plans {
 			if plan.Family == family {
-				change.added = plan.Forwards
+				added, change.subnet = append(added, plan.Forwards...), plan.Address
 			}
 		}
-		change.removed = ForwardsOf(slices.DeleteFunc(slices.Clone(gone), func(e Entry) bool { return e.Family != family }))
+		for _, entry := range gone {
+			if entry.Family == family {
+				removed = append(removed, entry.Forwards...)
+			}
+		}
 		connectionless := func(f Forward) bool { return f.Protocol != TCP }
-		if !slices.ContainsFunc(change.added, connectionless) && !slices.ContainsFunc(change.removed, connectionless) {
+		if !slices.ContainsFunc(added, connectionless) && !slices.ContainsFunc(removed, connectionless) {
 			continue
 		}
-		count, err := conntrack.Purge(m.Conn, family, change.outdates)
+		index := sync.OnceFunc(func() { change.added, change.removed = IndexOf(added), IndexOf(removed) })
+		count, err := conntrack.Purge(m.Conn, family, func(flow conntrack.Flow) bool {
+			index()
+			return change.isStale(flow)
+		})
 		if err != nil {
 			logging.Failure(m.Log, err).Warn("flows that were under way may keep their old destination")
 		}
@@ -34,36 +45,54 @@ func (m *Manager) purgeFlows(plans []Plan, gone []Entry) {
 	}
 }
 
+// flowChange is a change of rules in one family.
 type flowChange struct {
-	added, removed []Forward
-	isLocal        func(netip.Addr) bool
-
-	addedIndex, removedIndex Index
+	added, removed Index
+	// subnet is that of the pod that is being added.
+	subnet            netip.Prefix
+	isLocal, isUnused func(netip.Addr) bool
 }
 
-func (c *flowChange) outdates(flow conntrack.Flow) bool {
-	if c.addedIndex == nil {
-		c.addedIndex, c.removedIndex = IndexOf(c.added), IndexOf(c.removed)
-	}
+func (c *flowChange) isStale(flow conntrack.Flow) bool {
+	return c.isStaleInbound(flow) || c.isStaleOutbound(flow)
+}
+
+// isStaleInbound is for a flow that a client began to a host port.
+func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
 	port, address := Port{Protocol(flow.Protocol), flow.Original.Dest.Port()}, flow.Original.Dest.Addr()
-	var wrong bool
-	if now, ok := c.addedIndex.Match(port, address); ok {
+	wrong := slices.ContainsFunc(c.removed[port], func(f Forward) bool { return f.Target == flow.Reply.Source })
+	if now, ok := c.added.Match(port, address); ok {
 		wrong = flow.Reply.Source != now.Target
-	} else {
-		wrong = slices.ContainsFunc(c.removedIndex[port], func(f Forward) bool { return f.Target == flow.Reply.Source })
 	}
 	// The same port number on a resolver, or on a Service, is not a host port.
-	return wrong && address != netip.IPv6Loopback() && c.isLocal(address)
+	return wrong && c.isLocal(address)
+}
+
+// isStaleOutbound is for a flow that left the node from a host port, as gossip does
+// once it is masqueraded. What the peer sends to that port counts as a reply, and
+// goes to the flow's source whatever the rules say.
+func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
+	port, address, source := Port{Protocol(flow.Protocol), flow.Reply.Dest.Port()}, flow.Reply.Dest.Addr(), flow.Original.Source
+	hadPort := func(f Forward) bool { return f.Target.Addr() == source.Addr() }
+	wrong := slices.ContainsFunc(c.removed[port], hadPort)
+	if now, ok := c.added.Match(port, address); ok {
+		// A running pod's request that merely came from this port number is spared.
+		wrong = source != now.Target && (wrong || slices.ContainsFunc(c.added[port], hadPort) || flow.Original.Dest.Port() == port.Number ||
+			c.subnet.Contains(source.Addr()) && !c.isLocal(source.Addr()) && c.isUnused(source.Addr()))
+	}
+	return wrong && c.isLocal(address) && !c.isLocal(flow.Original.Dest.Addr())
 }
 
 // localAddresses asks the routing table, as the rules do, and remembers.
 type localAddresses map[netip.Addr]bool
 
+// has is false of ::1, which is never mapped, and of a Service's address that IPVS has bound to the node.
 func (known localAddresses) has(address netip.Addr) bool {
 	local, asked := known[address]
-	if !asked {
-		way, _ := RouteTo(address) // with no route it is not local
-		local, known[address] = way.Local, way.Local
+	if !asked && address != netip.IPv6Loopback() {
+		route, _ := lookUpRoute(address, &netlink.RouteGetOptions{FIBMatch: true}) // with no route it is not local
+		local = route.Local && route.Link != "kube-ipvs0"
+		known[address] = local
 	}
 	return local
 }

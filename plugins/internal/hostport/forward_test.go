@@ -110,10 +110,10 @@ func TestOnlyClientsThatWouldMissTheReplyAreMasqueraded(t *testing.T) {
 }
 
 func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
-	local := []string{"192.0.2.1", "192.0.2.9", "::1"}
+	local := []string{"192.0.2.1", "192.0.2.9"}
 	change := flowChange{
-		added:   []Forward{udp(53, web), on("192.0.2.9", udp(54, web))},
-		removed: []Forward{udp(53, web), udp(55, "10.88.0.3:80")},
+		added:   IndexOf([]Forward{udp(53, web), on("192.0.2.9", udp(54, web))}),
+		removed: IndexOf([]Forward{udp(53, web), udp(55, "10.88.0.3:80")}),
 		isLocal: func(address netip.Addr) bool { return slices.Contains(local, address.String()) },
 	}
 	for _, c := range []struct {
@@ -124,14 +124,13 @@ func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
 		{"goes to the last owner", "192.0.2.1:53", "10.88.0.3:80", true},
 		{"goes to the pod, whose rule was replaced", "192.0.2.1:53", web, false},
 		{"goes to a resolver elsewhere", "198.51.100.1:53", "198.51.100.1:53", false},
-		{"goes to ::1", "[::1]:53", "[::1]:53", false},
 		{"is for the hostIP", "192.0.2.9:54", "192.0.2.9:54", true},
 		{"is for another hostIP", "192.0.2.1:54", "192.0.2.1:54", false},
 		{"went by a removed rule", "192.0.2.1:55", "10.88.0.3:80", true},
 		{"goes to a rival of the removed rule", "192.0.2.1:55", "10.88.0.4:80", false},
 	} {
 		flow := conntrack.Flow{Protocol: uint8(UDP), Original: conntrack.Tuple{Dest: netip.MustParseAddrPort(c.asked)}, Reply: conntrack.Tuple{Source: netip.MustParseAddrPort(c.server)}}
-		if got := change.outdates(flow); got != c.want {
+		if got := change.isStale(flow); got != c.want {
 			t.Errorf("a flow that %s: got %v", c.name, got)
 		}
 	}

@@ -2,10 +2,10 @@ package hostport
 
 import (
 	"errors"
+	"fmt"
+	"net/netip"
 	"os"
-	"path/filepath"
-	"slices"
-	"strconv"
+	"sync"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
 	"golang.org/x/sys/unix"
@@ -29,145 +29,71 @@ type Liveness struct {
 	Reason string
 }
 
-// NetnsIdentity is how ADD saw a pod.
-type NetnsIdentity struct {
+// NodeIdentity is one boot of the node, and the network namespace that holds its rules.
+type NodeIdentity struct {
 	Boot string `json:"boot"`
-	// Netns is the pod's namespace's path, with no link above its last part.
-	Netns string `json:"netns"`
-	// NetnsInode is zero if there was no namespace at that path.
-	NetnsInode uint64 `json:"netnsInode"`
-	// MountNamespace is the inode of the one in which the path was seen.
-	MountNamespace uint64 `json:"mountNamespace"`
-	// Folder is the folder that held the path.
-	Folder FileID `json:"folder"`
-	// Links are the node's own interfaces that served the pod.
-	Links []string `json:"links,omitempty"`
+	// NodeNetns is the namespace's inode. Files of the first release do not have it.
+	NodeNetns uint64 `json:"nodeNetns,omitempty"`
 }
 
-// FileID tells a file from every other.
-type FileID struct {
-	Device uint64 `json:"device"`
-	Inode  uint64 `json:"inode"`
+// ThisNode returns the node that this process is on. A part that cannot be read is not compared.
+var ThisNode = sync.OnceValue(func() (n NodeIdentity) {
+	n.Boot, _ = sysctl.Sysctl("kernel.random.boot_id")
+	n.NodeNetns, _ = namespaceAt("/proc/thread-self/ns/net")
+	return n
+})
+
+// IsEarlierBoot reports whether the node has booted since.
+func (n NodeIdentity) IsEarlierBoot() bool {
+	return n.Boot != "" && ThisNode().Boot != "" && n.Boot != ThisNode().Boot
 }
 
-func identify(path string) (FileID, error) {
-	var stat unix.Stat_t
-	err := unix.Stat(path, &stat)
-	return FileID{stat.Dev, stat.Ino}, err
+// IsElsewhere reports whether the rules are in another network namespace than this process.
+func (n NodeIdentity) IsElsewhere() bool {
+	return !n.IsEarlierBoot() && n.NodeNetns != 0 && ThisNode().NodeNetns != 0 && n.NodeNetns != ThisNode().NodeNetns
 }
 
-// namespaceAt returns zero for a file that is no namespace.
-func namespaceAt(path string) (inode uint64, err error) {
-	file, err := identify(path)
-	if err != nil {
-		return 0, err
+// WithLink adds the pod's interface that has the addresses, if there is one.
+// The namespace's path is opened in a place.
+func (s NetnsIdentity) WithLink(place mountns.Namespace, addresses []netip.Prefix) (NetnsIdentity, error) {
+	var namespace *os.File
+	err := place.Do(func() (err error) {
+		namespace, err = os.OpenFile(s.Netns, os.O_RDONLY|unix.O_NONBLOCK, 0)
+		return err
+	})
+	if err == nil {
+		defer namespace.Close()
+		s.Link, err = observeLink(namespace, addresses)
 	}
-	if own, _ := identify("/proc/self/ns/net"); own.Device != file.Device {
-		return 0, nil
-	}
-	return file.Inode, nil
+	return s, err
 }
 
-func boot() string {
-	id, _ := sysctl.Sysctl("kernel.random.boot_id") // without it, boots are not compared
-	return id
-}
-
-// LinkExists reports whether the node has an interface of that name.
-func LinkExists(name string) bool {
-	_, err := os.Stat(filepath.Join("/proc/sys/net/ipv4/conf", name))
-	return err == nil
-}
-
-// ObserveNetns notes a pod's namespace, and those of the links that exist.
-func ObserveNetns(netns string, links []string) NetnsIdentity {
-	s := NetnsIdentity{Boot: boot(), Netns: netns}
-	s.Links = slices.DeleteFunc(slices.Clone(links), func(name string) bool { return !LinkExists(name) })
-	s.MountNamespace, _ = namespaceAt("/proc/self/ns/mnt")
-	if folder, err := filepath.EvalSymlinks(filepath.Dir(netns)); err == nil && filepath.IsAbs(folder) {
-		s.Netns = filepath.Join(folder, filepath.Base(netns))
-		s.Folder, _ = identify(folder)
-		s.NetnsInode, _ = namespaceAt(s.Netns)
-	}
-	return s
-}
-
-// Liveness looks for the pod here, on the host, and wherever else a process shares
-// the mount namespace that ADD ran in.
+// Liveness goes by the pod's interface. It goes by the namespace's path if ADD
+// saw no interface with the pod's address, or if this process cannot look.
 func (s NetnsIdentity) Liveness(host mountns.Namespace) Liveness {
-	if now := boot(); s.Boot != "" && now != "" && now != s.Boot {
-		return Liveness{Dead, "its record is from an earlier boot"}
-	}
-	if s.NetnsInode == 0 {
-		return Liveness{Unknown, "ADD saw no namespace at " + s.Netns}
-	}
-	life := s.lookFrom("/", s.ranIn("self"))
-	if life == Unknown && host != mountns.Here() {
-		life = s.lookFrom(host.Dir(), false)
-	}
-	if life == Unknown {
-		life = s.lookFromOtherProcess()
-	}
-	switch life {
-	case Dead:
-		return Liveness{Dead, "its namespace " + s.Netns + " is gone"}
-	case Unknown:
-		return Liveness{Unknown, s.Netns + " cannot be seen as ADD saw it"}
-	}
-	for _, link := range s.Links {
-		if !LinkExists(link) {
-			return Liveness{Unknown, "its namespace exists, but its interface " + link + " is gone"}
-		}
-	}
-	return Liveness{Alive, "its namespace " + s.Netns + " exists"}
-}
-
-func (s NetnsIdentity) ranIn(process string) bool {
-	inode, _ := namespaceAt("/proc/" + process + "/ns/mnt")
-	return inode != 0 && inode == s.MountNamespace
-}
-
-func (s NetnsIdentity) lookFromOtherProcess() Life {
-	processes, _ := os.ReadDir("/proc")
-	for _, process := range processes {
-		if pid, err := strconv.Atoi(process.Name()); err == nil && s.ranIn(process.Name()) {
-			life := s.lookFrom(mountns.OfProcess(pid).Dir(), true)
-			if s.ranIn(process.Name()) { // else the path vanished because the process ended
-				return life
-			}
-		}
-	}
-	return Unknown
-}
-
-// lookFrom looks for the path below a root. A missing path is proof only if the
-// place is the one that ADD looked at: the same folder, or the same file system
-// in the same mount namespace. The namespace's number alone will not do, since
-// the kernel hands those out again.
-func (s NetnsIdentity) lookFrom(root string, sameNamespace bool) Life {
-	path := filepath.Join(root, s.Netns)
-	inode, err := namespaceAt(path)
-	if inode == s.NetnsInode {
-		return Alive
-	}
-	if err != nil && !errors.Is(err, unix.ENOENT) {
-		return Unknown
-	}
-	folder := nearestFolder(path)
 	switch {
-	case sameNamespace && folder.Device == s.Folder.Device:
-		return Dead
-	case folder == s.Folder && (err != nil || inode != 0):
-		return Dead // a plain file could be the mount point of a mount that did not reach here
+	case s.IsEarlierBoot():
+		return Liveness{Dead, "its record is from an earlier boot"}
+	case s.IsElsewhere():
+		return Liveness{Unknown, errElsewhere.Error()}
+	case s.Link == nil:
+		return s.livenessByPath(host)
 	}
-	return Unknown
+	switch s.Link.state() {
+	case linkInPlace:
+		return Liveness{Alive, fmt.Sprintf("its interface has the address %s", s.Link.Addresses[0])}
+	case linkWithoutAddress:
+		if byPath := s.livenessByPath(host); s.Link.Peer == 0 && byPath.Life == Dead {
+			return byPath
+		}
+		return Liveness{Unknown, "its interface has lost a mapped address"}
+	case linkMoved:
+		return Liveness{Unknown, "its interface was moved to another namespace"}
+	case linkGone:
+		return Liveness{Dead, "its interface in " + s.Netns + " is gone"}
+	default:
+		return s.livenessByPath(host)
+	}
 }
 
-func nearestFolder(path string) FileID {
-	for {
-		path = filepath.Dir(path)
-		if folder, err := identify(path); err == nil || path == "/" {
-			return folder
-		}
-	}
-}
+var errElsewhere = errors.New("its ADD ran in another network namespace than this command")

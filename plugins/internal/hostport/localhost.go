@@ -2,12 +2,15 @@ package hostport
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -87,12 +90,17 @@ func (m *Manager) guard(ctx context.Context, backend Backend, links []string) er
 		return err
 	}
 	defer unlock()
-	if guards, err = backend.Guards(ctx); err != nil {
-		return err
+	for range retry.Attempts(ctx) {
+		if guards, err = backend.Guards(ctx); err != nil {
+			return err
+		}
+		if links = slices.DeleteFunc(slices.Clone(links), guards.Has); len(links) == 0 {
+			return nil
+		}
+		// Where each pod has an interface of its own, guards would otherwise pile up.
+		if err = m.commit(ctx, backend, guards.Add(links, LinkExists)); !errors.Is(err, netfilter.ErrChanged) {
+			break
+		}
 	}
-	if links = slices.DeleteFunc(slices.Clone(links), guards.Has); len(links) == 0 {
-		return nil
-	}
-	// Where each pod has an interface of its own, guards would otherwise pile up.
-	return m.commit(ctx, backend, guards.Add(links, LinkExists))
+	return err
 }

@@ -88,10 +88,10 @@ func (f *failures) worthRetrying(transaction Transaction, err error) bool {
 	if errors.Is(err, netfilter.ErrChanged) {
 		return true
 	}
-	if !cause.Is(err, cause.Unknown, cause.TableIncompatible, cause.KernelUnsupported, cause.InvalidConfig) {
+	if !errors.Is(err, errNotInKernel) && !cause.Is(err, cause.Unknown, cause.TableIncompatible, cause.KernelUnsupported, cause.InvalidConfig) {
 		return false
 	}
-	if text := transaction.String(); text != f.last {
+	if text := transaction.String(); text != f.last && !errors.Is(err, errNotInKernel) {
 		*f = failures{last: text}
 		return true
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -37,6 +38,9 @@ func (m *Manager) Unchanged(o Observed) bool {
 		return m.recordOwning(Entry{Owner: o.RuleOwner}) == nil
 	}
 	now := m.record(o.ID)
+	if o.Record.FromCache {
+		return now == nil && !m.WasDeleted(o.ID, o.Record.Time)
+	}
 	return now != nil && now.Time.Equal(o.Record.Time)
 }
 
@@ -92,7 +96,11 @@ func (m *Manager) Remove(ctx context.Context, all []Observed) []error {
 	var gone []Entry
 	var records []*Record
 	for i, o := range all {
-		if b.errs[i] == nil && o.Record != nil {
+		switch {
+		case b.errs[i] != nil || o.Record == nil:
+		case o.Record.Netns.IsElsewhere():
+			b.errs[i] = cause.Wrap(cause.StaleState, errElsewhere).WithRemedy("run it in the node's network namespace")
+		default:
 			records = append(records, o.Record)
 		}
 	}

@@ -1,6 +1,7 @@
 package hostport
 
 import (
+	"cmp"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,12 +24,26 @@ type Record struct {
 	Netns   NetnsIdentity `json:"sandbox"`
 	Time    time.Time     `json:"time"`
 	// Uptime puts the ADDs of one boot in order, even if the clock is set between them.
-	Uptime  time.Duration `json:"uptime"`
+	Uptime time.Duration `json:"uptime"`
+	// Joined is the uptime at the attachment's first ADD. Files of the first release do not have it.
+	Joined time.Duration `json:"joined,omitempty"`
+	// Rank stands in for Uptime against other pods, if the rules went behind another attachment of the container.
+	Rank    time.Duration `json:"rank,omitempty"`
 	Outcome Outcome       `json:"outcome"`
 	Store   Store         `json:"store,omitempty"`
 	// Guarded is the interface whose loopback guard the pod needs. It is empty if
 	// it needs none, or if the kernel could not make one.
 	Guarded string `json:"guarded,omitempty"`
+	// FromCache is true of a record that was made from libcni's cache, and is not in a file.
+	FromCache bool `json:"-"`
+}
+
+func newRecord(a Attachment, netns NetnsIdentity, earlier *Record) Record {
+	r := Record{Request: a, Netns: netns, Time: time.Now().UTC(), Uptime: Uptime(), Outcome: Adding}
+	if r.Joined = r.Uptime; earlier != nil && !earlier.Netns.IsEarlierBoot() {
+		r.Joined = cmp.Or(earlier.Joined, earlier.Uptime)
+	}
+	return r
 }
 
 // Uptime is the time since the node booted.

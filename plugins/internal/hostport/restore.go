@@ -6,6 +6,8 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -57,9 +59,11 @@ func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 		_, err = m.openLocalhost(ctx, backend, plans)
 	}
 	for i, o := range r.Attachments {
-		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && o.Record.Store != r.Store {
-			o.Record.Store = r.Store
-			m.records().Put(o.ID, *o.Record)
+		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && (o.Record.Store != r.Store || o.Record.FromCache) {
+			// The rules of a pod from the cache are ours from now on.
+			record := *o.Record
+			record.Store = r.Store
+			m.records().Put(o.ID, record)
 		}
 	}
 	return b.errs
@@ -80,32 +84,73 @@ func (m *Manager) rewrite(ctx context.Context, backend Backend, groups [][]Plan,
 		if transaction, err = rules.Apply(placeGroups(rules.Entries(), groups, yielding)); err != nil {
 			return err
 		}
-		if err = m.commit(ctx, backend, transaction); !failures.worthRetrying(transaction, err) {
+		if err = m.commit(ctx, backend, transaction); err == nil {
+			nodeLock.release()
+			err = m.settle(ctx, backend, groups, yielding)
+		}
+		if !failures.worthRetrying(transaction, err) {
 			break
 		}
 	}
+	return err
+}
+
+// settle reads restored rules back, and removes the flows that began without them or under another order.
+func (m *Manager) settle(ctx context.Context, backend Backend, groups [][]Plan, yielding map[Owner]bool) error {
+	plans := slices.Concat(groups...)
+	rules, err := backend.Read(ctx, plans[0].Family, Query{All: true})
 	if err != nil {
 		return err
 	}
-	// Flows that began without the rules, or under another order, would pass them by.
-	rules, err := backend.Read(ctx, plans[0].Family, Query{All: true})
-	if err == nil {
-		m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: inForce(rules.Entries(), plans)}}, nil)
+	entries := rules.Entries()
+	owners, own := ownersAmong(plans, entries), map[ID][]Entry{}
+	for i, id := range owners {
+		own[id] = append(own[id], entries[i])
 	}
-	return err
+	for _, plan := range plans {
+		if err := plan.verify(backend, rules, own[plan.ID]); err != nil {
+			return err
+		}
+	}
+	// A pod that was added between the read and the commit may have been passed.
+	byPort := IndexEntries(entries)
+	for i, entry := range entries {
+		if owners[i] == (ID{}) && !yielding[entry.Owner] && slices.ContainsFunc(byPort.Overlapping(entry.Forwards), func(j int) bool { return j < i && owners[j] != ID{} }) {
+			return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
+		}
+	}
+	m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: inForce(entries, plans)}}, nil)
+	return nil
+}
+
+// ownersAmong returns the ID of each entry's plan, or the zero ID.
+func ownersAmong(plans []Plan, entries []Entry) []ID {
+	var index OwnerIndex[Attachment]
+	for _, plan := range plans {
+		index.Add(Observed{ID: plan.ID}, plan.Attachment)
+	}
+	owners := make([]ID, len(entries))
+	for i, entry := range entries {
+		for _, a := range index.Find(entry.Owner) {
+			if a.owns(entry) {
+				owners[i] = a.ID
+			}
+		}
+	}
+	return owners
 }
 
 // placeGroups puts each group behind all other rules, where it can take no port
 // from a newer pod. Only a group that must pass a yielding entry goes further ahead.
 func placeGroups(entries []Entry, groups [][]Plan, yielding map[Owner]bool) (change Change) {
-	var index OwnerIndex[Attachment]
-	for _, plan := range slices.Concat(groups...) {
-		index.Add(Observed{ID: plan.ID}, plan.Attachment)
-	}
 	var others []Entry
-	change.Remove, others = split(entries, func(e Entry) bool {
-		return slices.ContainsFunc(index.Find(e.Owner), func(a Attachment) bool { return a.owns(e) })
-	})
+	for i, id := range ownersAmong(slices.Concat(groups...), entries) {
+		if id == (ID{}) {
+			others = append(others, entries[i])
+		} else {
+			change.Remove = append(change.Remove, entries[i])
+		}
+	}
 	byPort := IndexEntries(others)
 	for _, group := range groups {
 		place := Insertion{Last: true}

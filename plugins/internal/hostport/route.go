@@ -17,8 +17,10 @@ type Route struct {
 }
 
 // RouteTo asks the kernel where a packet would go. It returns an error if there is no route.
-func RouteTo(address netip.Addr) (Route, error) {
-	routes, err := netlink.RouteGet(address.AsSlice())
+func RouteTo(address netip.Addr) (Route, error) { return lookUpRoute(address, nil) }
+
+func lookUpRoute(address netip.Addr, options *netlink.RouteGetOptions) (Route, error) {
+	routes, err := netlink.RouteGetWithOptions(address.AsSlice(), options)
 	if err != nil || len(routes) == 0 {
 		return Route{}, fmt.Errorf("no route to %s: %w", address, err)
 	}

@@ -1,7 +1,8 @@
 package inventory
 
 import (
-	"cmp"
+	"math"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
@@ -42,33 +43,10 @@ func (a *AttachmentState) isChanging() bool {
 	return ports.State.Busy(a.ID.Lock()) || ports.Deleting(a.ID) || !ports.Unchanged(a.Observed)
 }
 
-// addOrphan makes an attachment for rules that have no record. The conflists, the
-// wrapper's pending teardowns and the runtime's cache may say whose they are.
-func (inv *Inventory) addOrphan(rules hostport.Owner) *AttachmentState {
-	id := hostport.ID{Network: string(rules.Network), Container: string(rules.Container), Interface: string(rules.Interface)}
-	a := inv.add(&AttachmentState{
-		Observed: hostport.Observed{ID: id, RuleOwner: rules}, Dir: inv.source.Dirs[0],
-		Owner: Owner{Container: cmp.Or(id.Container, rules.Hash), Network: id.Network}, Liveness: hostport.Liveness{Reason: "there is no record of it"},
-	})
-	for _, list := range inv.source.Lists {
-		if rules.Network.Names(list.Name) {
-			a.Owner.Network = list.Name
-		}
+// uptime is that of its last ADD. One without a record counts as the newest.
+func (a *AttachmentState) uptime() time.Duration {
+	if a.Record == nil {
+		return math.MaxInt64
 	}
-	for _, teardown := range inv.Wrapped {
-		if rules.MayBe(teardown.Key) {
-			a.Owner, a.Wrapped = teardown.Owner, true
-			a.Liveness = hostport.Liveness{Life: hostport.Dead, Reason: "its teardown in " + teardown.Delegate + " is pending"}
-			return a
-		}
-	}
-	for _, cached := range inv.source.cache() {
-		if id := (hostport.ID{Network: cached.Network, Container: cached.Container}); rules.MayBe(id) {
-			if a.Owner = ownerNamed(id, cached.Pod); cached.Runs {
-				a.Liveness = hostport.Liveness{Life: hostport.Alive, Reason: "the runtime has it, and " + cached.Netns + " exists"}
-			}
-			break
-		}
-	}
-	return a
+	return a.Record.Uptime
 }

@@ -2,6 +2,7 @@ package inventory
 
 import (
 	"cmp"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -36,15 +37,26 @@ func (inv *Inventory) findShadows() {
 				if a == by || !matters {
 					continue
 				}
-				inv.Shadows = append(inv.Shadows, Shadow{a, by, entry.Store, family, hostport.IndexOf(entries[j].Forwards).Overlapping(entry.Forwards), sameStore})
+				shadow := Shadow{a, by, entry.Store, family, hostport.IndexOf(entries[j].Forwards).Overlapping(entry.Forwards), sameStore}
+				if a.Owner.Container != by.Owner.Container {
+					inv.Shadows = append(inv.Shadows, shadow)
+				} else if sameStore {
+					inv.Standbys = append(inv.Standbys, shadow)
+				}
 			}
 		}
 	}
 }
 
-// isWrongOrder reports whether the shadowed pod should have the ports, and writing both again would give them to it.
-func (s Shadow) isWrongOrder() bool {
-	return s.Certain && s.Attachment.livesIn(s.Store) && s.By.livesIn(s.Store) && precedence(s.Attachment, s.By) < 0
+// isWrongOrder reports whether the shadowed attachment should have the ports, and writing both again would give them to it.
+func (inv *Inventory) isWrongOrder(s Shadow) bool {
+	a, by := s.Attachment, s.By
+	if !s.Certain || !a.livesIn(s.Store) || !by.livesIn(s.Store) {
+		return false
+	}
+	// Neither the first release's records nor the cache say enough to overrule the order within a container.
+	isSibling := a.ID.Container == by.ID.Container
+	return (!isSibling || a.Record.Joined != 0 && by.Record.Joined != 0) && inv.precedence(a, by, s.Family) < 0
 }
 
 // livesIn reports whether the attachment's rules can be written again, and belong in the store.
@@ -52,5 +64,23 @@ func (a *AttachmentState) livesIn(store hostport.Store) bool {
 	return a.isRestorable() && a.Record.Store == store
 }
 
-// precedence is negative if a gets a port that b has too.
-func precedence(a, b *AttachmentState) int { return cmp.Compare(b.Record.Uptime, a.Record.Uptime) }
+// precedence is negative if a gets a port that b has too. Between pods the newer wins.
+func (inv *Inventory) precedence(a, b *AttachmentState, family xtables.Family) int {
+	order := cmp.Or(cmp.Compare(inv.rank(b, family), inv.rank(a, family)), cmp.Compare(a.ID.Container, b.ID.Container))
+	if order == 0 {
+		return hostport.CompareSiblings(a.Record, b.Record, family)
+	}
+	return order
+}
+
+// rank is how new an attachment counts as. It is no newer than a sibling that it stands behind.
+func (inv *Inventory) rank(a *AttachmentState, family xtables.Family) time.Duration {
+	rank := cmp.Or(a.Record.Rank, a.Record.Uptime)
+	for _, sibling := range inv.byContainer(a.ID) {
+		if sibling != a && sibling.isRestorable() && hostport.CompareSiblings(sibling.Record, a.Record, family) < 0 &&
+			len(hostport.IndexOf(sibling.Record.Request.Forwards()).Overlapping(a.Record.Request.Forwards())) > 0 {
+			rank = min(rank, cmp.Or(sibling.Record.Rank, sibling.Record.Uptime))
+		}
+	}
+	return rank
+}

@@ -32,7 +32,7 @@ func inventoryOf(rules string) *Inventory {
 			request.Mappings = append(request.Mappings, hostport.Mapping{Protocol: hostport.TCP, HostPort: uint16(digit - '0'), ContainerPort: 80})
 		}
 		entry := hostport.Entry{Store: hostport.Legacy, Owner: hostport.Owner{Container: hostport.RuleID(name)}, Forwards: request.Forwards()}
-		a := &AttachmentState{Observed: hostport.Observed{ID: request.ID, RuleOwner: entry.Owner}, Entries: []hostport.Entry{entry}}
+		a := &AttachmentState{Observed: hostport.Observed{ID: request.ID, RuleOwner: entry.Owner}, Entries: []hostport.Entry{entry}, Owner: Owner{Container: name}}
 		if name == "x" {
 			a.Liveness.Life = hostport.Dead
 		} else if name != "s" {
@@ -53,9 +53,10 @@ func TestShadowsNameWhoLosesWhichPortsToWhom(t *testing.T) {
 		"s1 a1 b12": {"a loses 1/tcp to s", "b loses 1/tcp to s", "b loses 1/tcp to a, wrongly"},
 	} {
 		var got []string
-		for _, shadow := range inventoryOf(rules).Shadows {
+		inv := inventoryOf(rules)
+		for _, shadow := range inv.Shadows {
 			got = append(got, shadow.Attachment.ID.Container+" loses "+hostport.Brief(shadow.Forwards)+" to "+shadow.By.ID.Container)
-			if shadow.isWrongOrder() {
+			if inv.isWrongOrder(shadow) {
 				got[len(got)-1] += ", wrongly"
 			}
 		}

@@ -18,6 +18,8 @@ type Damage struct {
 	Missing []hostport.Forward
 	// Outranked is true if rules that should come after the pod's are ahead of them.
 	Outranked bool
+	// MayBeDeleting is true if its rules are gone and the shared ones are not, as after the DEL of stock portmap.
+	MayBeDeleting bool
 	// Strays are the entries that its last ADD could not remove.
 	Strays []hostport.Entry
 }
@@ -44,6 +46,8 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 		}
 		if fault != "" {
 			d.Plans, d.Missing = append(d.Plans, plan), append(d.Missing, missingFrom(a.Entries, plan)...)
+			shared, _ := inv.table(a.Record.Store, plan.Family).MissingShared(plan)
+			d.MayBeDeleting = len(a.Entries) == 0 && len(shared) == 0
 		} else if guards := inv.guards[a.Record.Store]; guards != nil {
 			fault = a.Record.GuardFault(guards, plan)
 		}

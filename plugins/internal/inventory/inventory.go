@@ -3,20 +3,24 @@ package inventory
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // Inventory is the node's host ports at one moment.
 type Inventory struct {
-	// Attachments have those with a record first, oldest first.
+	// Attachments come oldest first, as far as that is known.
 	Attachments []*AttachmentState
-	// Shadows are the ports that two attachments have.
+	// Shadows are the ports that two pods have.
 	Shadows []Shadow
+	// Standbys are the ports that one container has on two networks, which is no conflict.
+	Standbys []Shadow
 	// Wrapped are the pending teardowns of wrapped plugins.
 	Wrapped []WrappedTeardown
 	// Unreadable are the state files that are damaged, or in a newer format.
@@ -28,6 +32,7 @@ type Inventory struct {
 	byOwner hostport.OwnerIndex[*AttachmentState]
 	tables  []*table
 	guards  map[hostport.Store]hostport.Guards
+	latest  map[netip.Addr]netconf.CachedAttachment
 }
 
 // table is one family of one store.
@@ -59,27 +64,23 @@ type Unreadable struct {
 func (s *Source) Snapshot(ctx context.Context) *Inventory {
 	inv := &Inventory{source: s, guards: map[hostport.Store]hostport.Guards{}}
 	inv.readRecords()
+	s.cache() // before the kernel too, since a runtime caches an ADD after it has ended
 	inv.readKernel(ctx)
 	if inv.hasOrphans() {
 		inv.readRecords()
 	}
-	slices.SortStableFunc(inv.Attachments, func(a, b *AttachmentState) int { return cmp.Compare(a.Record.Uptime, b.Record.Uptime) })
 	inv.readPending()
-	for _, t := range inv.tables {
-		for _, entry := range t.Entries() {
-			a := inv.ownerOf(entry)
-			if a == nil {
-				a = inv.addOrphan(entry.Owner)
-			}
-			a.Entries, t.owners = append(a.Entries, entry), append(t.owners, a)
-		}
-	}
+	inv.readCache()
+	slices.SortStableFunc(inv.Attachments, func(a, b *AttachmentState) int { return cmp.Compare(a.uptime(), b.uptime()) })
+	inv.joinEntries()
+	inv.chooseStores(ctx)
+	inv.judgeOrphans()
 	for _, a := range inv.Attachments {
 		inv.findDamage(a)
 	}
 	inv.findShadows()
-	for _, shadow := range inv.Shadows {
-		if shadow.isWrongOrder() && !shadow.Attachment.isChanging() && !shadow.By.isChanging() {
+	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
+		if inv.isWrongOrder(shadow) && !shadow.Attachment.isChanging() && !shadow.By.isChanging() {
 			shadow.Attachment.Damage.Outranked = true
 		}
 	}
@@ -92,9 +93,32 @@ func (inv *Inventory) add(a *AttachmentState) *AttachmentState {
 	return a
 }
 
+func (inv *Inventory) joinEntries() {
+	var cache hostport.OwnerIndex[netconf.CachedAttachment]
+	for _, cached := range inv.source.cache() {
+		cache.Add(hostport.Observed{ID: idOf(cached)}, cached)
+	}
+	for _, t := range inv.tables {
+		for _, entry := range t.Entries() {
+			a := inv.ownerOf(entry)
+			if a == nil {
+				a = inv.addOrphan(entry.Owner, &cache)
+			}
+			if entry.Unrecorded && a.Record != nil && a.Pending == nil && !a.Record.FromCache {
+				a.Liveness = hostport.Liveness{Reason: "its last ADD could not write its record"}
+			}
+			a.Entries, t.owners = append(a.Entries, entry), append(t.owners, a)
+		}
+	}
+}
+
+func (inv *Inventory) byContainer(id hostport.ID) []*AttachmentState {
+	return inv.byOwner.Find(hostport.Owner{Container: hostport.RuleID(id.Container)})
+}
+
 // find returns the attachment that a data folder has for an ID, or nil.
 func (inv *Inventory) find(dir *DataDir, id hostport.ID) *AttachmentState {
-	for _, a := range inv.byOwner.Find(hostport.Owner{Container: hostport.RuleID(id.Container)}) {
+	for _, a := range inv.byContainer(id) {
 		if a.Dir == dir && a.ID.Overlaps(id) && a.Pending == nil {
 			return a
 		}

@@ -20,7 +20,18 @@ type Owner struct {
 const ShortID = 12
 
 // ShortContainer is the start of the container's ID.
-func (o Owner) ShortContainer() string { return o.Container[:min(len(o.Container), ShortID)] }
+func (o Owner) ShortContainer() string {
+	id := BareID(o.Container)
+	return id[:min(len(id), ShortID)]
+}
+
+// BareID drops the "namespace-" that nerdctl puts before a container's 64 digits.
+func BareID(container string) string {
+	if digits := container[strings.LastIndex(container, "-")+1:]; len(digits) == 64 {
+		return digits
+	}
+	return container
+}
 
 func (o Owner) String() string {
 	if o.Pod != "" {

@@ -23,7 +23,7 @@ func (inv *Inventory) Restoration(store hostport.Store, damaged []*AttachmentSta
 	}
 	written := map[*AttachmentState]bool{}
 	for _, family := range xtables.Families() {
-		for _, group := range conflictGroups(involved, family) {
+		for _, group := range inv.conflictGroups(involved, family) {
 			if !slices.ContainsFunc(group, func(m member) bool { return isDamaged[m.AttachmentState] && m.needsRules(store) }) {
 				continue
 			}
@@ -41,13 +41,17 @@ func (inv *Inventory) Restoration(store hostport.Store, damaged []*AttachmentSta
 	}
 	for _, a := range inv.Attachments {
 		for _, entry := range a.Entries {
-			r.Yielding[entry.Owner] = a.Liveness.Life == hostport.Dead
+			// Our own rules are written after their record, so those without one came from a saved ruleset.
+			isLeftover := a.Record == nil && a.Liveness.Life == hostport.Unknown && !entry.IsStock() && !entry.Unrecorded
+			r.Yielding[entry.Owner] = a.Liveness.Life == hostport.Dead || isLeftover
 		}
 	}
 	// Rules of unknown age keep their place behind those that are written again.
-	for _, shadow := range inv.Shadows {
-		if shadow.Certain && written[shadow.By] && shadow.Attachment.Record == nil {
-			r.Yielding[shadow.Attachment.RuleOwner] = true
+	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
+		for _, entry := range shadow.Attachment.Entries {
+			if shadow.Certain && written[shadow.By] && !shadow.Attachment.livesIn(store) {
+				r.Yielding[entry.Owner] = true
+			}
 		}
 	}
 	return r
@@ -65,7 +69,7 @@ func (m member) needsRules(store hostport.Store) bool {
 }
 
 // conflictGroups puts attachments together that share a port, directly or through others. Each group has its winner first.
-func conflictGroups(attachments []*AttachmentState, family xtables.Family) (groups [][]member) {
+func (inv *Inventory) conflictGroups(attachments []*AttachmentState, family xtables.Family) (groups [][]member) {
 	var members []member
 	var wanted []hostport.Entry
 	for _, a := range attachments {
@@ -85,7 +89,7 @@ func conflictGroups(attachments []*AttachmentState, family xtables.Family) (grou
 			}
 		}
 		if group != nil {
-			slices.SortStableFunc(group, func(a, b member) int { return precedence(a.AttachmentState, b.AttachmentState) })
+			slices.SortStableFunc(group, func(a, b member) int { return inv.precedence(a.AttachmentState, b.AttachmentState, family) })
 			groups = append(groups, group)
 		}
 	}

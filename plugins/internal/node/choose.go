@@ -29,6 +29,8 @@ func Choose(f Facts) (Choice, error) {
 		return Choice{Store: iptables.StoreOf(f.Mode.Mode), Reason: fmt.Sprintf("%s works in the node's mode", f.Binary)}, nil
 	case f.Demand == hostport.EngineIptables, !rulesOutIptables(f.Iptables), cause.Is(f.Nftables, cause.PermissionDenied):
 		return Choice{}, f.Iptables
+	case f.Nftables != nil && f.Nftables.Error() == f.Iptables.Error():
+		return Choice{}, f.Iptables
 	case f.Nftables != nil:
 		return Choice{}, errors.Join(f.Iptables, f.Nftables)
 	default:
@@ -43,10 +45,10 @@ func rulesOutIptables(failure error) bool {
 }
 
 // Log warns if nftables stands in for iptables.
-func (c Choice) Log(log *logrus.Entry) {
+func (c Choice) Log(log *logrus.Entry, f Facts) {
 	if c.Forced != nil {
 		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
 	} else if log.Logger.IsLevelEnabled(logrus.DebugLevel) {
-		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason}).Debug("chose a back end")
+		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}).Debug("chose a back end")
 	}
 }

@@ -2,7 +2,9 @@ package node
 
 import (
 	"context"
+	"slices"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -25,7 +27,7 @@ type Facts struct {
 
 // Probe gathers the facts for a network's rules in the families. It changes nothing.
 func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...xtables.Family) Facts {
-	facts := Facts{Demand: options.Engine, Nftables: n.Nftables().KernelSupport()}
+	facts := Facts{Demand: options.Engine, Nftables: n.Nftables().NATSupport(families...)}
 	if facts.Demand == hostport.EngineNftables {
 		return facts
 	}
@@ -58,23 +60,37 @@ func (n *Node) probeIptables(ctx context.Context, mode xtables.Mode, families []
 }
 
 // Ready returns the choice that an ADD of the network would make, or an error if
-// none could succeed in either family. A busy lock is no reason for one.
+// none could succeed. A busy lock is no reason for one.
 func (n *Node) Ready(ctx context.Context, options hostport.Options) (Choice, error) {
 	choice, err := n.readyIn(ctx, options, xtables.IPv4, options.ConditionsV4)
-	if err != nil {
-		if other, otherErr := n.readyIn(ctx, options, xtables.IPv6, options.ConditionsV6); otherErr == nil && len(options.ConditionsV4) == 0 {
+	if err != nil && len(options.ConditionsV4) == 0 && (!cause.Is(err, cause.KernelUnsupported) || !hasIPv4()) {
+		// The pods may have IPv6 alone.
+		if other, otherErr := n.readyIn(ctx, options, xtables.IPv6, options.ConditionsV6); otherErr == nil {
 			return other, nil
 		}
 	}
 	return choice, err
 }
 
+// readyIn goes through an ADD's choices, and has the kernel judge the rules in place of writing them.
 func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xtables.Family, conditions []string) (Choice, error) {
-	choice, err := Choose(n.Probe(ctx, options, family))
-	if err == nil && choice.Store == hostport.Nftables && len(conditions) > 0 {
-		err = n.Nftables().Program.Works(ctx)
+	facts := n.Probe(ctx, options, family)
+	if facts.Demand != hostport.EngineNftables && facts.Iptables == nil {
+		facts.Iptables = n.Iptables(facts.Mode.Mode).Validate(ctx, family, options)
 	}
-	return choice, err
+	choice, err := Choose(facts)
+	if err != nil || choice.Store != hostport.Nftables {
+		return choice, err
+	}
+	if facts.Nftables = n.Nftables().Validate(ctx, family, options); facts.Nftables == nil && len(conditions) > 0 {
+		facts.Nftables = n.Nftables().Program.Works(ctx)
+	}
+	return Choose(facts)
+}
+
+func hasIPv4() bool {
+	addresses, _ := netlink.AddrList(nil, netlink.FAMILY_V4) // without the list, IPv6 is tried too
+	return slices.ContainsFunc(addresses, func(address netlink.Addr) bool { return address.IP.IsGlobalUnicast() })
 }
 
 // MarkChain returns an error if an ADD would not find the network's

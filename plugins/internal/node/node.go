@@ -68,7 +68,6 @@ func (n *Node) Mode(ctx context.Context) xtables.Decision {
 		return xtables.Decision{Mode: n.Settings.Mode, Reason: `"iptablesMode" says so`}
 	case n.mode.Mode == "":
 		n.mode = n.Finder.Mode(ctx)
-		n.Log.WithField("mode", n.mode.Mode).WithField("modeReason", n.mode.Reason).Debug("found the node's mode")
 	}
 	return n.mode
 }

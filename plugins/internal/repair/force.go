@@ -41,7 +41,7 @@ func (p pass) named(id string) (whole, prefixed []string) {
 	note := func(container string, same bool) {
 		if same {
 			whole = append(whole, container)
-		} else if strings.HasPrefix(container, id) && !slices.Contains(prefixed, container) {
+		} else if (strings.HasPrefix(container, id) || strings.HasPrefix(inventory.BareID(container), id)) && !slices.Contains(prefixed, container) {
 			prefixed = append(prefixed, container)
 		}
 	}

@@ -73,6 +73,7 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 	}
 	// Running pods come first: their ports are dead until then.
 	if !p.RemoveOnly {
+		p.awaitDels(ctx)
 		p.restore(ctx)
 	}
 	if !p.RestoreOnly {

@@ -4,12 +4,22 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
+
+// awaitDels looks again after a moment if a pod may be in the middle of a DEL by stock
+// portmap, which takes no lock of ours. The next plugins of the chain remove its interface.
+func (p *pass) awaitDels(ctx context.Context) {
+	if !p.DryRun && slices.ContainsFunc(p.inv.Attachments, func(a *inventory.AttachmentState) bool { return a.Damage.MayBeDeleting }) {
+		time.Sleep(300 * time.Millisecond)
+		p.inv = p.source.Snapshot(ctx)
+	}
+}
 
 // restore writes again the rules that running pods have lost, with one transaction for each store and family.
 func (p pass) restore(ctx context.Context) {
@@ -48,10 +58,10 @@ func (p pass) restoreGroup(ctx context.Context, group []*inventory.AttachmentSta
 		if failure == nil || store == hostport.Nftables || len(network) == 0 {
 			continue
 		}
-		facts := network[0].Dir.Node.Probe(ctx, network[0].Record.Request.Options)
+		facts := network[0].Dir.Node.Probe(ctx, network[0].Record.Request.Options, network[0].Record.Request.Families()...)
 		facts.Iptables = failure
 		if choice, err := node.Choose(facts); err == nil {
-			choice.Log(p.source.Node.Log)
+			choice.Log(p.source.Node.Log, facts)
 			_ = p.restoreIn(ctx, choice.Store, network, errs) // errs has it
 		}
 	}

@@ -1,0 +1,88 @@
+package traffic
+
+import (
+	"fmt"
+	"testing"
+
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+)
+
+// joinBack plugs the pod into a second bridge, and returns the options of that
+// attachment's calls. They map port 8080 to port 81, so an answer tells the two apart.
+func joinBack(n *Node, pod *Pod, routes string) []Option {
+	n.Helper()
+	n.Sh(fmt.Sprintf(`ip link add br1 up type bridge; ip address add 10.77.0.1/24 dev br1; ip address add fd00:77::1/64 dev br1 nodad
+		ip link add back master br1 up type veth peer eth1 netns %s; ip -n %[1]s link set eth1 up
+		ip -n %[1]s address add 10.77.0.2/24 dev eth1; ip -n %[1]s address add fd00:77::2/64 dev eth1 nodad`, pod.Name))
+	return []Option{Map(8080, 81), Map(8080, 81).UDP(), Env("CNI_IFNAME", "eth1"), Config(fmt.Sprintf(`"name": "back", "prevResult": {
+		"cniVersion": "1.1.0", "interfaces": [{"name": "eth1", "sandbox": %q}], "routes": [%s],
+		"ips": [{"interface": 0, "address": "10.77.0.2/24"}, {"interface": 0, "address": "fd00:77::2/64"}]}`, pod.Netns, routes))}
+}
+
+func TestPortsStayWithTheFirstNetworkUntilItIsLeft(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web, dns, DualStack)
+		n.Client.Expect(UDP(8080).From(4000), "a:80")
+		back := joinBack(n, pod, "")
+		n.Lacks(n.Add(pod, back...).Stderr, "another container")
+		expectWeb(n, "a:80")
+		n.Contains(n.Sh("conntrack -L -p udp"), "sport=4000")
+
+		Equal(n, "list", states(n), "8080 live, 8080 live, 8080 live, 8080 live")
+		n.Lacks(n.Command("doctor").Stdout, "shadowed-port")
+		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		n.Add(pod, back...)
+		expectWeb(n, "a:80")
+		n.Add(pod, web, dns, DualStack)
+		n.ReloadFirewall()
+		repair(n)
+		expectWeb(n, "a:80")
+
+		n.Del(pod, web, dns, DualStack)
+		expectWeb(n, "a:81")
+	})
+}
+
+func TestLaterNetworkTakesThePortsOfAFamilyWhoseDefaultRouteItBrings(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web, DualStack)
+		back := joinBack(n, pod, `{"dst": "0.0.0.0/0"}, {"dst": "fd00:99::/64"}`)
+		n.Add(pod, back...)
+		for _, step := range []func(){func() {}, func() { n.Add(pod, web, DualStack) }, func() { n.ReloadFirewall(); repair(n) }} {
+			step()
+			n.Client.Expect(TCP(8080), "a:81")
+			n.Client.Expect(TCP(8080).At(NodeV6), "a:80")
+			Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		}
+		n.Del(pod, back...)
+		expectWeb(n, "a:80")
+	})
+}
+
+func TestSecondNetworkPassesADeadPodButNotANewerOne(t *testing.T) {
+	Each(t, func(n *Node) {
+		dead, pod, newer := n.Pod("dead"), n.Pod("a", 80, 81), n.Pod("newer")
+		n.Add(dead, web, DualStack)
+		dead.Kill()
+		n.Add(pod, web, DualStack)
+		n.Add(newer, web, DualStack)
+		n.Add(pod, joinBack(n, pod, "")...)
+		n.Del(pod, web, DualStack)
+		n.Lacks(repair(n, "--dry-run"), "restore")
+		expectWeb(n, "newer:80")
+		n.Del(newer, web, DualStack)
+		expectWeb(n, "a:81")
+	})
+}
+
+func TestSecondNetworkLeavesThePortsWithAnAttachmentThatStockAdded(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web, DualStack, Stock)
+		n.Add(pod, joinBack(n, pod, "")...)
+		repair(n)
+		expectWeb(n, "a:80")
+	})
+}

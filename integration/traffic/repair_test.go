@@ -1,0 +1,144 @@
+package traffic
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+)
+
+func TestPodWhoseNamespacePathIsGoneKeepsItsPorts(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Add(n.Pod("a"), web, DualStack)
+		n.Sh("ip netns del a") // its sockets keep the namespace
+		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		n.Call(GC, nil).OK()
+		expectWeb(n, "a:80")
+		n.ReloadFirewall()
+		repair(n)
+		expectWeb(n, "a:80")
+
+		n.Sh("ip link del v-a")
+		n.Contains(repair(n), "removed the rules for 8080/tcp")
+	})
+}
+
+func TestMacvlanPodIsJudgedByItsInterfaceToo(t *testing.T) {
+	Run(t, func(n *Node) {
+		pod := n.BarePod("a")
+		n.Sh("ip link add eth0 link lan0 netns a type macvlan; ip -n a link set eth0 up; ip -n a address add " + pod.IPv4 + "/16 dev eth0")
+		pod.Serve("", 80, "a")
+		n.Add(pod, web)
+		n.Sh("ip -n a link set eth0 address 02:00:00:00:00:07")
+		Equal(n, "with another MAC", states(n), "8080 live")
+		n.Sh("ip -n a link del eth0")
+		Equal(n, "with no interface", states(n), "8080 dead")
+	})
+}
+
+func TestRulesAreNotRestoredForAnInterfaceThatLostItsAddress(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web)
+		n.Sh("ip -n a -4 address flush dev eth0")
+		n.ReloadFirewall()
+		n.Successor("b", pod)
+		n.Contains(repair(n), "lost a mapped address")
+		n.Client.Expect(TCP(8080), Nobody)
+	})
+}
+
+func TestRepairDoesNotRevivePodsThatStockDeleted(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web, DualStack)
+		n.Del(pod, web, DualStack, Stock)
+		n.Sh("ip link del v-a")
+		n.Contains(repair(n), "removed the record")
+		Equal(n, "holds the pod", n.Holds(pod), false)
+	})
+}
+
+func TestRunningPodBeatsTheRulesThatASavedRulesetBringsBack(t *testing.T) {
+	for name, options := range map[string][]Option{"ours": {web, DualStack}, "stock's": {web, DualStack, Stock}} {
+		t.Run(name, func(t *testing.T) {
+			Each(t, func(n *Node) {
+				older, deleted := n.Pod("older"), n.Pod("deleted")
+				n.Add(older, web, DualStack)
+				n.Add(deleted, options...)
+				load := saveRules(n)
+				n.Del(deleted, options...)
+				deleted.Kill()
+				load()
+				repair(n)
+				expectWeb(n, "older:80")
+
+				n.Add(n.Pod("newer"), web, DualStack)
+				load()
+				repair(n)
+				expectWeb(n, "newer:80")
+				Equal(n, "a second repair", repair(n), "Nothing needs repair.\n")
+			})
+		})
+	}
+}
+
+func TestSavedRulesDoNotReachTheNextOwnerOfTheAddress(t *testing.T) {
+	Each(t, func(n *Node) {
+		deleted := n.Pod("deleted")
+		n.Add(deleted, web, DualStack)
+		load := saveRules(n)
+		n.Del(deleted, web, DualStack)
+		deleted.Kill()
+		n.Add(n.Successor("next", deleted), Map(8081, 80), DualStack)
+		load()
+		n.Contains(repair(n), "now belongs to")
+		expectWeb(n, Nobody)
+		n.Client.Expect(TCP(8081), "next:80")
+	})
+}
+
+func TestRepairInAnotherNetworkNamespaceTouchesNoRecord(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web)
+		elsewhere := Via("unshare", "--net")
+		n.Contains(n.Exec([]string{Shim, "repair"}, elsewhere).OK().Stdout, "another network namespace")
+		Equal(n, "exit status of --remove", n.Exec([]string{Shim, "repair", "--remove", pod.ID}, elsewhere).Exit, 1)
+		Equal(n, "list", states(n), "8080 live")
+	})
+}
+
+func TestOneNetworksFailureDoesNotKeepTheOthersFromBeingRestored(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Sh(string(n.Store) + " -t nat -N OWN-MARK")
+		n.Add(n.Pod("a"), Map(8081, 80), Config(`"name": "other", "externalSetMarkChain": "OWN-MARK"`))
+		n.Add(n.Pod("b"), web)
+		n.ReloadFirewall()
+		n.Contains(n.Command("repair").Stdout, "could not restore the rules for 8081/tcp", "OWN-MARK", "restored the rules for 8080/tcp")
+		n.Client.Expect(TCP(8080), "b:80")
+	}, Legacy, IptablesNFT)
+}
+
+func TestRepairWritesOneTransactionForEachFamily(t *testing.T) {
+	Each(t, func(n *Node) {
+		for i := range 10 {
+			n.Add(n.Ghost(fmt.Sprint("p", i)), Map(9000+i, 80), DualStack)
+		}
+		n.ReloadFirewall()
+		filterRestore(n, "tee -a /run/scripts")
+		Equal(n, "restored", strings.Count(repair(n), "restored"), 10)
+		Equal(n, "transactions", strings.Count(n.Sh("cat /run/scripts"), "*nat"), 2)
+	}, Legacy, IptablesNFT)
+}
+
+func TestNerdctlsContainersAreToldApartByTheirDigits(t *testing.T) {
+	Run(t, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web, Stock, Env("CNI_CONTAINERID", "buildkit.io-"+pod.ID))
+		n.Contains(n.Command("list").OK().Stdout, " "+pod.ID[:12]+" ")
+		repair(n, "--remove", pod.ID[:12])
+		Equal(n, "holds the pod", n.Holds(pod), false)
+	})
+}
