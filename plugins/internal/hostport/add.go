@@ -100,7 +100,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 		own, _ := split(rules.Entries(), plan.owns)
 		w.replaced = append(w.replaced, own...)
 
-		insertion := Insertion{Plan: plan, Behind: siblingAhead(rules.Entries(), plan)}
+		insertion := place(plan, rules.Entries())
 		var transaction Transaction
 		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{insertion}}); err != nil {
 			return err

@@ -49,7 +49,7 @@ type Insertion struct {
 	Plan
 	// Behind is the entry that the plan's rules follow directly. The change must not remove it.
 	Behind *Entry
-	// Last puts them behind all others.
+	// Last puts them behind all others, whatever Behind says.
 	Last bool
 }
 

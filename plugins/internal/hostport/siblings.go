@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
@@ -17,21 +18,27 @@ func (a Attachment) HasDefaultRoute(family xtables.Family) bool {
 	return slices.ContainsFunc(a.DefaultRoutes, func(route netip.Prefix) bool { return xtables.FamilyOf(route.Addr()) == family })
 }
 
-// siblingAhead returns the last entry of the container's other attachments that
-// must keep its ports from the plan; nil if the plan goes first.
-func siblingAhead(entries []Entry, plan Plan) (sibling *Entry) {
+// place puts a plan ahead of all other rules, or else behind the container's other
+// attachments that must keep their ports.
+func place(plan Plan, entries []Entry) Insertion {
+	ports := sync.OnceValue(func() Index { return IndexOf(plan.Forwards) })
+	insertion, repeated := Insertion{Plan: plan}, false
 	for i, entry := range entries {
 		switch {
-		case plan.owns(entry) && len(entry.Forwards) > 0:
-			return sibling // a repeated ADD keeps its place
-		case entry.Owner.Container.Names(plan.ID.Container) && len(IndexOf(plan.Forwards).Overlapping(entry.Forwards)) > 0:
-			sibling = &entries[i]
+		case plan.owns(entry):
+			repeated = repeated || len(entry.Forwards) > 0 // it keeps its place among its siblings
+		case len(ports().Overlapping(entry.Forwards)) == 0:
+		case !repeated && entry.Owner.Container.Names(plan.ID.Container):
+			// With nothing to pass, the end is as good a place, and other calls cannot move it.
+			insertion.Behind, insertion.Last = &entries[i], true
+		default:
+			insertion.Last = false
 		}
 	}
-	if plan.HasDefaultRoute(plan.Family) {
-		return nil
+	if !repeated && plan.HasDefaultRoute(plan.Family) {
+		return Insertion{Plan: plan}
 	}
-	return sibling
+	return insertion
 }
 
 // CompareSiblings is negative if a, and not b, gets a port that two attachments of one container have.
