@@ -84,6 +84,18 @@ func TestRunningPodBeatsTheRulesThatASavedRulesetBringsBack(t *testing.T) {
 	}
 }
 
+func TestRunningPodWhoseRecordIsLostKeepsItsPortFromARestoredOne(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Add(n.Pod("older"), web, DualStack)
+		n.ReloadFirewall()
+		newer := n.Pod("newer")
+		n.Add(newer, web, DualStack)
+		n.Sh("rm " + DataDir + "/records/*" + newer.ID + "*")
+		repair(n)
+		expectWeb(n, "newer:80")
+	})
+}
+
 func TestSavedRulesDoNotReachTheNextOwnerOfTheAddress(t *testing.T) {
 	Each(t, func(n *Node) {
 		deleted := n.Pod("deleted")

@@ -39,10 +39,11 @@ func (inv *Inventory) Restoration(store hostport.Store, damaged []*AttachmentSta
 			r.Attachments = append(r.Attachments, a.Observed)
 		}
 	}
+	var pods hostport.PodAddresses
 	for _, a := range inv.Attachments {
 		for _, entry := range a.Entries {
-			// Our own rules are written after their record, so those without one came from a saved ruleset.
-			isLeftover := a.Record == nil && a.Liveness.Life == hostport.Unknown && !entry.IsStock() && !entry.Unrecorded
+			// Rules without a record may be a running pod's, unless their address is nobody's.
+			isLeftover := a.Record == nil && len(entry.Forwards) > 0 && !entry.IsStock() && !entry.Unrecorded && pods.Lacks(entry.Forwards[0].Target.Addr())
 			r.Yielding[entry.Owner] = a.Liveness.Life == hostport.Dead || isLeftover
 		}
 	}
