@@ -154,3 +154,19 @@ func TestNerdctlsContainersAreToldApartByTheirDigits(t *testing.T) {
 		Equal(n, "holds the pod", n.Holds(pod), false)
 	})
 }
+
+func TestRepairLeavesAnAddWhoseRecordCouldNotBeWritten(t *testing.T) {
+	const folders = "/var/lib/cni /run/portmap-shim"
+	Each(t, func(n *Node) {
+		older, pod := n.Pod("older"), n.Pod("a", 80, 81)
+		n.Add(pod, web, Map(8081, 80), DualStack)
+		n.Add(older, web, DualStack)
+		n.Sh("for d in " + folders + "; do mount --bind $d $d; mount -o remount,bind,ro $d; done")
+		n.Add(pod, Map(8080, 81), DualStack)
+		n.Sh("umount " + folders)
+
+		n.Lacks(repair(n), "restored")
+		expectWeb(n, "a:81")
+		n.Client.Expect(TCP(8081), Nobody)
+	})
+}

@@ -103,12 +103,22 @@ func (c *Conn) Dump(request Message, visit Visitor) error {
 		return err
 	}
 	var last []byte
+	sinceInterrupted := bufferSize
 	err := c.exchange([]netlink.Message{request.encode(netlink.Dump)}, func(reply netlink.Message) bool {
-		last = reply.Data
-		return visit(reply.Data[4:], reply.Header.Flags&netlink.DumpInterrupted != 0)
+		interrupted := reply.Header.Flags&netlink.DumpInterrupted != 0
+		if interrupted {
+			sinceInterrupted = 0
+		}
+		last, sinceInterrupted = reply.Data, sinceInterrupted+len(reply.Data)
+		return visit(reply.Data[4:], interrupted)
 	})
 	if err != nil || last == nil || c.socket == nil || request.Subsystem != unix.NFNL_SUBSYS_NFTABLES {
 		return err
+	}
+	// A commit unlinks rules a moment after it starts a generation, so one just
+	// before the last part can still shift the end out of the dump.
+	if sinceInterrupted < bufferSize {
+		return ErrInterrupted
 	}
 	// The library hides the flags of a dump's final message, but each item has the generation's low bits.
 	now, err := c.Generation()

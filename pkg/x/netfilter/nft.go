@@ -40,13 +40,12 @@ func (t NFT) describe(chain string) (Attributes, error) {
 const itemsPerDeadlineCheck = 4096
 
 // dumpOnce asks for one dump, and gives it up at the deadline.
-func (t NFT) dumpOnce(ctx context.Context, request Message, visit func(item Attributes, interrupted bool)) error {
+func (t NFT) dumpOnce(ctx context.Context, request Message, visit Visitor) error {
 	late, items := false, 0
 	err := t.Conn.Dump(request, func(item Attributes, interrupted bool) bool {
-		visit(item, interrupted)
 		items++
 		late = items%itemsPerDeadlineCheck == 0 && ctx.Err() != nil
-		return !late
+		return visit(item, interrupted) && !late
 	})
 	switch {
 	case late:
@@ -64,12 +63,13 @@ func (t NFT) dump(ctx context.Context, request Message, restart func(), visit fu
 	for range retry.Attempts(ctx) {
 		restart()
 		complete := true
-		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) {
+		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) bool {
 			if string(item.Get(unix.NFTA_RULE_TABLE).bytes()) == t.Name {
 				complete = visit(item, interrupted) && complete
 			} else if interrupted {
 				complete = false
 			}
+			return true
 		})
 		if err == nil && complete || err != nil && !errors.Is(err, ErrInterrupted) {
 			return err
@@ -82,19 +82,53 @@ func (t NFT) neverComplete() error {
 	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, ErrInterrupted))
 }
 
-// dumpRules starts afresh if the table was replaced meanwhile, because the merger goes by handles.
-func (t NFT) dumpRules(ctx context.Context, request Message) ([]*RawRule, error) {
+// firstLook is the length at which RawRules first asks whether it has enough.
+// Leaving a dump costs a socket, which a short chain is not worth.
+const firstLook = 128
+
+// RawRules returns a chain's rules; none if it does not exist. If enough is not
+// nil, it is shown the head of a long chain now and then, and can end the list there.
+func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*RawRule) bool) ([]*RawRule, error) {
+	table, m := absentTable, merger{family: t.Family}
+	if t.pin != nil {
+		table = t.pin.table
+	}
+	var doubtfulEnd *RawRule
 	for range retry.Attempts(ctx) {
-		before, err := t.handle()
-		if err != nil || before == absentTable {
+		m.restart()
+		complete, look := true, firstLook
+		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, chain)), func(item Attributes, interrupted bool) bool {
+			// Before Linux 4.5 the kernel sends every table's.
+			if string(item.Get(unix.NFTA_RULE_TABLE).bytes()) == t.Name && string(item.Get(unix.NFTA_RULE_CHAIN).bytes()) == chain {
+				complete = m.add(item, interrupted) && complete
+			}
+			if enough == nil || !complete || len(m.list) < look {
+				return true
+			}
+			look *= 2
+			return !enough(m.list)
+		})
+		if err != nil && !errors.Is(err, ErrInterrupted) {
 			return nil, err
 		}
-		m := merger{family: t.Family}
-		if err := t.dump(ctx, request, m.restart, m.add); err != nil || !m.interrupted {
-			return m.list, err
+		if m.interrupted {
+			// The merger goes by handles, which mean other rules in a table that was replaced.
+			now, err := t.handle()
+			if err != nil {
+				return nil, err
+			}
+			if now != table {
+				table, m, complete = now, merger{family: t.Family}, false
+			}
 		}
-		if after, err := t.handle(); err != nil || after == before {
-			return m.list, err
+		if !complete {
+			continue
+		}
+		// A writer that never rests interrupts every dump's end. Had it cut one short, the next would end elsewhere.
+		if err == nil || len(m.list) > 0 && m.list[len(m.list)-1] == doubtfulEnd {
+			return m.list, nil
+		} else if len(m.list) > 0 {
+			doubtfulEnd = m.list[len(m.list)-1]
 		}
 	}
 	return nil, t.neverComplete()
@@ -132,24 +166,12 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 	}
 	// The kernel counts a chain's rules and the jumps to it together.
 	use := int(described.Get(unix.NFTA_CHAIN_USE).Number())
-	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, name)))
-	rules := make([]Rule, 0, len(dumped))
-	for _, rule := range dumped {
-		if rule.Chain == name { // before Linux 4.5 the kernel sends every chain's
-			rules = append(rules, rule.Decode())
-		}
+	raw, err := t.RawRules(ctx, name, nil)
+	rules := make([]Rule, len(raw))
+	for i, rule := range raw {
+		rules[i] = rule.Decode()
 	}
 	return &Chain{Rules: rules, References: use - len(rules)}, err
-}
-
-// RawRules returns the rules of every chain that has any.
-func (t NFT) RawRules(ctx context.Context) (map[string][]*RawRule, error) {
-	dumped, err := t.dumpRules(ctx, t.Request(unix.NFT_MSG_GETRULE))
-	rules := map[string][]*RawRule{}
-	for _, rule := range dumped {
-		rules[rule.Chain] = append(rules[rule.Chain], rule)
-	}
-	return rules, err
 }
 
 // Names implements Table.

@@ -51,6 +51,9 @@ func (t NFT) Pin() (NFT, error) {
 	return t, err
 }
 
+// WasAbsent reports whether Pin found no such table.
+func (t NFT) WasAbsent() bool { return t.pin != nil && t.pin.table == absentTable }
+
 // CheckHandles returns ErrChanged unless the handles that were read since Pin
 // still name the same rules, or none.
 func (t NFT) CheckHandles() error {

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// merger makes one complete list of rules out of dumps that commits interrupt.
+// merger makes one complete list of a chain's rules out of dumps that commits interrupt.
 //
 // The kernel sends a dump in parts, and resumes by count. A commit between two
 // parts makes it repeat rules or skip them, and in a burst of pods most dumps
@@ -35,7 +35,7 @@ func (m *merger) add(item Attributes, interrupted bool) (complete bool) {
 	handle := item.Get(unix.NFTA_RULE_HANDLE).Number()
 	next := m.known[handle]
 	if next == nil {
-		next = &RawRule{Chain: item.Get(unix.NFTA_RULE_CHAIN).Text(), Handle: handle, family: m.family, item: item}
+		next = &RawRule{Handle: handle, family: m.family, item: item}
 		m.known[handle] = next
 	}
 	next.before = item.Get(unix.NFTA_RULE_POSITION).Number()
@@ -47,7 +47,7 @@ func (m *merger) add(item Attributes, interrupted bool) (complete bool) {
 	for ; next != nil && next.pass != m.pass; next = m.known[next.before] {
 		next.pass, m.list = m.pass, append(m.list, next)
 		if next.before == 0 {
-			return !interrupted && len(m.list) == end+1 // a chain's head says nothing of the last one's tail
+			return true
 		}
 	}
 	return next != nil
@@ -73,12 +73,13 @@ type listedChain struct {
 	item Attributes
 }
 
-func (l *chainList) add(item Attributes, interrupted bool) {
+func (l *chainList) add(item Attributes, interrupted bool) bool {
 	key := chainKey{item.Get(unix.NFTA_CHAIN_TABLE).Text(), item.Get(unix.NFTA_CHAIN_HANDLE).Number()}
 	if !interrupted {
 		l.next[l.last] = listedChain{key, item}
 	}
 	l.last = key
+	return true
 }
 
 func (l *chainList) end() { l.next[l.last] = listedChain{} }

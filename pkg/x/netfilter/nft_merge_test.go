@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -14,43 +13,40 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
-// busyTable is a model of the kernel's dump: it comes in parts, resumes by
+// busyChain is a model of the kernel's dump: it comes in parts, resumes by
 // count, and others commit between the parts.
-type busyTable struct {
+type busyChain struct {
 	*rand.Rand
-	chains  [3][]uint64
+	chain   []uint64
 	handles uint64
 }
 
-func (b *busyTable) insert() {
-	chain := &b.chains[b.IntN(len(b.chains))]
+func (b *busyChain) insert() {
 	b.handles++
-	*chain = slices.Insert(*chain, b.IntN(len(*chain)+1), b.handles)
+	b.chain = slices.Insert(b.chain, b.IntN(len(b.chain)+1), b.handles)
 }
 
-func (b *busyTable) commit() {
+func (b *busyChain) commit() {
 	for range 1 + b.IntN(6) {
-		if chain := &b.chains[b.IntN(len(b.chains))]; b.IntN(2) == 0 && len(*chain) > 0 {
-			at := b.IntN(len(*chain))
-			*chain = slices.Delete(*chain, at, at+1)
+		if b.IntN(2) == 0 && len(b.chain) > 0 {
+			at := b.IntN(len(b.chain))
+			b.chain = slices.Delete(b.chain, at, at+1)
 		} else {
 			b.insert()
 		}
 	}
 }
 
-func (b *busyTable) items() (items []Attributes) {
-	for name, chain := range b.chains {
-		var before uint64
-		for _, handle := range chain {
-			items = append(items, marshal(Text(unix.NFTA_RULE_CHAIN, fmt.Sprint(name)), Uint64(unix.NFTA_RULE_HANDLE, handle), Uint64(unix.NFTA_RULE_POSITION, before)))
-			before = handle
-		}
+func (b *busyChain) items() (items []Attributes) {
+	var before uint64
+	for _, handle := range b.chain {
+		items = append(items, marshal(Uint64(unix.NFTA_RULE_HANDLE, handle), Uint64(unix.NFTA_RULE_POSITION, before)))
+		before = handle
 	}
 	return items
 }
 
-func (b *busyTable) dumpInto(s *merger) (whole bool) {
+func (b *busyChain) dumpInto(s *merger) (whole bool) {
 	s.restart()
 	whole = true
 	for sent, interrupted := 0, false; ; {
@@ -69,7 +65,7 @@ func (b *busyTable) dumpInto(s *merger) (whole bool) {
 
 func TestMergedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
 	for seed := range uint64(3000) {
-		table := busyTable{Rand: rand.New(rand.NewPCG(seed, 0))}
+		table := busyChain{Rand: rand.New(rand.NewPCG(seed, 0))}
 		for range table.IntN(50) {
 			table.insert()
 		}
@@ -78,17 +74,15 @@ func TestMergedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
 		for whole := false; !whole; {
 			whole = table.dumpInto(&s)
 		}
-		for name, chain := range table.chains {
-			lasting := slices.DeleteFunc(slices.Clone(chain), func(handle uint64) bool { return handle > first })
-			var got []uint64
-			for _, l := range s.list {
-				if l.Chain == fmt.Sprint(name) && slices.Contains(lasting, l.Handle) {
-					got = append(got, l.Handle)
-				}
+		lasting := slices.DeleteFunc(table.chain, func(handle uint64) bool { return handle > first })
+		var got []uint64
+		for _, rule := range s.list {
+			if slices.Contains(lasting, rule.Handle) {
+				got = append(got, rule.Handle)
 			}
-			if !slices.Equal(got, lasting) {
-				t.Fatalf("seed %d, chain %d: got %v, want %v", seed, name, got, lasting)
-			}
+		}
+		if !slices.Equal(got, lasting) {
+			t.Fatalf("seed %d: got %v, want %v", seed, got, lasting)
 		}
 	}
 }
@@ -96,7 +90,7 @@ func TestMergedListHasEachLastingRuleOnceAndInOrder(t *testing.T) {
 // fill makes a table whose chain "ours" has rules with the comments 0, 1 and so on.
 func fill(n *testbed.Node, rules int) NFT {
 	n.Helper()
-	n.Sh(fmt.Sprintf(`nft 'add table ip t; add chain ip t ahead; add chain ip t ours'
+	n.Sh(fmt.Sprintf(`nft 'add table ip t; add chain ip t ours'
 		seq -f 'add rule ip t ours counter comment "%%g";' 0 %d | xargs -d '\n' -n 200 nft`, rules-1))
 	return NFT{Conn: &Conn{}, Family: IPv4, Name: "t"}
 }
@@ -107,26 +101,24 @@ func TestDumpMissesNoRuleWhileAnotherProcessWrites(t *testing.T) {
 		table := fill(n, lasting)
 		writer := n.Spawn([]string{"bash", "-ec", `while :; do
 			handle=$(nft --echo --handle insert rule ip t ours counter | awk '/counter/ { print $NF }')
-			nft "` + strings.Repeat("add rule ip t ahead counter;", 20) + `"
 			nft delete rule ip t ours handle $handle
-			nft flush chain ip t ahead
 		done`})
 		defer writer.Kill()
 
-		// Until enough dumps were cut into, however slow the writer is.
-		for cut := 0; cut < 40 && !n.Failed(); {
-			s := merger{family: table.Family}
-			n.Must(table.dump(n.Context(), table.Request(unix.NFT_MSG_GETRULE), s.restart, func(item Attributes, interrupted bool) bool {
-				if interrupted {
-					cut++
-				}
-				return s.add(item, interrupted)
-			}))
-			kept := slices.DeleteFunc(s.list, func(l *RawRule) bool { return l.Decode().Comment == "" })
+		// Until enough reads have met a commit, however slow the writer is.
+		for met := 0; met < 40 && !n.Failed(); {
+			pinned, err := table.Pin()
+			n.Must(err)
+			rules, err := pinned.RawRules(n.Context(), "ours", nil)
+			n.Must(err)
+			if pinned.ChangedSincePin() != nil {
+				met++
+			}
+			kept := slices.DeleteFunc(rules, func(rule *RawRule) bool { return rule.Comment() == "" })
 			testbed.Equal(n, "lasting rules", len(kept), lasting)
 			for i, l := range kept {
-				if l.Decode().Comment != fmt.Sprint(i) {
-					n.Fatalf("rule %s is in place %d", l.Decode().Comment, i)
+				if l.Comment() != fmt.Sprint(i) {
+					n.Fatalf("rule %s is in place %d", l.Comment(), i)
 				}
 			}
 			testbed.Equal(n, "the writer runs", n.Running("while :; do"), true)
@@ -205,4 +197,29 @@ func TestChainListHasEachLastingChainOnce(t *testing.T) {
 			t.Fatalf("seed %d: got %v, want %v", seed, found, lasting)
 		}
 	}
+}
+
+func TestChainsAreListedWhileAnotherProcessWrites(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		const lasting = 3000
+		n.Sh(fmt.Sprintf(`nft add table ip ahead; nft add table ip t; seq -f 'add chain ip t c%%g;' %d | xargs -d '\n' -n 500 nft`, lasting))
+		writer := n.Spawn([]string{"bash", "-ec", `while :; do
+			nft "$(seq -f 'add chain ip ahead c%g;' 20)"
+			nft "$(seq -f 'delete chain ip ahead c%g;' 20)"
+		done`})
+		defer writer.Kill()
+
+		table := NFT{Conn: &Conn{}, Family: IPv4, Name: "t"}
+		for met := 0; met < 20 && !n.Failed(); {
+			pinned, err := table.Pin()
+			n.Must(err)
+			names, err := pinned.Names(n.Context())
+			n.Must(err)
+			if pinned.ChangedSincePin() != nil {
+				met++
+			}
+			testbed.Equal(n, "chains", len(names), lasting)
+			testbed.Equal(n, "the writer runs", n.Running("while :; do"), true)
+		}
+	})
 }

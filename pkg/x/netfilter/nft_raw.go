@@ -5,7 +5,6 @@ import "golang.org/x/sys/unix"
 // RawRule is a rule in nf_tables as the kernel sent it. One pod's call passes
 // over the rules of all others, and decodes only those that it wants.
 type RawRule struct {
-	Chain  string
 	Handle uint64
 
 	family Family

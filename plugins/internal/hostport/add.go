@@ -97,7 +97,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 		if rules, err = nodeLock.read(ctx, backend, query, plan); err != nil {
 			return err
 		}
-		own, _ := split(rules.Entries(), plan.owns)
+		own, others := split(rules.Entries(), plan.owns)
 		w.replaced = append(w.replaced, own...)
 
 		insertion := place(plan, rules.Entries())
@@ -108,7 +108,9 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 		if err = m.commit(ctx, backend, transaction); err == nil {
 			w.changed = true
 			nodeLock.release()
-			err = readBack(ctx, backend, query, insertion, w)
+			if err = readBack(ctx, backend, query, insertion, w); err == nil {
+				w.conflicts = append(w.conflicts, others...)
+			}
 		}
 		if !failures.worthRetrying(transaction, err) {
 			break
@@ -120,6 +122,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 // readBack returns an error unless the kernel has the rules, in their place.
 func readBack(ctx context.Context, backend Backend, query Query, insertion Insertion, w *written) error {
 	plan := insertion.Plan
+	query.UpToID = true
 	rules, err := backend.Read(ctx, plan.Family, query)
 	if err != nil {
 		return err
@@ -139,7 +142,7 @@ func readBack(ctx context.Context, backend Backend, query Query, insertion Inser
 	if len(others) > 0 {
 		plan.Forwards = inForce(rules.Entries(), []Plan{plan})
 	}
-	w.conflicts, w.inForce = append(w.conflicts, others...), append(w.inForce, plan)
+	w.inForce = append(w.inForce, plan)
 	return nil
 }
 

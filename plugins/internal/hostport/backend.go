@@ -76,6 +76,8 @@ type Query struct {
 	// Ports selects entries that may have one of these ports.
 	Ports *PortSet
 	All   bool
+	// UpToID lets Read leave out the entries behind the one that has exactly that ID.
+	UpToID bool
 }
 
 // Selects reports whether the query wants an owner's entries, whatever their ports.

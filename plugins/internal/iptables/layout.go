@@ -32,7 +32,9 @@ const (
 // The first rule of a pod's chain says whose the chain is, in full: the jumps'
 // comment has no interface, and may be cut short.
 const (
-	ownerFormat      = "portmap-shim net=%s id=%s if=%s"
+	ownerFormat = "portmap-shim net=%s id=%s if=%s"
+	// unrecordedSuffix follows if the ADD could not write its record.
+	unrecordedSuffix = " unrecorded"
 	longestNetwork   = 64
 	longestContainer = 112
 )
@@ -118,6 +120,9 @@ func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
 	}
 	if plan.Family == xtables.IPv6 {
 		first.Match = netfilter.Match{Dest: hostport.Only(netip.IPv6Loopback())}
+	}
+	if plan.Unrecorded {
+		first.Comment += unrecordedSuffix
 	}
 	emit(first)
 

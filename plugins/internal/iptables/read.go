@@ -89,11 +89,12 @@ func (r *ruleset) dnatRules() []netfilter.Rule {
 }
 
 // candidates are the pods' chains that the query may want, judged by their jumps.
-// Those with no jump come last.
+// They come in the order of their last jumps, and those with none at the end.
 func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	var all []ownedChain
 	position := map[string]int{}
-	for _, rule := range r.dnatRules() {
+	// From the end: a chain whose jumps got in between another's is ahead of that one for some ports.
+	for _, rule := range slices.Backward(r.dnatRules()) {
 		if !isJump(rule) {
 			continue
 		}
@@ -102,6 +103,10 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 		}
 		owned := &all[position[rule.Target]]
 		owned.jumps = append(owned.jumps, rule)
+	}
+	slices.Reverse(all)
+	for _, owned := range all {
+		slices.Reverse(owned.jumps)
 	}
 
 	var named []string
@@ -171,7 +176,7 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 		switch {
 		case rule.Target == netfilter.Return:
 			if owner, ok := ownerInFirstRule(rule.Comment); ok {
-				entry.Owner = owner
+				entry.Owner, entry.Unrecorded = owner, strings.HasSuffix(rule.Comment, unrecordedSuffix)
 			}
 		case rule.Target != netfilter.DNAT:
 			if i > 0 && rules[i-1].Target == netfilter.DNAT {

@@ -43,9 +43,9 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 			names[i] = choices[1]
 		}
 		taken[names[i]] = true
-		if err := r.addPodChain(t, names[i], insertion.Plan); err != nil {
-			return nil, err
-		}
+	}
+	if err := r.addPodChains(t, change.Insert, names); err != nil {
+		return nil, err
 	}
 	for i := range old {
 		old[i].reused = taken[old[i].name]
@@ -62,18 +62,25 @@ func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
 	return t, nil
 }
 
-// addPodChain creates the chain or flushes it. A declaration would do either,
+// addPodChains creates each chain or flushes it. A declaration would do either,
 // but iptables-nft 1.8.4 misreads one under --noflush.
-func (r *ruleset) addPodChain(t *transaction, name string, plan hostport.Plan) error {
-	exists, err := r.table.Has(name)
-	if exists {
-		t.command("-F", name)
-	} else {
-		t.command("-N", name)
+func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, names []string) error {
+	// iptables-nft files each name in a sorted list that it searches from the start.
+	for _, name := range slices.Backward(slices.Sorted(slices.Values(names))) {
+		switch exists, err := r.table.Has(name); {
+		case err != nil:
+			return err
+		case exists:
+			t.command("-F", name)
+		default:
+			t.command("-N", name)
+		}
 	}
-	podRules(plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", name) })
-	t.snat = t.snat || marksItself(plan.Options)
-	return err
+	for i, insertion := range insertions {
+		podRules(insertion.Plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
+		t.snat = t.snat || marksItself(insertion.Options)
+	}
+	return nil
 }
 
 // addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps to the removed chains.
@@ -123,10 +130,24 @@ func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chai
 				j = jumps[len(jumps)-1-i]
 				t.rule(j.Rule, j.conditions, "-I", dnatChain)
 			default:
-				t.rule(j.Rule, j.conditions, "-I", dnatChain, strconv.Itoa(position+1+i))
+				number := position + 1 + i
+				if i > 0 && position < len(kept) && r.numbersIgnoreInsertions() {
+					number = position + 1
+				}
+				t.rule(j.Rule, j.conditions, "-I", dnatChain, strconv.Itoa(number))
 			}
 		}
 	}
+}
+
+// numbersIgnoreInsertions reports whether iptables-restore numbers a chain's
+// rules without those that it has inserted, as it does in nft mode before 1.8.3.
+func (r *ruleset) numbersIgnoreInsertions() bool {
+	if r.Mode != xtables.NFT {
+		return false
+	}
+	binary, err := r.Finder.Find(r.ctx, r.Mode, r.family) // the commit will report a failure
+	return err == nil && binary.Version.Major == 1 && binary.Version.Minor == 8 && binary.Version.Patch < 3
 }
 
 func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) error {

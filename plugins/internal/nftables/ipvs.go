@@ -46,6 +46,11 @@ func (r *ruleset) readIPVSFilter() (f ipvsFilter, err error) {
 			f.jumps, f.jumpsFirst = append(f.jumps, rule.Handle), f.jumpsFirst || i == 0
 		}
 	}
+	if f.jumps != nil {
+		if err := r.load(ipvsChain); err != nil {
+			return f, err
+		}
+	}
 	var rules []netfilter.Rule
 	for _, rule := range r.rules[ipvsChain] {
 		rules = append(rules, rule.Decode())

@@ -64,7 +64,7 @@ func sharesNAT(release string) bool {
 
 // Validate returns an error if the kernel would refuse the rules of an ADD with
 // the options, their conditions aside. It may load modules, and changes no table.
-func (b Backend) Validate(_ context.Context, family xtables.Family, options hostport.Options) error {
+func (b Backend) Validate(ctx context.Context, family xtables.Family, options hostport.Options) error {
 	if err := b.NATSupport(family); err != nil {
 		return err
 	}
@@ -77,7 +77,7 @@ func (b Backend) Validate(_ context.Context, family xtables.Family, options host
 	if family == xtables.IPv6 {
 		sample.Addresses = []netip.Prefix{netip.MustParsePrefix("2001:db8::2/64")}
 	}
-	empty := &ruleset{Backend: b, table: scratch(b.table(family))}
+	empty := &ruleset{Backend: b, ctx: ctx, table: scratch(b.table(family)), rules: map[string][]*netfilter.RawRule{}}
 	t := NewTransaction(empty.table)
 	for _, plan := range sample.Plans() {
 		if plan.Family == family {

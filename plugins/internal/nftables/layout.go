@@ -60,6 +60,11 @@ func tag(name string) uint32 {
 	return uint32(number)
 }
 
+// unrecordedTag leads the tags of an ADD that could not write its record. The owner's are always the last two.
+const unrecordedTag = netfilter.TagBit | 1
+
+func commentOf(id hostport.ID) string { return string(hostport.RuleIDOf(id.Container, longestComment)) }
+
 // ownerTags returns the tags of the network and the interface. Stock's rules have none.
 func ownerTags(rule *netfilter.Rule) (tags [2]uint32, ok bool) {
 	if rule.Native == nil || len(rule.Native.Tags) < 2 {
@@ -116,8 +121,11 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 	if len(plan.Forwards) == 0 {
 		return nil, nil
 	}
-	comment := string(hostport.RuleIDOf(plan.ID.Container, longestComment))
+	comment := commentOf(plan.ID)
 	tags := []clause{tagMatch(tag(plan.ID.Network)), tagMatch(tag(plan.ID.Interface))}
+	if plan.Unrecorded {
+		tags = slices.Insert(tags, 0, tagMatch(unrecordedTag))
+	}
 	conditions, _ := plan.Conditions()
 
 	// The ports come first, since they turn most packets away. The tags end the conditions.

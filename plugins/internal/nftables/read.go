@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -14,7 +15,8 @@ import (
 type ruleset struct {
 	Backend
 	table netfilter.NFT
-	// rules are by chain. An empty chain is not among them.
+	ctx   context.Context // that of the Read, whose rest MissingShared does on demand
+	// rules are those of the chains that were read.
 	rules map[string][]*netfilter.RawRule
 
 	entries []hostport.Entry
@@ -35,11 +37,12 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
-	r := &ruleset{Backend: b, table: table}
-	if r.rules, err = table.RawRules(ctx); err != nil {
+	r := &ruleset{Backend: b, ctx: ctx, table: table, rules: map[string][]*netfilter.RawRule{}}
+	candidates, err := r.candidates(query)
+	if err != nil {
 		return nil, err
 	}
-	for _, rules := range byOwner(r.candidates(query)) {
+	for _, rules := range byOwner(candidates) {
 		owner := ownerIn(rules[0].Rule)
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule chainRule) bool {
 			return rule.Target == netfilter.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
@@ -56,26 +59,68 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	return r, nil
 }
 
-// candidates decodes the rules of the containers that the query may want.
-func (r *ruleset) candidates(query hostport.Query) (rules []chainRule) {
-	all := slices.Concat(r.rules[hostIPChain], r.rules[portsChain], r.rules[masqChain])
-	comments, wanted := make([]string, len(all)), map[string]bool{}
-	for i, rule := range all {
-		comments[i] = rule.Comment()
-		if query.Selects(hostport.Owner{Container: hostport.RuleID(comments[i])}) {
-			wanted[comments[i]] = true
-		} else if query.Ports != nil && rule.Chain != masqChain {
-			if protocol, first, last := rule.Ports(); query.Ports.HasAny(hostport.Protocol(protocol), first, last) {
-				wanted[comments[i]] = true
+// load reads whole chains into r.rules.
+func (r *ruleset) load(chains ...string) (err error) {
+	for _, chain := range chains {
+		if _, done := r.rules[chain]; !done && !r.table.WasAbsent() && err == nil {
+			r.rules[chain], err = r.table.RawRules(r.ctx, chain, nil)
+		}
+	}
+	return err
+}
+
+// candidates decodes the rules of the containers that the query may want. The
+// kernel takes some 10 µs to list a rule, so it asks for no more than it must.
+func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error) {
+	if query.UpToID && !r.table.WasAbsent() {
+		r.rules[portsChain], err = r.table.RawRules(r.ctx, portsChain, func(head []*netfilter.RawRule) bool { return hasAllOf(head, query.ID) })
+	}
+	if err = cmp.Or(err, r.load(hostIPChain, portsChain)); err != nil {
+		return nil, err
+	}
+	wanted := map[string]bool{}
+	isSelected := func(comment string) bool { return query.Selects(hostport.Owner{Container: hostport.RuleID(comment)}) }
+	for _, rule := range slices.Concat(r.rules[hostIPChain], r.rules[portsChain]) {
+		if comment := rule.Comment(); isSelected(comment) || hasAnyPort(rule, query.Ports) {
+			wanted[comment] = true
+		}
+	}
+	// Masquerading rules by themselves take no port, so only a removal needs to find them.
+	if len(wanted) == 0 && query.Ports != nil && !query.All {
+		return nil, nil
+	}
+	if err := r.load(masqChain); err != nil {
+		return nil, err
+	}
+	for _, chain := range []string{hostIPChain, portsChain, masqChain} {
+		for _, rule := range r.rules[chain] {
+			if comment := rule.Comment(); comment != "" && (wanted[comment] || chain == masqChain && isSelected(comment)) {
+				rules = append(rules, chainRule{chain, new(rule.Decode())})
 			}
 		}
 	}
-	for i, rule := range all {
-		if comments[i] != "" && wanted[comments[i]] {
-			rules = append(rules, chainRule{rule.Chain, new(rule.Decode())})
-		}
+	return rules, nil
+}
+
+func hasAnyPort(rule *netfilter.RawRule, ports *hostport.PortSet) bool {
+	if ports == nil {
+		return false
 	}
-	return rules
+	protocol, first, last := rule.Ports()
+	return ports.HasAny(hostport.Protocol(protocol), first, last)
+}
+
+// hasAllOf reports whether the head of a chain has the attachment's rules, which
+// stand together, and goes on beyond its container's.
+func hasAllOf(head []*netfilter.RawRule, id hostport.ID) bool {
+	comment := commentOf(id)
+	return head[len(head)-1].Comment() != comment && slices.ContainsFunc(head, func(rule *netfilter.RawRule) bool {
+		if rule.Comment() != comment {
+			return false
+		}
+		tags, _ := ownerTags(new(rule.Decode()))
+		return tags == [2]uint32{tag(id.Network), tag(id.Interface)}
+	})
 }
 
 // byOwner sorts rules into attachments. Stock's do not name their network, so
@@ -115,6 +160,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 	}
 	var marks []chainRule
 	for _, rule := range rules {
+		entry.Unrecorded = entry.Unrecorded || rule.Native != nil && len(rule.Native.Tags) > 2 && rule.Native.Tags[0] == unrecordedTag
 		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
 		if rule.Target == netfilter.Mark {
 			marks = append(marks, rule)

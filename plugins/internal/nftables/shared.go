@@ -49,6 +49,9 @@ func (r *ruleset) sharedState() (*sharedState, error) {
 	if r.shared != nil {
 		return r.shared, nil
 	}
+	if err := r.load("prerouting", "output", allChain); err != nil {
+		return nil, err
+	}
 	s := &sharedState{direct: r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)}
 	for _, shared := range sharedChains {
 		if shared.name != masqChain && s.direct {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -86,4 +87,55 @@ func TestValidationPassesAndChangesNothing(t *testing.T) {
 
 type validator interface {
 	Validate(ctx context.Context, family xtables.Family, options hostport.Options) error
+}
+
+func TestUnrecordedIsReadBackBesideTheOwner(t *testing.T) {
+	eachStore(t, func(s store) {
+		plan := s.plan("web", 80)
+		for _, plan.Unrecorded = range []bool{true, false} {
+			s.put(plan)
+			entries := s.read(everything).Entries()
+			if e := entries[0]; len(entries) != 1 || e.Unrecorded != plan.Unrecorded || e.IsStock() || e.Conditional || !e.Owner.MayBe(plan.ID) {
+				s.Errorf("wrote %v, read %+v", plan.Unrecorded, entries)
+			}
+		}
+	})
+}
+
+func TestReadUpToAnAttachmentHasItWholeAndAllAheadOfIt(t *testing.T) {
+	eachStore(t, func(s store) {
+		var change hostport.Change
+		for i := range 60 {
+			change.Insert = append(change.Insert, hostport.Insertion{Plan: s.plan(fmt.Sprint("pod", i), uint16(1+i))})
+		}
+		s.Must(s.apply(s.read(everything), change).Commit(s.Context()))
+		var ports hostport.PortSet
+		ports.Add(hostport.Port{Protocol: hostport.TCP, Number: 1})
+		for _, insertion := range change.Insert[1:] {
+			query := hostport.Query{ID: insertion.ID, Ports: &ports}
+			want := s.read(query).Entries()
+			query.UpToID = true
+			if got := s.read(query).Entries(); len(want) != 2 || !reflect.DeepEqual(got, want) {
+				s.Fatalf("got %+v\nwant %+v", got, want)
+			}
+		}
+	})
+}
+
+// A number that another pod's ADD has shifted puts jumps in between another entry's.
+func TestEntryInsideAnothersJumpsComesAheadOfIt(t *testing.T) {
+	eachStore(t, func(s store) {
+		s.put(s.plan("holder", 80))
+		rules := s.read(everything)
+		behind := s.apply(rules, hostport.Change{Insert: []hostport.Insertion{{Plan: s.plan("standby", 80), Behind: &rules.Entries()[0]}}})
+		other := s.plan("other", 81)
+		other.Mappings = other.Mappings[:1]
+		s.put(other)
+		s.Must(behind.Commit(s.Context()))
+		if s.Node.Store == testbed.Nftables {
+			s.expectOwners(everything, "other holder standby") // it places rules by handle
+		} else {
+			s.expectOwners(everything, "other standby holder")
+		}
+	})
 }
