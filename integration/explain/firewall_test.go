@@ -134,6 +134,15 @@ func TestARuleIsNamedThoughItsToolIsBroken(t *testing.T) {
 	}, bothModes...)
 }
 
+func TestAQueueThatNobodyReadsIsNamed(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		webPod(n)
+		const rule = "-A FORWARD -j NFQUEUE --queue-num 3"
+		n.Sh(fmt.Sprint(n.Store, " ", rule))
+		broken(n, webPort).blames("unknown", rule, "last seen")
+	}, bothModes...)
+}
+
 func TestAFirewallInsideThePodIsUnknownWithTheLastStep(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		pod := webPod(n)

@@ -98,6 +98,58 @@ func TestAnOutputRuleThatStopsOnlyTheProbeIsNotTheVerdict(t *testing.T) {
 	}, bothModes...)
 }
 
+func TestAPolicyThatAdmitsTheClientIsNotBlamed(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		webPod(n)
+		for _, source := range []string{testbed.ClientV4, "192.0.2.0/24", "0.0.0.0/1 -j ACCEPT; $T -s 128.0.0.0/1"} {
+			n.Sh(`iptables-nft -F; iptables-nft -P FORWARD DROP; T="iptables-nft -A FORWARD"; $T -i br0 -j ACCEPT; $T -s ` + source + " -j ACCEPT")
+			n.Client.Expect(webPort, "a:80")
+			explain(n, "8080").says("ok")
+		}
+	})
+}
+
+func TestMappingsThatShareAPortNumberAreToldApart(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		n.Add(n.Pod("a", 80, 81), web, testbed.Map(8080, 81).On(testbed.NodeV4))
+		b := n.Pod("b")
+		n.Add(b, web.On(testbed.NodeSecondV4))
+		explain(n, "8080").says("ok")
+		explain(n, testbed.NodeV4+":8080").says("ok", ":81")
+		watch(n, n.Client, webPort).says("ok", ":81")
+		watch(n, n.Client, webPort.At(testbed.NodeSecondV4)).says("ok", b.IPv4)
+	})
+}
+
+func TestAPodOnTwoNetworksIsFollowedToTheOneThatHasThePort(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Sh(`ip link add net1 up type veth peer net1 netns a; ip address add 10.77.0.1/24 dev net1
+			ip -netns a link set net1 up; ip -netns a address add 10.77.0.2/24 dev net1
+			echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter; ip netns exec a sh -c 'echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter'`)
+		n.Add(pod, web)
+		n.Add(pod, web, testbed.Env("CNI_IFNAME", "net1"), testbed.Config(`"name": "second", "prevResult":
+			{"cniVersion": "1.1.0", "ips": [{"address": "10.77.0.2/24"}], "routes": [{"dst": "0.0.0.0/0"}]}`))
+		n.Client.Expect(webPort, "a:80")
+		explain(n, "8080").says("ok", "10.77.0.2")
+		watch(n, n.Client, webPort).says("ok", "10.77.0.2")
+	})
+}
+
+func TestANodeWhoseUplinkIsABridgeIsTraced(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		webPod(n, testbed.Config(`"masqAll": true`))
+		n.Sh(`ip link add uplink up type bridge; ip address flush dev lan0; ip link set lan0 master uplink
+			ip address add ` + testbed.NodeV4 + `/24 dev uplink; ip route add default via ` + testbed.ClientV4 + `
+			` + iptablesFor(n, webPort) + ` -t nat -I POSTROUTING -o br0 -j MASQUERADE --random`)
+		n.Client.Expect(webPort, "a:80")
+		watch(n, n.Client, webPort).says("ok", "was answered")
+		const rule = "-A FORWARD -o uplink -j DROP"
+		n.Sh(iptablesFor(n, webPort) + " " + rule)
+		broken(n, webPort).blames("dropped", rule, "the reply")
+	}, bothModes...)
+}
+
 func TestForwardingNeedsToBeOnOnlyWherePacketsComeIn(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		webPod(n)

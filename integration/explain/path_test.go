@@ -107,6 +107,27 @@ func TestHairpinModeMattersOnlyToThePodItself(t *testing.T) {
 	})
 }
 
+func TestANeighbourThatIsNotMasqueradedGetsNoUsableReply(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		webPod(n, testbed.Config(`"snat": false`))
+		neighbour := n.Pod("b")
+		n.Sh("echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables")
+		neighbour.Expect(webPort, testbed.Nobody)
+		watch(n, neighbour.Place, webPort).says("unreachable", "not masqueraded", neighbour.IPv4)
+	})
+}
+
+func TestARoutingRuleThatTakesTheRequestIsUnreachable(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		webPod(n)
+		n.Sh("ip rule add iif lan0 to 10.88.0.0/16 prohibit")
+		broken(n, webPort).says("unreachable", "no route to 10.88.0.2", "lan0")
+		n.Sh(`ip rule del iif lan0; ip link add vpn0 up type veth peer vpn1; ip link set vpn1 up
+			ip rule add iif lan0 table 7; ip route add default dev vpn0 table 7`)
+		broken(n, webPort).says("unreachable", "left by vpn0")
+	})
+}
+
 func TestLocalhostNeedsMasquerading(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
 		webPod(n, testbed.Config(`"snat": false`))

@@ -78,9 +78,9 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 	root.SetVersionTemplate("portmap-shim {{.Version}}\n")
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the runtime's conflists (default: found on the node)")
-	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: what the conflists say)")
-	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` where a container has the host's /; other paths are then the host's")
+	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the conflists (default: detected)")
+	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: as configured)")
+	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` of the host's /, where all paths then are")
 	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
 		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
 	}

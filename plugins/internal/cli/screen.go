@@ -58,7 +58,7 @@ func (s screen) paragraph(label, text string) { s.continued(0, label, text) }
 // continued is paragraph for a line of which some columns are already printed.
 func (s screen) continued(column int, label, text string) {
 	line, indent := label, strings.Repeat(" ", column+len(label))
-	for i, word := range strings.Split(printable(text), " ") {
+	for i, word := range words(printable(text)) {
 		switch {
 		case i == 0:
 			line += word
@@ -70,6 +70,18 @@ func (s screen) continued(column int, label, text string) {
 		}
 	}
 	s.line(line)
+}
+
+// words keeps a command in backquotes whole, so that it can be pasted.
+func words(text string) (all []string) {
+	for word := range strings.SplitSeq(text, " ") {
+		if last := len(all) - 1; last >= 0 && strings.Count(all[last], "`")%2 == 1 {
+			all[last] += " " + word
+		} else {
+			all = append(all, word)
+		}
+	}
+	return all
 }
 
 // row is a line of a table. Only its last cell has a colour, whose codes would upset the widths.

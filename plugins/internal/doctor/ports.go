@@ -128,26 +128,30 @@ func (e *examiner) checkResults() {
 
 // checkPolicies has one finding for each chain, however many pods it blocks.
 func (e *examiner) checkPolicies(ctx context.Context, checker *explain.Checker, mappings []explain.Mapping, severity Severity) {
-	var chains []explain.Chain
-	blocked := map[explain.Chain][]explain.Mapping{}
+	var blocks []explain.Block
+	blocked := map[explain.Block][]explain.Mapping{}
 	for _, m := range mappings {
 		for _, block := range checker.Blocks(ctx, m) {
-			if blocked[block.Chain] == nil {
-				chains = append(chains, block.Chain)
+			if blocked[block] == nil {
+				blocks = append(blocks, block)
 			}
-			blocked[block.Chain] = append(blocked[block.Chain], m)
+			blocked[block] = append(blocked[block], m)
 		}
 	}
-	for _, chain := range chains {
+	for _, block := range blocks {
 		var pods []string
-		for _, m := range blocked[chain] {
+		for _, m := range blocked[block] {
 			if m.PodIP.IsValid() {
 				pods = append(pods, fmt.Sprintf("%s at %s", m.Owner, netip.AddrPortFrom(m.PodIP, m.ContainerPort)))
 			} else {
 				pods = append(pods, "a pod")
 			}
 		}
-		e.find(ForwardDrop, severity, fmt.Sprintf("the policy of %s is to drop, and no rule accepts a new connection to %s", chain, inventory.Some(pods)),
-			checker.AllowAll(ctx, chain, blocked[chain]).String())
+		severity, rules := severity, "no rule accepts a new connection"
+		if block.Partial {
+			severity, rules = Warning, "its rules accept only certain clients' connections"
+		}
+		e.find(ForwardDrop, severity, fmt.Sprintf("the policy of %s is to drop, and %s to %s", block.Chain, rules, inventory.Some(pods)),
+			checker.AllowAll(ctx, block.Chain, blocked[block]).String())
 	}
 }

@@ -41,7 +41,12 @@ type explainer struct {
 	source    *inventory.Source
 	inventory *inventory.Inventory
 	mappings  []Mapping
-	pods      map[netip.Addr]*Pod
+	pods      map[podID]*Pod
+}
+
+type podID struct {
+	netns   string
+	address netip.Addr
 }
 
 // path is the way to the pod from one address of the node, or from all of a family.
@@ -69,14 +74,14 @@ func (p path) isDead() bool {
 
 // Explain changes nothing on the node, except that a trace has rules while it waits.
 func Explain(ctx context.Context, source *inventory.Source, query Query) (Report, error) {
-	ctx, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout+query.Wait)
+	ctx, cancel := context.WithTimeout(ctx, max(source.Node.Settings.Timeout, time.Minute)+query.Wait)
 	defer cancel()
 	checker, err := NewChecker(source.Node)
 	if err != nil {
 		return Report{}, err
 	}
 	query.Port.Protocol = cmp.Or(query.Port.Protocol, hostport.TCP)
-	e := &explainer{Checker: checker, Query: query, source: source, inventory: source.Snapshot(ctx), pods: map[netip.Addr]*Pod{}}
+	e := &explainer{Checker: checker, Query: query, source: source, inventory: source.Snapshot(ctx), pods: map[podID]*Pod{}}
 	e.mappings = Mappings(e.inventory)
 	defer e.closePods()
 
@@ -107,26 +112,32 @@ func (e *explainer) followAll(ctx context.Context) (paths []path) {
 }
 
 // follow stops at a certain failure, since what lies behind it would only fail for that reason.
-func (e *explainer) follow(ctx context.Context, c claim, others []Mapping) (steps []Step) {
+func (e *explainer) follow(ctx context.Context, c claim, others []Mapping) []Step {
 	m := c[0]
-	steps = []Step{pass("mapping", fmt.Sprintf("%s to %s, %s", m.host(), m.target(), m.Owner))}
-	for _, check := range []func() []Step{
-		func() []Step { return []Step{e.checkRules(c, others)} },
-		func() []Step { return []Step{e.CheckAddress(m)} },
-		func() []Step { return []Step{e.CheckRoute(m, e.pod(m))} },
-		func() []Step { return []Step{e.CheckForwarding(m)} },
-		func() []Step { return append([]Step{e.checkPolicies(ctx, m)}, e.checkClient(m)...) },
-		func() []Step { return e.checkInside(ctx, m, e.pod(m)) },
-	} {
-		if steps = append(steps, check()...); steps[len(steps)-1].certain {
-			break
-		}
+	for _, other := range others {
+		m.taken = append(m.taken, other.HostIP)
 	}
-	return steps
+	steps := []Step{pass("mapping", fmt.Sprintf("%s to %s, %s", m.host(), m.target(), m.Owner))}
+	goesOn := func(step Step) bool {
+		steps = append(steps, step)
+		return !step.certain
+	}
+	if !goesOn(e.checkRules(c, others)) || !goesOn(e.CheckAddress(m)) || !goesOn(e.CheckRoute(m, e.pod(m))) {
+		return steps
+	}
+	route := len(steps) - 1
+	if !goesOn(e.CheckForwarding(m)) {
+		return steps
+	}
+	inside, answered := e.checkInside(ctx, m, e.pod(m))
+	if answered && steps[route].Status == Fail {
+		steps[route] = pass(steps[route].Name, "to the pod by a way that is unusual, and works")
+	}
+	return slices.Concat(steps, []Step{e.checkPolicies(ctx, m)}, e.checkClient(m, answered), inside)
 }
 
 // checkClient follows the way back. If no client was named, the node's own address stands for one.
-func (e *explainer) checkClient(m Mapping) (steps []Step) {
+func (e *explainer) checkClient(m Mapping, answered bool) (steps []Step) {
 	pod := e.pod(m)
 	if !pod.Has(m.PodIP) {
 		return nil
@@ -134,7 +145,11 @@ func (e *explainer) checkClient(m Mapping) (steps []Step) {
 	client := cmp.Or(e.From, e.probeAddress(m))
 	masqueraded := m.masquerades&hostport.FromElsewhere != 0 || client.IsLoopback() || client == m.PodIP && m.masquerades&hostport.FromSubnet != 0
 	if !masqueraded {
-		steps = append(steps, e.checkWayBack(m, pod, client))
+		step := e.checkWayBack(m, pod, client)
+		if answered && !e.From.IsValid() && step.Status == Fail {
+			step.Status = Note
+		}
+		steps = append(steps, step)
 	}
 	if step, off := e.checkHairpin(m, pod); off {
 		if e.From != m.PodIP {
@@ -145,11 +160,16 @@ func (e *explainer) checkClient(m Mapping) (steps []Step) {
 	return steps
 }
 
-// untraced reports on the first path, and has a line for each of the others.
+// untraced reports on the first path that fails, and has a line for each of the others. Many
+// pods serve only IPv4, so IPv6 comes before it only for a fault in the mapping itself.
 func (e *explainer) untraced(paths []path) Report {
-	p := paths[0]
-	report := Report{Steps: p.steps}
-	for _, other := range paths[1:] {
+	chosen := max(0, slices.IndexFunc(paths, func(p path) bool {
+		step, failed := p.failure()
+		return failed && (p.family() == paths[0].family() || slices.Contains([]Code{RulesMissing, Shadowed, AddressMissing}, step.Verdict.Code))
+	}))
+	p := paths[chosen]
+	report := Report{Steps: slices.Clone(p.steps)}
+	for _, other := range slices.Delete(slices.Clone(paths), chosen, chosen+1) {
 		if step, failed := other.failure(); failed {
 			report.Steps = append(report.Steps, note("also", fmt.Sprintf("%s fails: %s", other.host(), step.Detail)))
 		} else {
@@ -179,12 +199,12 @@ func (e *explainer) works(m Mapping, proof string) *Verdict {
 }
 
 func (e *explainer) pod(m Mapping) *Pod {
-	pod, known := e.pods[m.PodIP]
+	pod, known := e.pods[podID{m.Netns, m.PodIP}]
 	if !known {
 		if pod = e.OpenPod(m.Netns); pod == nil {
 			pod = e.findPod(m.PodIP)
 		}
-		e.pods[m.PodIP] = pod
+		e.pods[podID{m.Netns, m.PodIP}] = pod
 	}
 	return pod
 }

@@ -1,7 +1,6 @@
 package explain
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -17,7 +16,7 @@ type packet struct {
 	source netip.Addr
 	// dest is zero for a pod that is only imagined.
 	dest netip.AddrPort
-	// in are the interfaces by which it may have come.
+	// in are the interfaces by which it may have come; nil for any.
 	in     []string
 	out    string
 	states netfilter.States
@@ -32,18 +31,15 @@ func (p packet) mayMatch(m netfilter.Match) bool {
 	if !address.IsValid() {
 		return true
 	}
-	if m.Source.IsValid() {
-		// An imagined client is on another machine, and so not in the pods' subnet.
-		if p.source.IsValid() != m.Source.Contains(cmp.Or(p.source, address)) || m.Source.Addr().Is4() != address.Is4() {
-			return false
-		}
+	if m.Source.IsValid() && (m.Source.Addr().Is4() != address.Is4() || p.source.IsValid() && !m.Source.Contains(p.source)) {
+		return false
 	}
 	return (!m.Dest.IsValid() || m.Dest.Contains(address)) &&
 		(m.Protocol == 0 || m.Protocol == uint8(p.protocol)) &&
 		(m.LastPort == 0 || m.FirstPort <= port && port <= m.LastPort) &&
 		(m.Multiport[0] == 0 || slices.Contains(m.Multiport[:], port)) &&
 		namesLink(m.Out, p.out) &&
-		(m.In == "" || slices.ContainsFunc(p.in, func(link string) bool { return namesLink(m.In, link) }))
+		(m.In == "" || p.in == nil || slices.ContainsFunc(p.in, func(link string) bool { return namesLink(m.In, link) }))
 }
 
 // surelyMatches is true only if every part of the match is understood.

@@ -91,12 +91,15 @@ func (o observation) silence() Step {
 			"the request left by %s with mark %#x, while the usual route to %s is by %s", o.name(sent.Out), sent.Mark, o.m.PodIP, o.name(route.LinkIndex)).
 			advise("correct the routing rule that takes it", fmt.Sprintf("ip -%s rule", o.m.family().String()[3:])))
 	}
-	suspicions := []Step{o.CheckRoute(o.m, o.pod)}
+	suspicions := []Step{o.CheckRoute(o.m, o.pod), o.checkNeighbour(sent), o.checkDirectReply(sent)}
 	if o.pod.Has(o.m.PodIP) {
-		suspicions = append(suspicions, o.checkWayBack(o.m, o.pod, sent.Source.Addr()))
+		// A UDP service that sends no reply would look the same as one whose replies take another link.
+		if back := o.checkWayBack(o.m, o.pod, sent.Source.Addr()); back.Status == Fail || o.m.Protocol != hostport.UDP {
+			suspicions = append(suspicions, back)
+		}
 	}
-	suspicions = append(suspicions, o.checkNeighbour(sent), o.pod.CheckSocket(o.m), o.checkDirectReply(sent))
-	if i := slices.IndexFunc(suspicions, func(s Step) bool { return s.Status == Fail }); i >= 0 {
+	suspicions = append(suspicions, o.pod.CheckSocket(o.m))
+	if i := slices.IndexFunc(suspicions, func(s Step) bool { return s.Verdict != nil }); i >= 0 {
 		return proven(name, suspicions[i])
 	}
 	if o.m.Protocol == hostport.UDP && o.pod != nil {
@@ -129,11 +132,12 @@ func (o observation) checkNeighbour(sent trace.Event) Step {
 // checkDirectReply is for a client on the pod's own link, whose replies need not pass the node.
 func (o observation) checkDirectReply(sent trace.Event) Step {
 	first := o.Request.First()
-	if o.fromNode() || first.In != sent.Out || first.Source.Addr() != sent.Source.Addr() {
+	subnet, _ := o.gateway(o.m.PodIP)
+	if first.In != sent.Out || first.Source.Addr() != sent.Source.Addr() || !subnet.Contains(first.Source.Addr()) || bridgesCallNetfilter(o.m.family()) {
 		return Step{}
 	}
 	return suspect("", "none passed this node", verdictf(Unreachable, "the client %s is on the pod's own link, %s, and was not masqueraded, so the pod answers it directly, from the wrong address",
-		first.Source.Addr(), o.name(sent.Out)).advise(`set "snat" to true in the network, or "masqAll" if the client is in another subnet, and recreate the pod`))
+		first.Source.Addr(), o.name(sent.Out)).advise(`set "snat" to true in the network, and recreate the pod`))
 }
 
 // stopped explains a packet that did not get through the node.

@@ -2,6 +2,7 @@ package explain
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -45,7 +46,7 @@ func (c *Checker) dropPolicies(ctx context.Context, family xtables.Family) []*po
 // Block is a forward chain whose policy drops new connections to a pod.
 type Block struct {
 	Chain
-	// Partial is true if a rule accepts single clients, or packets with a mark.
+	// Partial is true if a rule accepts certain clients, or packets with a mark.
 	Partial bool
 }
 
@@ -58,12 +59,17 @@ func (c *Checker) Blocks(ctx context.Context, m Mapping) (blocks []Block) {
 		return nil
 	}
 	route, _ := routeTo(m.PodIP, nil)
+	uplinks := c.uplinksOf(m)
+	pods, found := c.gateway(m.PodIP)
+	if !found {
+		pods = hostport.Only(m.PodIP)
+	}
 	p := packet{
-		protocol: m.Protocol, dest: m.target(), in: linkNames(c.uplinksOf(m)), out: c.name(route.LinkIndex),
+		protocol: m.Protocol, dest: m.target(), in: linkNames(uplinks), out: c.name(route.LinkIndex),
 		states: netfilter.StateNew | netfilter.StateDNAT,
 	}
 	for _, policy := range policies {
-		search := acceptSearch{policy: policy, packet: p, visited: map[string]bool{}}
+		search := acceptSearch{policy: policy, packet: p, pods: pods, uplinks: uplinks, visited: map[string]bool{}}
 		if !search.finds(ctx, policy.Name, false) {
 			blocks = append(blocks, Block{policy.Chain, search.partial})
 		}
@@ -71,16 +77,23 @@ func (c *Checker) Blocks(ctx context.Context, m Mapping) (blocks []Block) {
 	return blocks
 }
 
+// serviceMark is the one that kube-proxy sets and accepts, for Services alone.
+const serviceMark = 0x4000
+
 // acceptSearch looks below a chain for a rule that may accept a packet.
 type acceptSearch struct {
 	*policy
-	packet  packet
+	packet packet
+	// pods is the pod's subnet, where no other machine is.
+	pods    netip.Prefix
+	uplinks []uplink
 	visited map[string]bool
 	// marked is true once a rule may have marked the packet, as Calico does before it accepts.
 	marked  bool
 	partial bool
 }
 
+// finds notes a rule as partial, and looks on, if it or a jump to it is for only a few clients.
 func (s *acceptSearch) finds(ctx context.Context, name string, few bool) bool {
 	if s.visited[name] {
 		return false
@@ -88,10 +101,11 @@ func (s *acceptSearch) finds(ctx context.Context, name string, few bool) bool {
 	s.visited[name] = true
 	defer delete(s.visited, name)
 	for _, r := range s.rules(ctx, name) {
-		if !s.packet.mayMatch(r.Match) {
+		fromPods := r.Source.Overlaps(s.pods) && r.Source.Bits() >= s.pods.Bits()
+		if fromPods && !s.admitsNeighbours(r.Source) || r.MarkBits == serviceMark && !s.marked || !s.packet.mayMatch(r.Match) {
 			continue
 		}
-		few := few || r.Source.IsSingleIP() || r.MarkBits != 0 && !s.marked
+		few := few || !s.admitsNeighbours(r.Source) || r.MarkBits != 0 && !s.marked
 		switch r.Target {
 		case netfilter.Accept, netfilter.Queue:
 			if s.partial = true; !few {
@@ -106,6 +120,11 @@ func (s *acceptSearch) finds(ctx context.Context, name string, few bool) bool {
 		}
 	}
 	return false
+}
+
+// admitsNeighbours reports whether a source match covers the machines next to the node.
+func (s *acceptSearch) admitsNeighbours(source netip.Prefix) bool {
+	return !source.IsValid() || slices.ContainsFunc(s.uplinks, func(u uplink) bool { return source.Contains(u.Addr()) })
 }
 
 func (p *policy) rules(ctx context.Context, name string) []rule {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/mdlayher/socket"
@@ -108,12 +109,12 @@ func (c *Checker) probeAddress(m Mapping) netip.Addr {
 		return m.HostIP
 	}
 	for _, u := range c.uplinksOf(m) {
-		if isUp(u.link) {
+		if isUp(u.link) && !slices.Contains(m.taken, u.Addr()) {
 			return u.Addr()
 		}
 	}
 	for _, a := range c.addresses {
-		if overlap(a.Addr(), m.HostIP) && isUp(a.link) && !a.Addr().IsLoopback() && a.link.Attrs().Name != serviceLink {
+		if overlap(a.Addr(), m.HostIP) && isUp(a.link) && !slices.Contains(m.taken, a.Addr()) && !a.Addr().IsLoopback() && a.link.Attrs().Name != serviceLink {
 			return a.Addr()
 		}
 	}
@@ -121,7 +122,7 @@ func (c *Checker) probeAddress(m Mapping) netip.Addr {
 }
 
 // checkInside probes the port, and weighs that against what the pod listens on.
-func (c *Checker) checkInside(ctx context.Context, m Mapping, pod *Pod) []Step {
+func (c *Checker) checkInside(ctx context.Context, m Mapping, pod *Pod) (steps []Step, answered bool) {
 	const name = "probe"
 	listening := pod.CheckSocket(m)
 	p := sendProbe(ctx, m.Protocol, netip.AddrPortFrom(c.probeAddress(m), m.HostPort))
@@ -145,7 +146,7 @@ func (c *Checker) checkInside(ctx context.Context, m Mapping, pod *Pod) []Step {
 		step = suspect(name, outcome, verdictf(Unknown, "a connection from this node to %s failed (%v), and nothing that was read explains it. Traffic from outside was not observed", p.to, p.err).
 			advise(traceAdvice, m.traceCommand()))
 	}
-	return []Step{listening, step}
+	return []Step{listening, step}, p.err == nil && step.Status == Pass
 }
 
 const traceAdvice = "have the kernel trace a connection, and connect to the port while this waits"

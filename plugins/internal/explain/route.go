@@ -141,8 +141,12 @@ func (c *Checker) checkWayBack(m Mapping, pod *Pod, client netip.Addr) Step {
 			advise(`set "snat" to true, and recreate the pod`))
 	case route.LinkIndex != inside.Index:
 		other := pod.name(route.LinkIndex)
-		return suspect(name, "the pod answers by "+other, verdictf(Unreachable, "%s gets the request by %s, but its route back to %s is by %s, where the reply is not translated",
+		step := suspect(name, "the pod answers by "+other, verdictf(Unreachable, "%s gets the request by %s, but its route back to %s is by %s, where the reply is not translated",
 			m.Owner, inside.Name, client, other).advise("map the port on the network that has the pod's default route"+masquerade))
+		if link := pod.links[route.LinkIndex]; link != nil && c.peerOf(link) != nil {
+			step.Status = Note // that link leads to this node too
+		}
+		return step
 	}
 	return pass(name, fmt.Sprintf("from the pod to %s by %s", client, inside.Name))
 }
@@ -150,9 +154,8 @@ func (c *Checker) checkWayBack(m Mapping, pod *Pod, client netip.Addr) Step {
 // checkHairpin returns a failure if the pod cannot reach its own host port. With
 // br_netfilter that packet is bridged, and would leave by the port that it came in by.
 func (c *Checker) checkHairpin(m Mapping, pod *Pod) (step Step, off bool) {
-	setting := map[xtables.Family]string{xtables.IPv4: "iptables", xtables.IPv6: "ip6tables"}[m.family()]
 	peer := c.peerOf(pod.holder(m.PodIP))
-	if peer == nil || !sysctlIs("net.bridge.bridge-nf-call-"+setting, "1") {
+	if peer == nil || !bridgesCallNetfilter(m.family()) {
 		return step, false
 	}
 	bridge := c.links[peer.Attrs().MasterIndex]
@@ -166,4 +169,8 @@ func (c *Checker) checkHairpin(m Mapping, pod *Pod) (step Step, off bool) {
 	return suspect("hairpin", "off on "+port+", so the pod cannot reach its own port",
 		verdictf(Unreachable, "hairpin mode is off on %s, so %s does not send the packets of %s back to it", port, bridge.Attrs().Name, m.Owner).
 			advise(`set "hairpinMode" in the bridge plugin's configuration; until the pod is recreated`, "ip link set "+shellWord(port)+" type bridge_slave hairpin on")), true
+}
+
+func bridgesCallNetfilter(family xtables.Family) bool {
+	return sysctlIs("net.bridge.bridge-nf-call-"+family.Command(), "1")
 }

@@ -39,6 +39,8 @@ type Row struct {
 	Store  hostport.Store `json:"store"`
 	State  State          `json:"state"`
 	Reason string         `json:"reason"`
+	// Position is the place of its rules among all pods' in that store and family.
+	Position int `json:"-"`
 }
 
 // Rows returns every mapping, in order of host port.
@@ -48,12 +50,14 @@ func (inv *Inventory) Rows() []Row {
 	for _, shadow := range inv.Shadows {
 		shadows[shadow.Attachment] = append(shadows[shadow.Attachment], shadow)
 	}
+	positions := inv.positions()
 	for _, a := range inv.Attachments {
 		add := func(store hostport.Store, state State, reason string, forwards []hostport.Forward) {
 			for _, run := range hostport.Runs(forwards) {
 				rows = append(rows, Row{
 					cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol,
 					run.Target.Addr(), run.Target.Port(), run.Count, a.Owner, store, state, reason,
+					positions[placement{a, store, xtables.FamilyOf(run.Target.Addr())}],
 				})
 			}
 		}
@@ -82,6 +86,23 @@ func (inv *Inventory) Rows() []Row {
 		return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP))
 	})
 	return rows
+}
+
+// placement is an attachment's rules in one table.
+type placement struct {
+	attachment *AttachmentState
+	store      hostport.Store
+	family     xtables.Family
+}
+
+func (inv *Inventory) positions() map[placement]int {
+	positions := map[placement]int{}
+	for _, t := range inv.tables {
+		for i, a := range slices.Backward(t.owners) {
+			positions[placement{a, t.store, t.family}] = i
+		}
+	}
+	return positions
 }
 
 func unspecified(like netip.Addr) netip.Addr {
