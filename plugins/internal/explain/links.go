@@ -160,3 +160,8 @@ func (n network) gateway(podIP netip.Addr) (gateway netip.Prefix, found bool) {
 	}
 	return netip.Prefix{}, false
 }
+
+func isLocal(ip netip.Addr) bool {
+	route, err := routeTo(ip, nil)
+	return err == nil && route.Type == unix.RTN_LOCAL
+}
