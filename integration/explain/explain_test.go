@@ -62,9 +62,9 @@ func watchWhile(n *testbed.Node, try func(), args ...string) report {
 }
 
 // watch has a client connect to the target, which explain is asked about by its port alone.
-func watch(n *testbed.Node, client testbed.Place, target testbed.Target, args ...string) report {
+func watch(n *testbed.Node, client testbed.Place, target testbed.Target) report {
 	n.Helper()
-	return watchWhile(n, func() { client.Ask(target, 100*time.Millisecond) }, append(args, fmt.Sprintf("%d/%s", target.Port, target.Network))...)
+	return watchWhile(n, func() { client.Ask(target, 100*time.Millisecond) }, fmt.Sprintf("%d/%s", target.Port, target.Network))
 }
 
 // broken makes sure that the LAN client gets no answer, and has explain watch it try.

@@ -37,6 +37,16 @@ func TestStocksPodIsFoundByItsAddress(t *testing.T) {
 	})
 }
 
+func TestStocksPodIsKnownFromTheRuntimesCache(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.DeployStock().Launch("a", 8080)
+		watch(n, n.Client, webPort).says("ok", "10.99.0.2:80")
+		explain(n, "127.0.0.1:8080").says("ok")
+		n.ReloadFirewall()
+		explain(n, "8080").says("rules-missing", "10.99.0.2:80")
+	})
+}
+
 func TestAPortInARangeIsFollowedToItsOwnContainerPort(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
 		pod := n.Pod("a", 105)

@@ -12,6 +12,7 @@ func TestListFiltersByPortPodAndState(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		front, gone := n.Pod("a"), n.Pod("gone")
 		n.Add(front, named, web.On(testbed.NodeV4), testbed.Map(9000, 80).UDP().Run(10))
+		gone.ID = "default-" + gone.ID // as nerdctl names it
 		n.Add(gone, testbed.Map(9005, 80))
 		gone.Kill()
 		for flags, want := range map[string]string{
@@ -21,9 +22,9 @@ func TestListFiltersByPortPodAndState(t *testing.T) {
 			"--port 192.0.2.9:8080":          "",
 			"--pod shop/front":               "8080 9000",
 			"--pod front --port 9005":        "9000",
-			"--pod " + gone.ID[:12]:          "9005",
+			"--pod " + gone.ID[8:20]:         "9005",
 			"--pod " + gone.ID:               "9005",
-			"--pod " + gone.ID[:2]:           "",
+			"--pod " + gone.ID[8:10]:         "",
 			"--state Dead":                   "9005",
 			"--state live --state dead":      "8080 9000 9005",
 			"--state missing,shadowed,live ": "8080 9000",

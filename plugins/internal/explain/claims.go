@@ -21,7 +21,7 @@ func claims(mappings []Mapping) (all []claim) {
 		return rank
 	}
 	slices.SortStableFunc(mappings, func(a, b Mapping) int {
-		return cmp.Or(a.HostIP.Compare(b.HostIP), cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Position, b.Position))
+		return cmp.Or(a.HostIP.Compare(b.HostIP), cmp.Compare(rank(a), rank(b)))
 	})
 	for i, m := range mappings {
 		if i == 0 || m.HostIP != mappings[i-1].HostIP {
@@ -39,7 +39,7 @@ func (e *explainer) checkRules(c claim, others []Mapping) Step {
 	m := c[0]
 	for _, other := range c {
 		if other.State == inventory.Missing {
-			return fail(name, "missing for "+other.Owner.String(), verdictf(RulesMissing, "%s wants %s for %s, but %s", other.Owner, other.host(), other.target(), other.Reason).
+			return fail(name, fmt.Sprint("missing for ", other.Owner), verdictf(RulesMissing, "%s wants %s for %s, but %s", other.Owner, other.host(), other.target(), other.Reason).
 				advise("a firewall reload does this; restore the rules, and run portmap-shim-agent to have that done at once", repairCommand))
 		}
 	}
@@ -75,10 +75,12 @@ func (e *explainer) shadowed(behind, front Mapping) Step {
 	switch {
 	case front.State == inventory.Dead:
 		verdict.advise("that pod is gone; remove its rules", repairCommand)
+	case behind.outranked:
+		verdict.advise("the newer pod should have the port; put the rules back in order", repairCommand)
 	case !e.runs(front):
 		verdict.advise("that pod seems to be gone; if it is, remove its rules", repairCommand+" --remove "+shellWord(front.ShortContainer()))
 	default:
 		verdict.advise("give one of the two pods another host port")
 	}
-	return fail("rules", front.Owner.String()+" is in front", verdict)
+	return fail("rules", fmt.Sprint(front.Owner, " is in front"), verdict)
 }

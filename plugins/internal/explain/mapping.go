@@ -16,7 +16,9 @@ type Mapping struct {
 	// Netns is the path of the pod's network namespace; empty if it is not known.
 	Netns string
 
-	alive       bool
+	alive bool
+	// outranked is true if rules that should come after its own are ahead of them.
+	outranked   bool
 	masquerades hostport.Sources
 	// conditional is true if the network's conditions choose among the clients.
 	conditional bool
@@ -26,7 +28,7 @@ type Mapping struct {
 	taken []netip.Addr
 }
 
-// Mappings returns the inventory's rows.
+// Mappings returns the inventory's rows, but for those on standby, which get no traffic.
 func Mappings(inv *inventory.Inventory) (mappings []Mapping) {
 	type key struct {
 		owner inventory.Owner
@@ -37,14 +39,18 @@ func Mappings(inv *inventory.Inventory) (mappings []Mapping) {
 		for _, entry := range a.Entries {
 			if len(entry.Forwards) > 0 {
 				f := entry.Forwards[0]
-				details[key{a.Owner, f.Target.Addr()}] = Mapping{Netns: netnsOf(a), alive: a.Liveness.Life == hostport.Alive, masquerades: f.Masquerades, conditional: entry.Conditional}
+				details[key{a.Owner, f.Target.Addr()}] = Mapping{
+					Netns: netnsOf(a), alive: a.Liveness.Life == hostport.Alive, outranked: a.Damage.Outranked,
+					masquerades: f.Masquerades, conditional: entry.Conditional,
+				}
 			}
 		}
 	}
 	for _, row := range inv.Rows() {
-		m := details[key{row.Owner, row.PodIP}]
-		m.Row = row
-		mappings = append(mappings, m)
+		if m := details[key{row.Owner, row.PodIP}]; !row.Standby {
+			m.Row = row
+			mappings = append(mappings, m)
+		}
 	}
 	return mappings
 }

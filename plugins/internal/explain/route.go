@@ -29,7 +29,7 @@ func (c *Checker) CheckRoute(m Mapping, pod *Pod) Step {
 	route, err := routeTo(m.PodIP, &netlink.RouteGetOptions{FIBMatch: true})
 	byDefault := err == nil && isDefault(route)
 	if down := c.downLink(m.PodIP, peer, err != nil || byDefault); down != nil {
-		return fail(name, down.Attrs().Name+" is down", linkDown(down, "which leads to "+m.Owner.String()))
+		return fail(name, down.Attrs().Name+" is down", linkDown(down, fmt.Sprint("which leads to ", m.Owner)))
 	}
 	out := c.links[route.LinkIndex]
 	switch {

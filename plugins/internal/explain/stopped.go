@@ -73,7 +73,8 @@ func (o observation) unrouted(last trace.Event) Step {
 	if err == nil {
 		return Step{}
 	}
-	if _, plain := routeTo(dest, nil); plain == nil && dest.Is4() && !(sysctlIs(linkSysctl(in, "rp_filter"), "0") && sysctlIs(linkSysctl("all", "rp_filter"), "0")) {
+	unfiltered := dest.Is6() || sysctlIs(linkSysctl(in, "rp_filter"), "0") && sysctlIs(linkSysctl("all", "rp_filter"), "0")
+	if _, plain := routeTo(dest, nil); plain == nil && !unfiltered {
 		if back, err := routeTo(source, nil); err != nil || back.LinkIndex != last.In {
 			return suspect("", fmt.Sprintf("no route back to %s by %s", source, in), verdictf(Unreachable,
 				"the node has no route back to %s by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, linkSysctl(in, "rp_filter")).

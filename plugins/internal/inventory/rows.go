@@ -39,25 +39,23 @@ type Row struct {
 	Store  hostport.Store `json:"store"`
 	State  State          `json:"state"`
 	Reason string         `json:"reason"`
-	// Position is the place of its rules among all pods' in that store and family.
-	Position int `json:"-"`
+	// Standby is true if the container gets these ports on another of its networks.
+	Standby bool `json:"-"`
 }
 
 // Rows returns every mapping, in order of host port.
 func (inv *Inventory) Rows() []Row {
 	rows := []Row{}
 	shadows := map[*AttachmentState][]Shadow{}
-	for _, shadow := range inv.Shadows {
+	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
 		shadows[shadow.Attachment] = append(shadows[shadow.Attachment], shadow)
 	}
-	positions := inv.positions()
 	for _, a := range inv.Attachments {
-		add := func(store hostport.Store, state State, reason string, forwards []hostport.Forward) {
+		add := func(store hostport.Store, state State, reason string, standby bool, forwards []hostport.Forward) {
 			for _, run := range hostport.Runs(forwards) {
 				rows = append(rows, Row{
 					cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol,
-					run.Target.Addr(), run.Target.Port(), run.Count, a.Owner, store, state, reason,
-					positions[placement{a, store, xtables.FamilyOf(run.Target.Addr())}],
+					run.Target.Addr(), run.Target.Port(), run.Count, a.Owner, store, state, reason, standby,
 				})
 			}
 		}
@@ -73,36 +71,23 @@ func (inv *Inventory) Rows() []Row {
 				if state != Dead && shadow.Store == entry.Store && shadow.Family == entry.Family {
 					var lost []hostport.Forward
 					lost, rest = part(rest, shadow.Forwards)
-					add(entry.Store, Shadowed, shadow.By.Owner.String()+" has the port too", lost)
+					if shadow.By.Owner.Container == a.Owner.Container {
+						add(entry.Store, state, reason, true, lost)
+					} else {
+						add(entry.Store, Shadowed, shadow.By.Owner.String()+" has the port too", false, lost)
+					}
 				}
 			}
-			add(entry.Store, state, reason, rest)
+			add(entry.Store, state, reason, false, rest)
 		}
 		if a.Damage.Missing != nil {
-			add(a.Record.Store, Missing, "its pod runs, and its rules are gone", a.Damage.Missing)
+			add(a.Record.Store, Missing, "its pod runs, and its rules are gone", false, a.Damage.Missing)
 		}
 	}
 	slices.SortStableFunc(rows, func(a, b Row) int {
 		return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP))
 	})
 	return rows
-}
-
-// placement is an attachment's rules in one table.
-type placement struct {
-	attachment *AttachmentState
-	store      hostport.Store
-	family     xtables.Family
-}
-
-func (inv *Inventory) positions() map[placement]int {
-	positions := map[placement]int{}
-	for _, t := range inv.tables {
-		for i, a := range slices.Backward(t.owners) {
-			positions[placement{a, t.store, t.family}] = i
-		}
-	}
-	return positions
 }
 
 func unspecified(like netip.Addr) netip.Addr {
