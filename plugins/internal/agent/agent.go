@@ -1,13 +1,12 @@
-// Package agent is the optional daemon. Two loops run side by side: one keeps the
-// kernel's rules in repair (rules.go), and one keeps the plugin installed
-// (install.go). They do their work through the same packages as the commands do.
+// Package agent is the optional daemon. Three loops run side by side: one keeps the
+// kernel's rules in repair (rules.go), one keeps the plugin installed (install.go),
+// and one runs doctor (findings.go). They work through the same packages as the commands.
 package agent
 
 import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -32,8 +31,10 @@ type agent struct {
 	metrics *metrics
 
 	repairs, installs progress
-	// findingsStale asks for a run of doctor.
-	findingsStale atomic.Bool
+	findingsStale     chan struct{}
+	// stateLocks is held while repair may hold locks of package state. Those belong to
+	// the process, and it loses them all when it closes any data folder that has looked at one.
+	stateLocks sync.Mutex
 }
 
 // run returns when ctx ends, or with the error that a restart would cure.
@@ -42,7 +43,7 @@ func run(ctx context.Context, o options, log *logrus.Logger) error {
 		return err
 	}
 	log.Info("portmap-shim-agent " + plugin.CurrentRelease().String() + " started")
-	a := &agent{options: o, log: log, metrics: newMetrics()}
+	a := &agent{options: o, log: log, metrics: newMetrics(), findingsStale: make(chan struct{}, 1)}
 	a.repairs.setUnready("the first repair has not finished")
 	a.installs.setUnready("the installation has not been checked yet")
 
@@ -56,6 +57,7 @@ func run(ctx context.Context, o options, log *logrus.Logger) error {
 		defer stop()
 		failure = (&installLoop{agent: a}).run(ctx)
 	})
+	loops.Go(func() { a.keepFindings(ctx) })
 	if o.listen != "" {
 		loops.Go(func() { a.serve(ctx) })
 	}

@@ -59,7 +59,7 @@ func (l *installLoop) run(ctx context.Context) error {
 		case <-time.After(wait):
 		case <-watch.changed:
 			sleep(ctx, settleTime)
-			l.findingsStale.Store(true)
+			l.renewFindings()
 		}
 		watch.close()
 		l.said.nextRound()

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/doctor"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
@@ -40,6 +39,8 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	l.change, l.nextPass = netfilter.Unchanged, time.Now().Add(l.every)
 	l.nextGlance = time.Now().Add(glanceInterval)
 	l.watcher.RetryNftables()
+	l.stateLocks.Lock()
+	defer l.stateLocks.Unlock()
 	source := l.openForRepair()
 	defer source.Close()
 
@@ -109,12 +110,14 @@ func (l *rulesLoop) publish(inv *inventory.Inventory, needed map[repair.Kind]int
 
 	if !maps.Equal(needed, l.needed) || len(inv.Shadows) != l.shadows {
 		l.needed, l.shadows = needed, len(inv.Shadows)
-		l.findings.schedule(time.Now())
+		l.renewFindings()
 	}
 }
 
 // cleanUp finishes pending teardowns, and removes what dead pods have left.
 func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
+	l.stateLocks.Lock()
+	defer l.stateLocks.Unlock()
 	source := l.openForRepair()
 	defer source.Close()
 	t := tally{agent: l.agent, source: source, said: &l.saidOfCleanUps}
@@ -134,20 +137,6 @@ func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
 		l.passWithin(0) // for the gauges, and to schedule the next try
 	}
 	return tidyInterval
-}
-
-// examine runs doctor.
-func (l *rulesLoop) examine(ctx context.Context) (again time.Duration) {
-	source := l.openReadOnly()
-	defer source.Close()
-	limited, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout)
-	defer cancel()
-	report := doctor.Examine(limited, source)
-	if errors.Is(ctx.Err(), context.Canceled) {
-		return 0
-	}
-	l.metrics.setFindings(report.Findings)
-	return findingsInterval
 }
 
 // warn says nothing of work that the agent itself has stopped.

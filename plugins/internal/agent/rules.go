@@ -23,8 +23,6 @@ const (
 	// business. The first few get a pass at once, and then one does every passInterval.
 	passBurst    = 5
 	passInterval = 5 * time.Second
-	// findingsInterval is how old doctor's findings get while nothing changes.
-	findingsInterval = 5 * time.Minute
 	// glanceInterval is the time between looks for a pending teardown that no DEL has told of.
 	glanceInterval = 8 * time.Second
 	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
@@ -51,7 +49,7 @@ func sharedChains() []netfilter.ChainName {
 }
 
 // rulesLoop polls the ruleset, and restores the running pods' rules in a pass when it
-// has changed. Removals and doctor can take long, so they are chores between the passes.
+// has changed. Removals and pending teardowns can hang, so they are a chore between the passes.
 type rulesLoop struct {
 	*agent
 	watcher    netfilter.Watcher
@@ -68,7 +66,7 @@ type rulesLoop struct {
 	needed  map[repair.Kind]int
 	shadows int
 
-	cleanUps, findings chore
+	cleanUps chore
 	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
 	nextCleanUp time.Time
 
@@ -82,8 +80,10 @@ func newRulesLoop(a *agent) *rulesLoop {
 		operations: operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
 		limiter:    rate.NewLimiter(rate.Every(passInterval), passBurst),
 	}
-	l.cleanUps = chore{work: l.cleanUp, due: time.Now()}
-	l.findings = chore{work: l.examine, due: time.Now()}
+	l.cleanUps = chore{work: l.cleanUp, due: time.Now().Add(tidyInterval)}
+	if l.remove != nil {
+		l.cleanUps.schedule(time.Now())
+	}
 	l.nextCleanUp = time.Now()
 	l.countOperations()
 	return l
@@ -91,7 +91,7 @@ func newRulesLoop(a *agent) *rulesLoop {
 
 func (l *rulesLoop) run(ctx context.Context) {
 	defer l.operations.close()
-	defer l.stopChores()
+	defer l.cleanUps.stop()
 	go l.watchAddresses(ctx)
 	polls := time.NewTicker(pollInterval)
 	defer polls.Stop()
@@ -111,46 +111,28 @@ func (l *rulesLoop) step(ctx context.Context) {
 	if l.addressChanged.Swap(false) {
 		l.change = max(l.change, netfilter.RulesetChanged)
 	}
-	if l.findingsStale.Swap(false) {
-		l.findings.schedule(time.Now())
-	}
-	switch running := l.runningChore(); {
-	case l.passIsDue(running):
-		l.stopChores()
+	switch cleaning := l.cleanUps.isRunning(); {
+	case l.passIsDue(cleaning):
+		l.cleanUps.stop()
 		l.pass(ctx)
-	case running != nil:
+	case cleaning:
 	case l.cleanUps.isDue():
 		l.cleanUps.start(ctx)
-	case l.findings.isDue():
-		l.findings.start(ctx)
 	case time.Now().After(l.nextGlance):
 		l.glanceAtTeardowns()
 	}
 }
 
-func (l *rulesLoop) runningChore() *chore {
-	for _, c := range []*chore{&l.cleanUps, &l.findings} {
-		if c.isRunning() {
-			return c
-		}
-	}
-	return nil
-}
-
-func (l *rulesLoop) stopChores() {
-	l.cleanUps.stop()
-	l.findings.stop()
-}
-
-// passIsDue lets a reload interrupt any chore. A lesser change interrupts each only once, so that they end.
-func (l *rulesLoop) passIsDue(running *chore) bool {
+// passIsDue lets a reload interrupt any clean-up. A lesser change interrupts only every second one, so that they end.
+func (l *rulesLoop) passIsDue(cleaning bool) bool {
+	changed := l.change != netfilter.Unchanged
 	switch {
 	case l.change == netfilter.WatchedChainChanged && time.Now().After(l.backOff.until()):
 		return true
-	case running != nil:
-		return !running.cutShort && l.change != netfilter.Unchanged && l.limiter.Allow()
+	case cleaning:
+		return changed && !l.cleanUps.cutShort && l.limiter.Allow()
 	}
-	return time.Now().After(l.nextPass) || l.change != netfilter.Unchanged && l.limiter.Allow()
+	return time.Now().After(l.nextPass) || changed && l.limiter.Allow()
 }
 
 func (l *rulesLoop) countOperations() {
