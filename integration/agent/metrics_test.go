@@ -94,3 +94,13 @@ func TestThePluginsDoNotLinkTheAgentsLibraries(t *testing.T) {
 		}
 	}
 }
+
+func TestAnotherProgramsDropBecomesAFinding(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Add(n.Pod("a"), web)
+		a := n.StartAgent().AwaitReady()
+		a.AwaitMetric(1, "findings", `code="no-conflist"`)
+		n.Sh("iptables-nft -P FORWARD DROP")
+		a.AwaitMetric(1, "findings", `code="forward-drop"`, `severity="error"`)
+	})
+}

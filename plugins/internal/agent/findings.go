@@ -15,8 +15,8 @@ const (
 	// findingsDelay lets the repair that asked for new findings finish first.
 	findingsDelay = time.Second
 	// While things keep changing, doctor runs findingsBurst times, and then once in findingsPace.
-	findingsBurst = 5
-	findingsPace  = 15 * time.Second
+	findingsBurst = 8
+	findingsPace  = time.Minute
 )
 
 // renewFindings asks for a run of doctor, and does not wait for it.
@@ -30,15 +30,16 @@ func (a *agent) renewFindings() {
 // keepFindings runs doctor beside the other loops, since it is slow.
 func (a *agent) keepFindings(ctx context.Context) {
 	runs := rate.NewLimiter(rate.Every(findingsPace), findingsBurst)
-	for sleep(ctx, findingsDelay) && runs.Wait(ctx) == nil {
+	for runs.Wait(ctx) == nil {
 		select {
-		case <-a.findingsStale:
+		case <-a.findingsStale: // this run answers it
 		default:
 		}
 		a.examine(ctx)
 		select {
 		case <-ctx.Done():
 		case <-a.findingsStale:
+			sleep(ctx, findingsDelay)
 		case <-time.After(findingsInterval):
 		}
 	}

@@ -36,6 +36,9 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
 	defer cancel()
 	defer l.saidOfPasses.nextRound()
+	if l.change != netfilter.Unchanged && !l.nextPass.IsZero() {
+		l.renewFindings() // another program's rule may drop the ports' traffic
+	}
 	l.change, l.nextPass = netfilter.Unchanged, time.Now().Add(l.every)
 	l.nextGlance = time.Now().Add(glanceInterval)
 	l.watcher.RetryNftables()
