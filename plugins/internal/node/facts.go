@@ -29,6 +29,7 @@ type Facts struct {
 func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...xtables.Family) Facts {
 	facts := Facts{Demand: options.Engine, Nftables: n.Nftables().NATSupport(families...)}
 	if facts.Demand == hostport.EngineNftables {
+		facts.Nftables = n.suggestLegacy(ctx, facts.Nftables, families)
 		return facts
 	}
 	facts.Mode = n.Mode(ctx)
@@ -37,10 +38,25 @@ func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...
 		facts.Iptables = facts.Nftables
 	case facts.Mode.Mode == xtables.Legacy && !proc.HasCapability(unix.CAP_NET_RAW):
 		facts.Iptables = cause.New(cause.PermissionDenied, "iptables-legacy needs CAP_NET_RAW")
+	case facts.Mode.Mode == xtables.NFT && cause.Is(facts.Nftables, cause.KernelUnsupported) && n.Nftables().KernelSupport() != nil:
+		facts.Nftables = n.suggestLegacy(ctx, facts.Nftables, families)
+		facts.Iptables = facts.Nftables
 	default:
 		facts.Binary, facts.Iptables = n.probeIptables(ctx, facts.Mode.Mode, families)
 	}
 	return facts
+}
+
+// suggestLegacy adds to the remedy for a kernel that cannot serve nftables, if iptables-legacy works.
+func (n *Node) suggestLegacy(ctx context.Context, failure error, families []xtables.Family) error {
+	if !cause.Is(failure, cause.KernelUnsupported) {
+		return failure
+	}
+	if _, err := n.probeIptables(ctx, xtables.Legacy, families); err != nil {
+		return failure
+	}
+	suggestion := *cause.Of(failure)
+	return suggestion.WithRemedy(suggestion.Remedy + `, or set "backend" to "iptables" and "iptablesMode" to "legacy", which works on this node`)
 }
 
 func (n *Node) probeIptables(ctx context.Context, mode xtables.Mode, families []xtables.Family) (first xtables.Binary, err error) {
