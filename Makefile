@@ -8,7 +8,7 @@ SOURCES := go.mod go.sum scripts/build.sh scripts/release.sh $(wildcard .git/log
 	$(shell find $(wildcard plugins pkg) -type d -o -name '*.go' ! -name '*_test.go')
 LINTER := .tools/golangci-lint-$(GOLANGCI_LINT)/golangci-lint
 
-.PHONY: build help tools packages demo test lint bench soak fuzz e2e dist distcheck install clean
+.PHONY: build help tools packages demo test lint bench soak fuzz e2e matrix dist distcheck install clean
 
 build: $(BINARIES) ## Build the static binaries into bin/
 
@@ -28,7 +28,8 @@ tools: .tools/cni/cnitool
 packages:
 	@scripts/packages.sh
 
-demo: build tools packages ## Show a teardown that stock portmap fails and portmap-shim finishes
+demo: build tools ## Show a teardown that stock portmap fails and portmap-shim finishes
+	@scripts/packages.sh xtables-nft-multi:iptables ip:iproute2 unshare:util-linux socat:socat
 	@scripts/demo.sh
 
 test: build tools packages ## Run the unit and integration tests, each in namespaces of its own
@@ -51,6 +52,9 @@ fuzz: ## Run each fuzz target for FUZZTIME
 
 e2e: build tools packages ## Test under containerd, podman and kubelet (root only)
 	@scripts/e2e.sh '$(RUN)'
+
+matrix: ## Test on Debian's kernels and iptables releases, and on other architectures; RUN selects
+	@scripts/matrix.sh '$(RUN)' '$(STORIES)'
 
 dist: ## Build the archives, packages, image and chart into dist/, for ARCHES
 	@scripts/dist.sh

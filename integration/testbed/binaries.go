@@ -36,9 +36,16 @@ var Checkout = sync.OnceValue(func() string {
 	return dir
 })
 
+// PrebuiltVariable, when it is set, says that the binaries are in place and that
+// there is no compiler, as in a virtual machine.
+const PrebuiltVariable = "TESTBED_PREBUILT"
+
 // build brings the binaries up to date, so that a plain `go test` never tests
 // old ones. Packages are tested in parallel, hence the lock.
 var build = sync.OnceValue(func() error {
+	if os.Getenv(PrebuiltVariable) != "" {
+		return nil
+	}
 	cmd := exec.Command("flock", ".", "make", "--silent", "build", "tools")
 	cmd.Dir = Checkout()
 	if out, err := cmd.CombinedOutput(); err != nil {

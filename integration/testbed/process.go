@@ -101,7 +101,7 @@ func (p *Process) Wait() Reply {
 		Stdout:    p.stdout.String(),
 		Stderr:    p.stderr.String(),
 		Took:      time.Since(p.began),
-		PeakBytes: p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10,
+		PeakBytes: int64(p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) << 10, //nolint:unconvert // it has 32 bits on 386
 	}
 }
 
