@@ -96,3 +96,29 @@ func TestGuardsDoNotPileUpWhenNftSavesAndLoadsTheRuleset(t *testing.T) {
 		Equal(n, "guards of br0, br1 and the operator's", [3]int{guards("br0"), guards("br1"), guards("tap*")}, [3]int{0, 2, 2})
 	}, IptablesNFT, Nftables)
 }
+
+func TestATableThatOnlyIptablesCanReadIsListedThroughIt(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		// The plugin's own reads fail, and those of the programs that it starts do not.
+		blind := Via("strace", "-f", "-b", "execve", "-o", "/dev/null", "-e", "trace=getsockopt", "-e", "inject=getsockopt:error=ENOMEM")
+		legacy := Config(`"iptablesMode": "legacy"`)
+		web := n.Pod("web")
+		n.Add(web, port80)
+		n.Add(web, blind, legacy, Map(8081, 80))
+		n.Client.Expect(TCP(8080), Nobody)
+		n.Client.Expect(TCP(8081), "web:80")
+		n.Call(Check, web, blind, legacy, Map(8081, 80)).OK()
+	})
+}
+
+func TestBeforeLinux418NftablesDoesNotStandInBesideLegacyNAT(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		old := Via("setarch", "--uname-2.6")
+		first, second := n.Pod("first"), n.Pod("second")
+		n.Add(first, old, port80)
+		n.Install(Broken)
+		n.Call(Add, second, old, Map(8081, 80)).Refused(internal, "binary-broken: ", "Linux 4.18")
+		expectIn(n, second, nowhere)
+		n.Client.Expect(TCP(8080), "first:80")
+	})
+}
