@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -48,45 +47,48 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	defer source.Close()
 
 	inv := source.Snapshot(ctx)
-	needed := map[repair.Kind]int{}
-	err := repair.RunOn(ctx, source, inv, repair.Options{DryRun: true}, func(action repair.Action) { needed[action.Kind]++ })
-	if err != nil {
-		l.warn(ctx, &l.saidOfPasses, err)
-		l.passWithin(retryInterval)
-	}
-	l.backOff.observe(needed[repair.Restore] > 0, time.Now())
-	if needed[repair.Restore] > 0 {
-		l.restore(ctx, source, inv)
-	}
-	if needed[repair.Finish]+needed[repair.Remove]+needed[repair.Discard] > 0 {
+	restores, removals := l.restore(ctx, source, inv), 0
+	_ = repair.RunOn(ctx, source, inv, repair.Options{DryRun: true, RemoveOnly: true}, func(action repair.Action) { // restore has had the error
+		if action.Kind != repair.Keep {
+			removals++
+		}
+	})
+	if removals > 0 {
 		l.cleanUps.schedule(l.nextCleanUp)
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in its way
 	}
-	if l.backOff.active() && needed[repair.Restore] == 0 {
-		l.passWithin(lastingWork) // to see that the fight is over
-	}
-	l.publish(inv, needed)
+	l.publish(inv, troubles{restores, removals, len(inv.Shadows)})
 }
 
-func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) {
-	if wait := time.Until(l.backOff.until()); wait > 0 {
+// restore returns the number of actions that were needed. While the agent backs off, it only counts them.
+func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) (needed int) {
+	wait := time.Until(l.backOff.until())
+	t := tally{agent: l.agent, source: source, said: &l.saidOfPasses}
+	err := repair.RunOn(ctx, source, inv, repair.Options{DryRun: l.dryRun || wait > 0, RestoreOnly: true}, func(action repair.Action) {
+		if needed++; wait <= 0 {
+			t.note(ctx, action)
+		}
+	})
+	if err != nil {
+		l.warn(ctx, &l.saidOfPasses, err)
+	}
+	l.backOff.observe(needed > 0, time.Now())
+	switch {
+	case t.changed:
+		// A poll cannot tell these writes from another program's, nor see that they were undone.
+		l.backOff.done(time.Now())
+		l.passWithin(0)
+	case needed > 0 && wait > 0:
 		if l.saidOfPasses.isNew("backing off") {
 			l.log.Warnf("another program keeps removing the host ports' rules, so the agent is backing off for %s; those ports are dead meanwhile", wait.Round(time.Second))
 		}
 		l.passWithin(wait)
-		return
-	}
-	t := tally{agent: l.agent, source: source, said: &l.saidOfPasses}
-	_ = repair.RunOn(ctx, source, inv, repair.Options{DryRun: l.dryRun, RestoreOnly: true}, t.report(ctx)) // the dry run had the same error
-	if !l.dryRun {
-		// A restore may have failed, or have been left to a call that holds the pod's lock.
+	case t.failed || err != nil:
 		l.passWithin(retryInterval)
+	case l.backOff.active():
+		l.passWithin(lastingWork) // to see that the fight is over
 	}
-	if t.changed {
-		// A poll cannot tell these writes from another program's, nor see that they were undone.
-		l.backOff.done(time.Now())
-		l.passWithin(0)
-	}
+	return needed
 }
 
 func (l *rulesLoop) passWithin(wait time.Duration) {
@@ -95,7 +97,10 @@ func (l *rulesLoop) passWithin(wait time.Duration) {
 	}
 }
 
-func (l *rulesLoop) publish(inv *inventory.Inventory, needed map[repair.Kind]int) {
+// troubles counts what a pass found wrong.
+type troubles struct{ restores, removals, shadows int }
+
+func (l *rulesLoop) publish(inv *inventory.Inventory, found troubles) {
 	var pending []time.Time
 	for _, a := range inv.Attachments {
 		if a.Pending != nil {
@@ -111,8 +116,8 @@ func (l *rulesLoop) publish(inv *inventory.Inventory, needed map[repair.Kind]int
 	l.metrics.passes.Inc()
 	l.repairs.setUnready("")
 
-	if !maps.Equal(needed, l.needed) || len(inv.Shadows) != l.shadows {
-		l.needed, l.shadows = needed, len(inv.Shadows)
+	if found != l.troubles {
+		l.troubles = found
 		l.renewFindings()
 	}
 }
@@ -124,7 +129,7 @@ func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
 	source := l.openForRepair()
 	defer source.Close()
 	t := tally{agent: l.agent, source: source, said: &l.saidOfCleanUps}
-	_, err := repair.Run(ctx, source, repair.Options{DryRun: l.dryRun, RemoveOnly: true, Remove: l.remove}, t.report(ctx))
+	_, err := repair.Run(ctx, source, repair.Options{DryRun: l.dryRun, RemoveOnly: true, Remove: l.remove}, func(action repair.Action) { t.note(ctx, action) })
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return 0
 	}
@@ -157,25 +162,23 @@ type tally struct {
 	changed, failed bool
 }
 
-func (t *tally) report(ctx context.Context) func(repair.Action) {
-	return func(action repair.Action) {
-		if action.Failure != nil && errors.Is(ctx.Err(), context.Canceled) {
-			return
-		}
-		tried := !t.dryRun && action.Kind != repair.Keep
-		done := tried && action.Failure == nil
-		if tried {
-			t.metrics.countRepair(action)
-			t.changed, t.failed = t.changed || done, t.failed || !done
-		}
-		if !done && !t.said.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {
-			return
-		}
-		action.Log(t.source.Node.Log)
-		if action.Failure != nil {
-			t.log.Warn(action.Sentence(t.dryRun))
-		} else {
-			t.log.Info(action.Sentence(t.dryRun))
-		}
+func (t *tally) note(ctx context.Context, action repair.Action) {
+	if action.Failure != nil && errors.Is(ctx.Err(), context.Canceled) {
+		return
+	}
+	tried := !t.dryRun && action.Kind != repair.Keep
+	done := tried && action.Failure == nil
+	if tried {
+		t.metrics.countRepair(action)
+		t.changed, t.failed = t.changed || done, t.failed || !done
+	}
+	if !done && !t.said.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {
+		return
+	}
+	action.Log(t.source.Node.Log)
+	if action.Failure != nil {
+		t.log.Warn(action.Sentence(t.dryRun))
+	} else {
+		t.log.Info(action.Sentence(t.dryRun))
 	}
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
 )
 
 const (
@@ -62,9 +61,8 @@ type rulesLoop struct {
 	nextPass, nextGlance time.Time
 	// addressChanged asks for a pass: under IPVS the nftables store lists the node's subnets.
 	addressChanged atomic.Bool
-	// needed and shadows are what the last pass found wrong. Findings are renewed when that changes.
-	needed  map[repair.Kind]int
-	shadows int
+	// troubles are the last pass's. Findings are renewed when they change.
+	troubles troubles
 
 	cleanUps chore
 	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
