@@ -85,7 +85,7 @@ func TestTheNextOwnerOfAnAddressGetsNoneOfItsOldTraffic(t *testing.T) {
 		web.Kill()
 		n.Install(LegacyDefault)
 		heir := n.Successor("heir", web)
-		n.Client.Expect(TCP(8080), "heir:80")
+		n.Client.Expect(TCP(8080), Nobody)
 
 		eventually(n, "the heir's ADD finishes the teardown", func() bool {
 			n.Add(heir)

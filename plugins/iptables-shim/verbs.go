@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -23,7 +24,7 @@ func wrap(call *plugin.Call) (wrapping, error) {
 	previous, _ := call.Request.Previous() // the first plugin of a chain has none
 	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
 		Delegation: delegation, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
-		Shim: self, Mode: call.Node.Settings.Mode, Addresses: delegate.AddressesOf(previous.Addresses("")),
+		Shim: self, Mode: call.Node.Settings.Mode, Addresses: hostport.AddressesOf(previous.Addresses("")),
 	}}
 	w.key.Delegate, call.Outcome["delegate"] = delegation.Type, delegation.Type
 	return w, cmp.Or(invalid, err)
@@ -42,6 +43,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 }
 
 func del(ctx context.Context, call *plugin.Call) error {
+	call.NoteDeleted()
 	w, err := wrap(call)
 	if err != nil {
 		return plugin.NothingPending(err)
@@ -55,7 +57,7 @@ func pass(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	defer w.Teardowns().CatchUp(ctx)
+	defer w.Teardowns().CatchUp(ctx, hostport.IdleBudget)
 	_, err = w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
 	return err
 }

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 )
 
@@ -61,38 +60,4 @@ func CommandDeadline(settings config.Settings) time.Time {
 		return time.Unix(0, nanoseconds)
 	}
 	return time.Now().Add(settings.Timeout)
-}
-
-// commandFailure is an iptables command that could not be carried out.
-type commandFailure struct {
-	IPv6  bool         `json:"ipv6"`
-	Cause *cause.Error `json:"cause"`
-}
-
-// Report tells the wrapper, if there is one, that iptables was unusable. Plugins
-// hide that: some pass over their rules and report success.
-func Report(family xtables.Family, failure *cause.Error) {
-	file, err := os.OpenFile(os.Getenv(reportVariable), os.O_WRONLY|os.O_APPEND, 0)
-	if err == nil {
-		defer file.Close()
-		_ = json.NewEncoder(file).Encode(commandFailure{family == xtables.IPv6, failure}) // the caller has it on stderr too
-	}
-}
-
-// readReport returns the first failure, leaving IPv6 out unless it matters.
-func readReport(path string, ipv6Matters bool) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil
-	}
-	defer file.Close()
-	for decoder := json.NewDecoder(file); ; {
-		var found commandFailure
-		if decoder.Decode(&found) != nil {
-			return nil
-		}
-		if found.Cause != nil && (ipv6Matters || !found.IPv6) {
-			return found.Cause
-		}
-	}
 }

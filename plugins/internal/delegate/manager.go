@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
-	"io/fs"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -15,6 +13,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -35,23 +34,28 @@ type Record struct {
 	Time      time.Time              `json:"time"`
 }
 
-func (m Manager) records() state.Folder[Record] { return state.In[Record](m.Ports.State, "wrapped") }
+func recordsIn(dir *state.Dir) state.Folder[Record] {
+	return state.In[Record](dir, "wrapped").IndexedBy(func(r Record) []netip.Addr { return r.Addresses })
+}
+
+func (m Manager) records() state.Folder[Record] { return recordsIn(m.Ports.State) }
 
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
-	defer m.Teardowns().CatchUp(ctx)
+	began := time.Now()
+	defer func() { m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began)) }()
 	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
 	record := Record{Addresses: call.Addresses, Netns: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
-	m.records().Put(key, record)
+	_ = m.records().Put(key, record) // it logs, and an ADD can do without its record
 	stdout, err := m.addLocked(ctx, key, netns, call)
 	switch {
 	case err == nil:
 		result, _ := config.ParseResult(stdout) // the runtime is the judge of it
-		record.Addresses = AddressesOf(result.Addresses(""))
-		m.records().Put(key, record)
+		record.Addresses = hostport.AddressesOf(result.Addresses(""))
+		_ = m.records().Put(key, record)
 		m.Teardowns().Cancel(earlierDels)
 	case earlier != nil && earlier.Err == nil:
-		m.records().Put(key, earlier.Value)
+		_ = m.records().Put(key, earlier.Value)
 	default:
 		m.records().Delete(key)
 	}
@@ -67,14 +71,26 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 		return nil, err
 	}
 	defer unlock()
+	if key.Delegate == netconf.Stock {
+		if err := m.Ports.MakeWayFor(ctx, attachmentOf(key, call)); err != nil {
+			return nil, err
+		}
+	}
 	return m.Pass(ctx, plugin.Add, key, netns, call)
+}
+
+// attachmentOf has the good parts of a wrapped portmap's request, which is that plugin's to judge.
+func attachmentOf(key state.Key, call Call) hostport.Attachment {
+	request, _ := config.Parse(call.Request)
+	a, _, _ := request.Attachment(idOf(key), config.PodIn(call.Args))
+	return a
 }
 
 // awaitReplays waits for those that began before the record said that these
 // addresses are in use again. They would remove the new pod's rules.
 func (m Manager) awaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
-	for _, file := range m.Teardowns().List(func(other state.Key) bool { return other.Delegate == key.Delegate || other == state.Key{} }) {
-		if overlap(file.Value.Teardown.Addresses, addresses) {
+	for _, file := range m.Teardowns().At(addresses...) {
+		if file.Delegate == key.Delegate {
 			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
 			if err != nil {
 				return err
@@ -130,29 +146,10 @@ func (m Manager) Living() (keys []state.Key) {
 
 // Forget drops the records of pods whose DEL never came, and the links of killed calls.
 func (m Manager) Forget() {
-	if run := m.Ports.State.Scratch(); run != nil {
-		folders, _ := fs.Glob(run.FS(), linksPrefix+"*")
-		for _, links := range folders {
-			if info, err := run.Stat(links); err == nil && time.Since(info.ModTime()) > 24*time.Hour {
-				_ = run.RemoveAll(links) // the next sweep tries again
-			}
-		}
-	}
+	sweepLinks(m.Ports.State.Scratch())
 	for _, file := range m.records().List(nil) {
 		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life == hostport.Dead {
 			m.records().Discard(file)
 		}
 	}
-}
-
-// AddressesOf drops the prefixes' lengths.
-func AddressesOf(prefixes []netip.Prefix) (addresses []netip.Addr) {
-	for _, prefix := range prefixes {
-		addresses = append(addresses, prefix.Addr())
-	}
-	return addresses
-}
-
-func overlap(a, b []netip.Addr) bool {
-	return slices.ContainsFunc(a, func(address netip.Addr) bool { return slices.Contains(b, address) })
 }

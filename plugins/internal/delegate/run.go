@@ -3,13 +3,11 @@
 package delegate
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -23,14 +21,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
-)
-
-const (
-	reportName  = "report"
-	linksPrefix = "links"
 )
 
 // Call is all that it takes to run a delegate, now or from another process.
@@ -93,20 +85,21 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 // ExecPlugin implements invoke.Exec.
 func (e *execution) ExecPlugin(ctx context.Context, program string, request []byte, env []string) ([]byte, error) {
 	links, err := makeLinks(e.call)
-	defer os.RemoveAll(links)
 	if err != nil {
 		return nil, err
 	}
-	report := filepath.Join(links, reportName)
-	env = slices.Concat(env, e.variables, []string{"PATH=" + links + ":" + strings.Join(proc.Folders(), ":"), reportVariable + "=" + report})
+	defer links.remove()
+	env = slices.Concat(env, e.variables, []string{"PATH=" + links.dir + ":" + strings.Join(proc.Folders(), ":"), reportVariable + "=" + links.report.Name()})
 	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
-	e.iptablesErr = readReport(report, len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6))
+	e.iptablesErr = links.readReport(len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6))
 
 	evidence := cause.Evidence{Path: program, ExitStatus: e.Status, Stderr: string(e.Stderr)}
 	var printed types.Error
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
 		return nil, cause.New(cause.CommandTimeout, e.call.Type+" did not finish").WithEvidence(evidence)
+	case cause.Is(err, cause.ResourceExhausted):
+		return nil, err
 	case err != nil:
 		return nil, cause.Wrap(cause.BinaryBroken, err)
 	case e.Status == 0:
@@ -115,27 +108,4 @@ func (e *execution) ExecPlugin(ctx context.Context, program string, request []by
 		return nil, &printed
 	}
 	return nil, cause.New(cause.BinaryBroken, e.call.Type+" failed without a CNI error").WithEvidence(evidence)
-}
-
-// makeLinks makes a folder for one run, with the six commands and an empty report.
-func makeLinks(call Call) (dir string, err error) {
-	shim := call.Shim
-	if _, gone := os.Stat(shim); gone != nil {
-		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(call.Path)); err != nil {
-			return "", cause.Wrap(cause.BinaryMissing, gone).WithRemedy("put iptables-shim back")
-		}
-	}
-	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
-	if dir, err = os.MkdirTemp(state.RunDir, linksPrefix); err != nil {
-		if dir, err = os.MkdirTemp("", "iptables-shim"); err != nil {
-			return "", cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
-		}
-	}
-	err = os.WriteFile(filepath.Join(dir, reportName), nil, 0o600)
-	for _, family := range xtables.Families() {
-		for _, tool := range xtables.Tools() {
-			err = cmp.Or(err, os.Symlink(shim, filepath.Join(dir, family.Command()+string(tool))))
-		}
-	}
-	return dir, err
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
@@ -23,6 +24,9 @@ type Teardown struct {
 	Call
 	// Time is that of the DEL.
 	Time time.Time `json:"time"`
+	// Known are the times of the attachment's ADDs that had left a trace by then, and
+	// the DEL's own. Files of the first release do not have them.
+	Known []time.Time `json:"known,omitempty"`
 }
 
 // PendingTeardown is the file of a delegate's DEL that is not finished.
@@ -30,7 +34,9 @@ type PendingTeardown = hostport.PendingFile[Teardown]
 
 // Teardowns are the DELs that are not finished.
 func (m Manager) Teardowns() hostport.Queue[Teardown] {
-	return hostport.Queue[Teardown]{Folder: state.In[hostport.Pending[Teardown]](m.Ports.State, "wrapped-pending"), Do: m.replay}
+	folder := state.In[hostport.Pending[Teardown]](m.Ports.State, "wrapped-pending").
+		IndexedBy(func(p hostport.Pending[Teardown]) []netip.Addr { return p.Teardown.Addresses })
+	return hostport.Queue[Teardown]{Folder: folder, Do: m.replay}
 }
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
@@ -38,7 +44,8 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 	if record := m.records().Get(key); record != nil && call.Addresses == nil {
 		call.Addresses = record.Value.Addresses
 	}
-	this := Teardown{call, time.Now().UTC()}
+	began := time.Now()
+	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(key), began.UTC())}
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
@@ -52,7 +59,7 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 	if err := queue.Run(ctx, key, this); err != nil {
 		return err
 	}
-	m.Teardowns().CatchUp(ctx)
+	m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began))
 	return nil
 }
 
@@ -60,7 +67,7 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 func (m Manager) GiveUp(ctx context.Context, file *PendingTeardown) error {
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, t *Teardown) error {
-		if container, _ := m.reused(key, t); container {
+		if m.addedAgain(key, t) {
 			return nil
 		}
 		return m.removeByName(ctx, key)
@@ -71,43 +78,18 @@ func (m Manager) GiveUp(ctx context.Context, file *PendingTeardown) error {
 // replay gives the delegate no namespace: that path may be another pod's by now.
 func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	log := m.Node.Log.WithFields(key.Fields())
-	switch container, address := m.reused(key, t); {
-	case container:
+	switch {
+	case m.addedAgain(key, t):
 		log.Info("a pending teardown is dropped: its container was added again")
 		return nil
 	case t.Type == "":
 		log.Warn("a pending teardown's file is damaged, so its plugin cannot be run again")
-	case address:
+	case m.addressReused(key, t):
 		log.Info("a pending teardown's address is in use again, so its plugin is not run again")
 	default:
 		return m.tearDown(ctx, key, "", t.Call)
 	}
 	return m.removeByName(ctx, key)
-}
-
-// reused reports whether the attachment was added again after the DEL, and whether
-// another has one of its addresses. For that, a running pod counts whatever its
-// time, since the clock may have been set back.
-func (m Manager) reused(key state.Key, t *Teardown) (container, address bool) {
-	note := func(other state.Key, addresses []netip.Addr, added time.Time, runs bool) {
-		other.Delegate = key.Delegate
-		if later := added.After(t.Time); other.Overlaps(key) {
-			container = container || later
-		} else if later || runs {
-			address = address || overlap(addresses, t.Addresses)
-		}
-	}
-	runs := func(pod hostport.NetnsIdentity) bool { return pod.Liveness(m.Node.Host).Life == hostport.Alive }
-	for _, file := range m.records().List(nil) {
-		note(file.Key, file.Value.Addresses, file.Value.Time, runs(file.Value.Netns))
-	}
-	for _, file := range m.Ports.RecordFiles(nil) {
-		note(file.Key, AddressesOf(file.Value.Request.Addresses), file.Value.Time, runs(file.Value.Netns))
-	}
-	for _, cached := range netconf.ReadCache(m.Node.Host) {
-		note(state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}, AddressesOf(cached.Addresses), cached.Added, cached.Runs)
-	}
-	return container, address
 }
 
 func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
@@ -120,6 +102,9 @@ func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call
 		return nil // the delegate only looked, on a node that does without iptables
 	}
 	if err := errors.Join(e.iptablesErr, err); err != nil {
+		if key.Delegate == netconf.Stock {
+			_ = m.Ports.Teardowns().Run(ctx, idOf(key), hostport.Teardown{Request: attachmentOf(key, call)}) // it fences what it cannot remove
+		}
 		return err
 	}
 	return m.removeByName(ctx, key)
@@ -134,23 +119,18 @@ func hasNoIptablesRules(ctx context.Context) bool {
 
 // removeByName takes out the rules that carry the container's name, which a
 // delegate leaves when it has no namespace to read the addresses from.
-func (m Manager) removeByName(ctx context.Context, key state.Key) (err error) {
-	id := hostport.ID{Network: key.Network, Container: key.Container, Interface: key.Interface}
+func (m Manager) removeByName(ctx context.Context, key state.Key) error {
+	id := idOf(key)
 	switch key.Delegate {
 	case "firewall":
 		return nil
 	case netconf.Stock, netconf.Shim:
-		return m.Ports.RemoveRules(ctx, id)
+		return m.Ports.Teardowns().Run(ctx, id, hostport.Teardown{})
 	}
-	err = m.Node.Nftables().RemoveMasquerade(ctx, id)
-	for _, mode := range xtables.Modes() {
-		for _, family := range xtables.Families() {
-			failure := m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
-			if cause.Is(failure, cause.Unknown) { // perhaps a race with another DEL of the same chain
-				failure = m.Node.Iptables(mode).RemoveMasquerade(ctx, family, id)
-			}
-			err = errors.Join(err, failure)
-		}
-	}
-	return err
+	return chained.RemoveMasquerade(ctx, m.Node, id)
+}
+
+func idOf(key state.Key) hostport.ID {
+	key.Delegate = ""
+	return key
 }

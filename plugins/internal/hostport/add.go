@@ -19,6 +19,8 @@ const undoLimit = 500 * time.Millisecond
 type written struct {
 	// replaced were the attachment's own entries, and conflicts are other entries that may have its ports.
 	replaced, conflicts []Entry
+	// strays are its own entries in other stores that could not be removed.
+	strays []Entry
 	// inForce are the plans with every forward that the store has for their ports, winners first.
 	inForce []Plan
 	// siblings are the container's other entries that a plan went behind.
@@ -33,15 +35,19 @@ type written struct {
 // and ahead of any other pod's. It succeeds only once it has read the rules back. If it
 // fails, it leaves no new rule.
 func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns NetnsIdentity) error {
-	plans := a.Plans()
+	began, plans := time.Now(), a.Plans()
 	w, err := m.addUnderLock(ctx, m.backend(store), a, plans, netns)
 	if err != nil {
 		return err
 	}
-	if err := m.settleInherited(ctx, a); err != nil {
+	stuck := m.resolveConflicts(ctx, store, plans, netns, w.conflicts)
+	if err := m.settleInherited(ctx, store, a, append(stuck, w.strays...), began); err != nil {
+		if unlock, busy := m.State.Lock(ctx, a.ID.Lock()); busy == nil {
+			defer unlock()
+			m.undo(ctx, m.backend(store), a, nil, w)
+		}
 		return err
 	}
-	m.resolveConflicts(ctx, store, plans, netns, w.conflicts)
 	m.purgeFlows(w.inForce, w.replaced)
 	return nil
 }
@@ -74,7 +80,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 		return nil, err
 	}
 
-	m.Teardowns().Cancel(earlierDels)
+	m.supersede(a.ID, earlierDels)
 	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
 	if len(w.siblings) == len(plans) {
 		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
@@ -82,7 +88,10 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 		}
 	}
 	m.records().Put(a.ID, record)
-	m.cleanOtherStores(ctx, backend.Store(), a, w)
+	if m.cleanOtherStores(ctx, backend.Store(), a, w); w.strays != nil {
+		record.Strays = staleRulesOf(ForwardsOf(w.strays))
+		_ = m.records().Put(a.ID, record) // it logs
+	}
 	return w, nil
 }
 

@@ -2,7 +2,9 @@ package hostport
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // evictionLimit is the most that an ADD spends on removing one dead pod's rules.
@@ -28,6 +31,7 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 			own, others, err := m.removeIn(ctx, backend, family, query, a.owns)
 			w.replaced, w.conflicts = append(w.replaced, own...), append(w.conflicts, others...)
 			if err != nil && own != nil {
+				w.strays = append(w.strays, own...)
 				logging.Failure(m.Log.WithField("store", backend.Store()), err).Warn("this pod's earlier rules could not be removed; repair or DEL will remove them")
 			}
 		}
@@ -36,10 +40,10 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 
 // resolveConflicts deals with other pods' rules for the same ports. In the same
 // store ours are ahead of them. Between stores the kernel sets the order, so a
-// dead pod's rules must go.
-func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, netns NetnsIdentity, conflicts []Entry) {
+// dead pod's rules must go. It returns those that could not.
+func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, netns NetnsIdentity, conflicts []Entry) (stuck []Entry) {
 	if len(conflicts) == 0 {
-		return
+		return nil
 	}
 	for _, plan := range plans {
 		ours := IndexOf(plan.Forwards)
@@ -51,38 +55,50 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
 			if other.Store == store {
 				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
-			} else if err := m.evict(ctx, other, netns.Link); err != nil {
+			} else if dead, err := m.evict(ctx, other, netns.Link); err != nil && dead {
+				logging.Failure(log, err).Warn("a dead container has these ports in another store, and its rules could not be removed")
+				stuck = append(stuck, other)
+			} else if err != nil {
 				logging.Failure(log, err).Warn("another container has these ports in another store, and may get the traffic")
 			} else {
 				log.Info("a dead container had these ports in another store; its rules are gone")
 			}
 		}
 	}
+	return stuck
 }
 
 // evict removes an entry's rules if its pod is dead. The link is that of the pod that is being added.
-func (m *Manager) evict(ctx context.Context, entry Entry, link *PodLink) error {
+func (m *Manager) evict(ctx context.Context, entry Entry, link *PodLink) (dead bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, evictionLimit)
 	defer cancel()
-	for _, pending := range m.Teardowns().List(entry.Owner.mayBeIn) {
-		if pending.Usable() && entry.Owner.MayBe(pending.Key) {
-			return m.Teardowns().Finish(ctx, pending)
+	address, liveness := entry.Forwards[0].Target.Addr(), Liveness{Reason: "there is no record of it"}
+	record := m.recordOwning(entry)
+	if record != nil {
+		if liveness = record.Netns.Liveness(m.Host); liveness.Life == Dead {
+			m.enqueueLost(ctx, record.Request.ID, record)
 		}
 	}
-	liveness := Liveness{Reason: "there is no record of it"}
-	if record := m.recordOwning(entry); record != nil {
-		if liveness = record.Netns.Liveness(m.Host); liveness.Life == Dead {
-			return m.Remove(ctx, []Observed{{ID: record.Request.ID, Record: record}})[0]
+	for _, dir := range m.everyDataDir() {
+		for _, pending := range dir.Teardowns().At(address, netip.Addr{}) {
+			if pending.Usable() && entry.Owner.MayBe(pending.Key) {
+				return true, dir.finishNow(ctx, pending)
+			}
 		}
-	} else if address := entry.Forwards[0].Target.Addr(); link != nil && (slices.Contains(link.Addresses, address) || (&PodAddresses{}).Lacks(address)) {
-		id := ID{Container: string(entry.Owner.Container)}
-		return m.Remove(ctx, []Observed{{ID: id, RuleOwner: entry.Owner}})[0]
+	}
+	if record == nil && link != nil && (slices.Contains(link.Addresses, address) || (&PodAddresses{}).Lacks(address)) {
+		id := ID{Network: string(entry.Owner.Network), Container: string(entry.Owner.Container), Interface: string(entry.Owner.Interface)}
+		err := m.Remove(ctx, []Observed{{ID: id, RuleOwner: entry.Owner}})[0]
+		if err != nil && !errors.Is(err, state.ErrBusy) && entry.Owner.MayBe(id) {
+			m.Teardowns().Enqueue(id, Teardown{Targets: []netip.Addr{address}, Stale: staleRulesOf(entry.Forwards)})
+		}
+		return true, err
 	}
 	// A teardown that this very call finished has left neither rules nor files.
 	rules, err := m.backend(entry.Store).Read(ctx, entry.Family, Query{Owner: entry.Owner})
 	if err != nil || !slices.ContainsFunc(rules.Entries(), Observed{RuleOwner: entry.Owner}.Owns) {
-		return err
+		return false, err
 	}
-	return cause.New(cause.StaleState, fmt.Sprintf("%s is not known to be dead: %s", entry.Owner, liveness.Reason)).
+	return false, cause.New(cause.StaleState, fmt.Sprintf("%s is not known to be dead: %s", entry.Owner, liveness.Reason)).
 		WithRemedy(fmt.Sprintf("if it is, run `portmap-shim repair --remove %s`", entry.Owner.Container))
 }

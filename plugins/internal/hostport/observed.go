@@ -137,5 +137,10 @@ func (m *Manager) RemoveStrays(ctx context.Context, o Observed, strays []Entry) 
 		return o.Owns(e) && slices.ContainsFunc(strays, func(stray Entry) bool { return stray.Store == e.Store && stray.Family == e.Family })
 	})
 	m.purgeFlows(o.Record.Request.Plans(), removed)
+	if record := *o.Record; err == nil && record.Strays != nil {
+		record.Strays = nil
+		_ = m.records().Put(o.ID, record) // it logs
+		m.fenceAfter(ctx, o.Record.addresses(), nil)
+	}
 	return err
 }

@@ -57,23 +57,3 @@ func TestEntryBelongsToTheAttachmentThatItsRulesAllow(t *testing.T) {
 		}
 	}
 }
-
-func TestTeardownConcernsThePodThatGetsItsAddressOrPort(t *testing.T) {
-	address := netip.MustParsePrefix("10.88.0.2/16")
-	a := Attachment{Addresses: []netip.Prefix{address}, Mappings: Mappings{{Protocol: TCP, HostPort: 80}}}
-	for _, c := range []struct {
-		teardown Teardown
-		want     bool
-	}{
-		{Teardown{}, false},
-		{Teardown{Targets: []netip.Addr{address.Addr()}}, true},
-		{Teardown{Targets: []netip.Addr{address.Addr().Next()}}, false},
-		{Teardown{Request: Attachment{Addresses: a.Addresses}}, true},
-		{Teardown{Request: Attachment{Mappings: a.Mappings}}, true},
-		{Teardown{Request: Attachment{Mappings: Mappings{{Protocol: UDP, HostPort: 80}}}}, false},
-	} {
-		if got := c.teardown.concerns(a); got != c.want {
-			t.Errorf("%+v: got %v", c.teardown, got)
-		}
-	}
-}

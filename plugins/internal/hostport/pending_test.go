@@ -6,6 +6,8 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -44,9 +46,9 @@ func (q *teardowns) leave(n *testbed.Node, containers ...string) {
 }
 
 // catchUp returns the containers that were tried.
-func (q *teardowns) catchUp(n *testbed.Node) string {
+func (q *teardowns) catchUp(n *testbed.Node, budget time.Duration) string {
 	q.tried = nil
-	q.CatchUp(n.Context())
+	q.CatchUp(n.Context(), budget)
 	return strings.Join(q.tried, " ")
 }
 
@@ -72,24 +74,28 @@ func TestFailingTeardownsTakeTurns(t *testing.T) {
 		q := openQueue(n, cause.New(cause.BinaryBroken, "broken"))
 		q.leave(n, "e", "d", "c", "b", "a")
 
-		testbed.Equal(n, "first call", q.catchUp(n), "e d c")
-		testbed.Equal(n, "second call", q.catchUp(n), "b a e")
+		testbed.Equal(n, "first call", q.catchUp(n, time.Minute), "e d c")
+		testbed.Equal(n, "second call", q.catchUp(n, time.Minute), "b a e")
 		q.failure = nil
-		testbed.Equal(n, "once fixed", q.catchUp(n), "d c b a e")
+		testbed.Equal(n, "once fixed", q.catchUp(n, time.Minute), "d c b a e")
 	})
 }
 
-func TestTeardownsThatHangRestTogether(t *testing.T) {
+func TestATeardownThatTimesOutRestsAndThenGetsLongerUntilItCountsAsHung(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		q := openQueue(n, cause.New(cause.CommandTimeout, "hung"))
-		q.leave(n, "web", "db")
-		testbed.Equal(n, "an attempt", q.Finish(n.Context(), q.Get(webID)), q.failure)
-		testbed.Equal(n, "the next call", q.catchUp(n), "")
-
-		rested := q.Get(webID).Value
-		rested.Retried = rested.Retried.Add(-restAfterTimeout)
-		q.PutOrKeep(webID, rested)
-		testbed.Equal(n, "after the rest", q.catchUp(n), "db web")
+		synctest.Test(n.T, func(t *testing.T) {
+			q := openQueue(n, cause.New(cause.CommandTimeout, "hung"))
+			q.leave(n, "web", "db")
+			q.Do = func(ctx context.Context, _ ID, _ *string) error { <-ctx.Done(); return q.failure }
+			var costs []time.Duration
+			for _, pause := range []time.Duration{0, 1, restAfterTimeout, 1, restAfterTimeout, restAfterTimeout, restAfterTimeout} {
+				time.Sleep(pause)
+				began := time.Now()
+				q.CatchUp(t.Context(), leastBudget)
+				costs = append(costs, time.Since(began))
+			}
+			testbed.Equal(n, "what each call spent", fmt.Sprint(costs), "[500ms 0s 2s 0s 8s 500ms 500ms]")
+		})
 	})
 }
 

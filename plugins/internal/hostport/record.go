@@ -2,6 +2,7 @@ package hostport
 
 import (
 	"cmp"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +35,8 @@ type Record struct {
 	// Guarded is the interface whose loopback guard the pod needs. It is empty if
 	// it needs none, or if the kernel could not make one.
 	Guarded string `json:"guarded,omitempty"`
+	// Strays are an earlier ADD's rules in another store, which this one could not remove.
+	Strays []StaleRules `json:"strays,omitempty"`
 	// FromCache is true of a record that was made from libcni's cache, and is not in a file.
 	FromCache bool `json:"-"`
 }
@@ -53,7 +56,18 @@ func Uptime() time.Duration {
 	return time.Duration(now.Nano())
 }
 
-func (m *Manager) records() state.Folder[Record] { return state.In[Record](m.State, "records") }
+// addresses are those that the attachment's rules lead to.
+func (r Record) addresses() []netip.Addr {
+	addresses := AddressesOf(r.Request.Addresses)
+	for _, stray := range r.Strays {
+		addresses = append(addresses, stray.Address)
+	}
+	return addresses
+}
+
+func (m *Manager) records() state.Folder[Record] {
+	return state.In[Record](m.State, "records").IndexedBy(Record.addresses)
+}
 
 // RecordFiles returns the records, damaged ones too, of the attachments that are wanted; nil wants all.
 func (m *Manager) RecordFiles(wanted func(ID) bool) []*state.File[Record] {

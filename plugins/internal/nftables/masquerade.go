@@ -23,22 +23,31 @@ func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) (err erro
 	return err
 }
 
-func (b Backend) removeMasquerade(ctx context.Context, id hostport.ID) error {
-	const from = "masq_checks"
+const masqChecksChain = "masq_checks"
+
+func (b Backend) masqueradeTable() netfilter.NFT {
+	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}
+}
+
+func masqueradeOwner(id hostport.ID) string {
 	hash := func(text string) string { return utils.MustFormatHashWithPrefix(16, "", text) }
-	owner := hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
-	table, err := netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}.Pin()
+	return hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
+}
+
+func (b Backend) removeMasquerade(ctx context.Context, id hostport.ID) error {
+	owner := masqueradeOwner(id)
+	table, err := b.masqueradeTable().Pin()
 	if err != nil {
 		return err
 	}
-	chain, err := table.Chain(ctx, from)
+	chain, err := table.Chain(ctx, masqChecksChain)
 	if chain == nil || err != nil {
 		return err
 	}
 	t := NewTransaction(table)
 	for _, rule := range chain.Rules {
 		if strings.HasPrefix(rule.Comment, owner) {
-			t.DeleteRule(from, rule.Handle)
+			t.DeleteRule(masqChecksChain, rule.Handle)
 		}
 	}
 	return t.Commit(ctx)

@@ -121,7 +121,7 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 			t.addSet(clause.lookup, clause.ports)
 		}
 		for _, expression := range clause.expressions {
-			encoded, err := expr.Marshal(byte(t.table.Family), expression)
+			encoded, err := marshal(t.table.Family, expression)
 			list, t.err = append(list, netlink.Attribute{Type: unix.NFTA_LIST_ELEM | netlink.Nested, Data: encoded}), errors.Join(t.err, err)
 		}
 	}

@@ -20,18 +20,23 @@ func GC(ctx context.Context, source *inventory.Source, network string, valid []h
 		listed.Add(hostport.Observed{ID: id}, id)
 	}
 	failures := []error{inv.Err}
-	var gone []*inventory.AttachmentState
+	var gone, pending []*inventory.AttachmentState
 	for _, a := range inv.Attachments {
 		switch life := a.Liveness.Life; {
 		case !hostport.RuleID(a.ID.Network).Names(network):
 		case a.Pending != nil:
-			failures = append(failures, a.Dir.Ports.Teardowns().Finish(ctx, a.Pending))
+			pending = append(pending, a)
 		case valid == nil && life == hostport.Unknown:
 			source.Node.Log.WithFields(a.ID.Fields()).WithField("reason", a.Liveness.Reason).Info("kept an attachment that is not known to be dead")
 		case valid == nil && life == hostport.Alive, isListed(a, &listed):
 		case a.Record != nil && a.Record.Uptime > began && life != hostport.Dead: // the list is older than this ADD
 		default:
 			gone = append(gone, a)
+		}
+	}
+	for _, err := range finishTogether(ctx, pending) {
+		if err != nil && !slices.ContainsFunc(failures, func(seen error) bool { return seen != nil && seen.Error() == err.Error() }) {
+			failures = append(failures, err)
 		}
 	}
 	for a, err := range removeTogether(ctx, gone) {

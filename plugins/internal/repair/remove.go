@@ -26,15 +26,12 @@ func (p pass) finishWrapped(ctx context.Context) {
 	}
 }
 
-// remove finishes pending teardowns, and removes the rules of pods that are dead or that --remove names.
+// remove removes the rules of pods that are dead or that --remove names.
 func (p pass) remove(ctx context.Context) {
 	var gone []*inventory.AttachmentState
 	for _, a := range p.inv.Attachments {
 		switch {
-		case a.Pending != nil:
-			p.do(ctx, Action{Kind: Finish, Owner: a.Owner, What: "the teardown", Why: inventory.PendingFor(a.Pending.Value.Since)},
-				func(ctx context.Context) error { return a.Dir.Ports.Teardowns().Finish(ctx, a.Pending) })
-		case a.Wrapped:
+		case a.Pending != nil, a.Wrapped:
 		case a.Liveness.Life == hostport.Dead, slices.Contains(p.forceRemove, a.Owner.Container):
 			gone = append(gone, a)
 		case a.Liveness.Life == hostport.Unknown:
@@ -42,6 +39,9 @@ func (p pass) remove(ctx context.Context) {
 		case a.Damage.Strays != nil:
 			p.do(ctx, Action{Kind: Remove, Owner: a.Owner, What: "the earlier rules in " + string(a.Damage.Strays[0].Store), Why: "its last ADD wrote to " + string(a.Record.Store)},
 				func(ctx context.Context) error { return a.Dir.Ports.RemoveStrays(ctx, a.Observed, a.Damage.Strays) })
+		case a.Record != nil && a.Record.Strays != nil && p.inv.Err == nil:
+			p.do(ctx, Action{Kind: Remove, Owner: a.Owner, What: "the fence for its earlier rules", Why: "they are gone"},
+				func(ctx context.Context) error { return a.Dir.Ports.RemoveStrays(ctx, a.Observed, nil) })
 		}
 	}
 	var errs map[*inventory.AttachmentState]error

@@ -4,6 +4,7 @@
 package repair
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -75,14 +76,17 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 	if !p.RemoveOnly {
 		p.awaitDels(ctx)
 		p.restore(ctx)
+		p.repairFences(ctx)
+		err = p.restoreChained(ctx)
 	}
 	if !p.RestoreOnly {
 		p.finishWrapped(ctx)
+		p.finish(ctx)
 		p.remove(ctx)
 		p.discardUnreadable(ctx)
 		p.removeTraces(ctx)
 	}
-	return p.inv.Err
+	return cmp.Or(p.inv.Err, err)
 }
 
 // limit bounds one step, so that a hung iptables does not stop the others.

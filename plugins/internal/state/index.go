@@ -38,9 +38,13 @@ func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
 	} else {
 		files = f.List(nil)
 	}
+	wanted := map[netip.Addr]bool{}
+	for _, address := range addresses {
+		wanted[address] = true
+	}
 	// A file that was damaged since is still found under the addresses that it had.
 	return slices.DeleteFunc(files, func(file *File[T]) bool {
-		return file == nil || file.Err == nil && !slices.ContainsFunc(f.addressesOf(file), func(a netip.Addr) bool { return slices.Contains(addresses, a) })
+		return file == nil || file.Err == nil && !slices.ContainsFunc(f.addressesOf(file), func(a netip.Addr) bool { return wanted[a] })
 	})
 }
 

@@ -31,6 +31,12 @@ type Lock struct {
 // NodeLock covers the creation of shared chains, and nothing else.
 var NodeLock = Lock{name: "the node lock"}
 
+// ChainedLock keeps two repairs from both restoring another plugin's rules.
+var ChainedLock = Lock{name: "the lock of other plugins' rules", offset: offsetOf("chained")}
+
+// FenceLock covers working out the fences and writing them. It is taken after a key's lock.
+var FenceLock = Lock{name: "the fence lock", offset: offsetOf("fences")}
+
 // Lock covers one read and write of the key's rules and files. A container's
 // networks share it, because a rule may not say which network it is for. A
 // wrapped plugin has its own, because that plugin may be portmap-shim.

@@ -1,0 +1,114 @@
+package nftables
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+const (
+	// statusDNAT is IPS_DST_NAT, and original is IP_CT_DIR_ORIGINAL.
+	statusDNAT = 1 << 5
+	original   = 0
+	// ipv4Type and ipv6Type are nft's numbers for addresses.
+	ipv4Type, ipv6Type = 7, 8
+)
+
+// marshal encodes ct's direction itself. The library leaves it out for some keys,
+// and for the others gives it a length that the kernel complains of in its log.
+func marshal(family netfilter.Family, expression expr.Any) ([]byte, error) {
+	ct, ok := expression.(*expr.Ct)
+	if !ok || ct.Key == expr.CtKeySTATUS || ct.Key == expr.CtKeyDIRECTION {
+		return expr.Marshal(byte(family), expression)
+	}
+	return netlink.MarshalAttributes([]netlink.Attribute{netfilter.Text(unix.NFTA_EXPR_NAME, "ct"), netfilter.Nested(unix.NFTA_EXPR_DATA,
+		netfilter.Uint32(unix.NFTA_CT_KEY, uint32(ct.Key)), netfilter.Uint32(unix.NFTA_CT_DREG, ct.Register),
+		netlink.Attribute{Type: unix.NFTA_CT_DIRECTION, Data: []byte{byte(ct.Direction)}})})
+}
+
+func conntrack(key expr.CtKey) expr.Any { return &expr.Ct{Key: key, Register: 1, Direction: original} }
+
+func isTranslatedRequest() clause {
+	return newClause("ct status dnat ct direction original",
+		conntrack(expr.CtKeySTATUS), bitwise(hostOrder(statusDNAT), hostOrder(0)), compare(expr.CmpOpNeq, hostOrder(0)),
+		conntrack(expr.CtKeyDIRECTION), compare(expr.CmpOpEq, []byte{original}))
+}
+
+func originalPortIn(first, last uint16) clause {
+	match := compare(expr.CmpOpEq, wireOrder(first))
+	if first != last {
+		match = &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wireOrder(first), ToData: wireOrder(last)}
+	}
+	return newClause("ct original proto-dst "+hostport.Span(first, int(last-first)+1), conntrack(expr.CtKeyPROTODST), match)
+}
+
+func originalDest(like netip.Addr) (name string, load expr.Any) {
+	if xtables.FamilyOf(like) == xtables.IPv6 {
+		return "ct original ip6 daddr", conntrack(unix.NFT_CT_DST_IP6)
+	}
+	return "ct original ip daddr", conntrack(unix.NFT_CT_DST_IP)
+}
+
+func originalDestIs(hostIP netip.Addr) clause {
+	if !hostIP.IsValid() {
+		return clause{}
+	}
+	name, load := originalDest(hostIP)
+	return newClause(fmt.Sprint(name, " ", hostIP), load, compare(expr.CmpOpEq, hostIP.AsSlice()))
+}
+
+func originalDestInSet(set string, like netip.Addr) clause {
+	name, load := originalDest(like)
+	return newClause(name+" @"+set, load, &expr.Lookup{SourceRegister: 1, SetName: set})
+}
+
+func addDestTo(set string, like netip.Addr) clause {
+	name, load := address(like, 1)
+	return newClause(fmt.Sprintf("add @%s { %s }", set, name), load, &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD})
+}
+
+func jumpByDest(verdicts string, like netip.Addr) clause {
+	name, load := address(like, 1)
+	return newClause(name+" vmap @"+verdicts, load, &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: verdicts})
+}
+
+// addFenceTable declares the table and its sets, which may exist.
+func (t *Transaction) addFenceTable(like netip.Addr) {
+	keyName, keyType := "ipv4_addr", uint32(ipv4Type)
+	if like.Is6() {
+		keyName, keyType = "ipv6_addr", ipv6Type
+	}
+	declare := func(name string, flags uint32, more netlink.Attribute) {
+		t.sets++
+		t.request(unix.NFT_MSG_NEWSET, netlink.Create, netfilter.Text(unix.NFTA_SET_NAME, name), netfilter.Uint32(unix.NFTA_SET_ID, t.sets),
+			netfilter.Uint32(unix.NFTA_SET_FLAGS, flags), netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, keyType),
+			netfilter.Uint32(unix.NFTA_SET_KEY_LEN, uint32(like.BitLen()/8)), more)
+	}
+	t.addTable()
+	t.describe("add set", fmt.Sprintf("%s { type %s; size 65535; flags dynamic; }", localSet, keyName), nil)
+	declare(localSet, unix.NFT_SET_EVAL, netfilter.Nested(unix.NFTA_SET_DESC, netfilter.Uint32(unix.NFTA_SET_DESC_SIZE, 65535)))
+	t.describe("add map", fmt.Sprintf("%s { type %s : verdict; }", podsMap, keyName), nil)
+	declare(podsMap, unix.NFT_SET_MAP, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT))
+}
+
+// mapAddress adds or deletes the element that leads to an address's chain.
+func (t *Transaction) mapAddress(kind uint8, address netip.Addr) {
+	element := []netlink.Attribute{netfilter.Nested(unix.NFTA_SET_ELEM_KEY, netlink.Attribute{Type: unix.NFTA_DATA_VALUE, Data: address.AsSlice()})}
+	if kind == unix.NFT_MSG_DELSETELEM {
+		t.describe("delete element", fmt.Sprintf("%s { %s }", podsMap, address), nil)
+	} else {
+		t.describe("add element", fmt.Sprintf("%s { %s : jump %s }", podsMap, address, fenceChain(address)), nil)
+		code := int32(unix.NFT_JUMP)
+		element = append(element, netfilter.Nested(unix.NFTA_SET_ELEM_DATA, netfilter.Nested(unix.NFTA_DATA_VERDICT,
+			netfilter.Uint32(unix.NFTA_VERDICT_CODE, uint32(code)), netfilter.Text(unix.NFTA_VERDICT_CHAIN, fenceChain(address)))))
+	}
+	t.request(kind, 0, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap),
+		netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, netfilter.Nested(unix.NFTA_LIST_ELEM, element...)))
+}
