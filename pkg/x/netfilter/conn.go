@@ -1,9 +1,7 @@
 package netfilter
 
 import (
-	"encoding/binary"
 	"errors"
-	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -60,9 +58,9 @@ const bufferSize = 32 << 10
 // Conn is a socket that opens on first use. It is for one goroutine. It has no
 // deadline, because the kernel has queued its answer when the send call returns.
 type Conn struct {
-	socket *netlink.Conn
+	socket *socket
 	// opened also holds the sockets that were left in the middle of an answer.
-	opened []*netlink.Conn
+	opened []*socket
 	// asked is true once the kernel has said whether it has nf_tables. Where it
 	// has not, every request would make it run modprobe again.
 	asked, noNftables bool
@@ -72,7 +70,7 @@ type Conn struct {
 // deleted a rule it waits some 10 ms for the kernel, so hold no lock across it.
 func (c *Conn) Close() {
 	for _, socket := range c.opened {
-		socket.Close()
+		socket.close()
 	}
 	*c = Conn{}
 }
@@ -102,27 +100,18 @@ func (c *Conn) Dump(request Message, visit Visitor) error {
 	if err := c.require(request.Subsystem); err != nil {
 		return err
 	}
-	var last []byte
 	sinceInterrupted := bufferSize
 	err := c.exchange([]netlink.Message{request.encode(netlink.Dump)}, func(reply netlink.Message) bool {
 		interrupted := reply.Header.Flags&netlink.DumpInterrupted != 0
 		if interrupted {
 			sinceInterrupted = 0
 		}
-		last, sinceInterrupted = reply.Data, sinceInterrupted+len(reply.Data)
-		return visit(reply.Data[4:], interrupted)
+		sinceInterrupted += len(reply.Data)
+		return reply.Header.Type == netlink.Done || visit(reply.Data[4:], interrupted)
 	})
-	if err != nil || last == nil || c.socket == nil || request.Subsystem != unix.NFNL_SUBSYS_NFTABLES {
-		return err
-	}
 	// A commit unlinks rules a moment after it starts a generation, so one just
 	// before the last part can still shift the end out of the dump.
-	if sinceInterrupted < bufferSize {
-		return ErrInterrupted
-	}
-	// The library hides the flags of a dump's final message, but each item has the generation's low bits.
-	now, err := c.Generation()
-	if err == nil && uint16(now) != binary.BigEndian.Uint16(last[2:]) {
+	if err == nil && c.socket != nil && request.Subsystem == unix.NFNL_SUBSYS_NFTABLES && sinceInterrupted < bufferSize {
 		return ErrInterrupted
 	}
 	return err
@@ -146,44 +135,29 @@ func (c *Conn) require(subsystem uint8) error {
 	return nil
 }
 
-func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) bool) error {
-	if err := c.send(requests); err != nil {
+// exchange shows visit each reply up to the acknowledgement, or up to and with the end of a dump.
+func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) bool) (err error) {
+	if c.socket == nil {
+		if c.socket, err = dial(); err != nil {
+			return classify(dialError(err))
+		}
+		c.opened = append(c.opened, c.socket)
+	}
+	if err := c.socket.send(requests); err != nil {
 		return classify(err)
 	}
-	for {
-		for reply, err := range c.socket.ReceiveIter() {
-			if err != nil {
-				return classify(err)
-			}
-			if acknowledged := reply.Header.Type == netlink.Error; acknowledged || !visit(reply) {
-				// Only a deadline keeps the library from reading on to the end of a dump.
-				_ = c.socket.SetReadDeadline(time.Unix(1, 0))
-				if !acknowledged {
-					c.socket = nil
-				}
-				return nil
-			}
-		}
-		if requests[0].Header.Flags&netlink.Dump == netlink.Dump {
+	for reply, err := range c.socket.replies() {
+		switch {
+		case err != nil:
+			return classify(err)
+		case reply.Header.Type == netlink.Error:
+			return nil
+		case !visit(reply):
+			c.socket = nil // nothing but closing it ends a dump early
+			return nil
+		case reply.Header.Type == netlink.Done:
 			return nil
 		}
 	}
-}
-
-func (c *Conn) send(requests []netlink.Message) error {
-	if c.socket == nil {
-		socket, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: bufferSize})
-		if err != nil {
-			return dialError(err)
-		}
-		c.socket, c.opened = socket, append(c.opened, socket)
-		// Keep the first failure of a batch readable, however large or many they are.
-		_ = socket.SetOption(netlink.CapAcknowledge, true)
-		_ = socket.SetOption(netlink.NoENOBUFS, true)
-		// In a user namespace this gets net.core.wmem_max, and a larger batch fails.
-		_ = socket.SetWriteBuffer(1 << 29)
-	}
-	_ = c.socket.SetReadDeadline(time.Time{})
-	_, err := c.socket.SendMessages(requests)
-	return err
+	return nil
 }

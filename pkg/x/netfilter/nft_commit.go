@@ -132,18 +132,7 @@ func (c *Conn) sendBatch(messages []netlink.Message) error {
 	}
 	err := c.exchange(messages, func(netlink.Message) bool { return true })
 	if err != nil && c.socket != nil {
-		c.discardReplies()
+		c.socket.discardReplies()
 	}
 	return err
-}
-
-// discardReplies empties the socket, in which a failed batch leaves a reply for each bad request.
-func (c *Conn) discardReplies() {
-	if raw, err := c.socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			for err == nil {
-				_, _, err = unix.Recvfrom(int(fd), nil, unix.MSG_DONTWAIT)
-			}
-		})
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // In IPVS mode kube-proxy binds every Service's address to ipvsLink, which makes
@@ -74,6 +75,9 @@ func (r *ruleset) readIPVSFilter() (f ipvsFilter, err error) {
 }
 
 func addressesUnderIPVS(family netfilter.Family) (*nodeAddresses, error) {
+	if !hostport.LinkExists(ipvsLink) {
+		return nil, nil
+	}
 	link, err := netlink.LinkByName(ipvsLink)
 	if err != nil {
 		if _, absent := errors.AsType[netlink.LinkNotFoundError](err); absent {

@@ -3,9 +3,9 @@ package plugin
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/ns"
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -40,10 +40,12 @@ func (p *Plugin) explain(refusal *types.Error) error {
 
 // refuseNodeNetns makes a check that skel makes only after ADD has written the rules.
 func refuseNodeNetns(verb Verb, args *skel.CmdArgs) error {
-	if verb != Add || args.NetnsOverride == "1" || strings.EqualFold(args.NetnsOverride, "true") {
+	if args.NetnsOverride == "1" || strings.EqualFold(args.NetnsOverride, "true") {
 		return nil
 	}
-	if isNodes, _ := ns.CheckNetNS(args.Netns); isNodes {
+	args.NetnsOverride = "1" // skel's own check would start a thread
+	pods, _ := os.Stat(args.Netns)
+	if nodes, _ := os.Stat("/proc/self/ns/net"); verb == Add && os.SameFile(pods, nodes) {
 		return newProtocolError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own network namespace", args.Netns))
 	}
 	return nil

@@ -71,10 +71,15 @@ func Start() *Plugin {
 func replaceStdin(request []byte) error {
 	reader, writer, err := os.Pipe()
 	os.Stdin = reader
-	go func() {
+	write := func() {
 		defer writer.Close()
 		_, _ = writer.Write(request) // skel reports a request that is cut short
-	}()
+	}
+	if len(request) <= os.Getpagesize() { // any pipe holds that much
+		write()
+	} else {
+		go write()
+	}
 	return err
 }
 

@@ -23,10 +23,11 @@ func (f Folder[T]) IndexedBy(addresses func(T) []netip.Addr) Folder[T] {
 
 // At returns the files that have one of the addresses. The zero address finds damaged files too.
 func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
-	if f.changed() == 0 {
+	changed := f.changed()
+	if changed == 0 {
 		return nil
 	}
-	if f.indexIsCurrent() || f.buildIndex() {
+	if f.index("").modified(stampName) == changed || f.buildIndex() {
 		var names []string
 		for _, address := range addresses {
 			names = append(names, f.index(address.String()).names(0)...)
@@ -49,7 +50,7 @@ func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
 }
 
 func (f Folder[T]) index(sub string) layer {
-	return layer{f.Dir.run, path.Join("index", f.Dir.id, f.name, sub)}
+	return layer{f.Dir.run, path.Join("index-"+f.Dir.id+"-"+f.name, sub)}
 }
 
 func (f Folder[T]) addressesOf(file *File[T]) []netip.Addr {
@@ -72,10 +73,11 @@ func (f Folder[T]) indexIsCurrent() bool { return f.index("").modified(stampName
 
 func (f Folder[T]) stampIndex() error {
 	index, changed := f.index(""), time.Unix(0, f.changed())
-	if err := index.touch(stampName); err != nil {
-		return err
+	stamp := func() error { return index.Chtimes(path.Join(index.dir, stampName), changed, changed) }
+	if stamp() == nil {
+		return nil
 	}
-	return index.Chtimes(path.Join(index.dir, stampName), changed, changed)
+	return cmp.Or(index.touch(stampName), stamp())
 }
 
 func (f Folder[T]) buildIndex() (ok bool) {
@@ -104,7 +106,9 @@ func (f Folder[T]) updateIndex(name string, from, to *File[T]) (done func(applie
 	unlock := f.Dir.lockForWriting(f.index("").dir)
 	current, wanted := f.indexIsCurrent(), f.addressesOf(to)
 	for _, address := range wanted {
-		current = f.index(address.String()).touch(name) == nil && current
+		if !current || !slices.Contains(f.addressesOf(from), address) {
+			current = f.index(address.String()).touch(name) == nil && current
+		}
 	}
 	return func(applied bool) {
 		defer unlock()

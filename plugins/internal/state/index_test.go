@@ -40,7 +40,7 @@ func TestTheIndexFollowsEveryChangeAndKeepsNothingOfAFileThatIsGone(t *testing.T
 
 		notes.Delete(web)
 		notes.Delete(db)
-		testbed.Equal(n, "what is left", n.Sh("ls "+RunDir+"/index/*/notes"), stampName+"\n")
+		testbed.Equal(n, "what is left", n.Sh("ls "+RunDir+"/index-*-notes"), stampName+"\n")
 	})
 }
 
@@ -52,7 +52,7 @@ func TestFilesThatTheIndexNeverSawAreFound(t *testing.T) {
 		n.Must(notes.Put(db, "10.0.0.3"))
 		testbed.Equal(n, "written by another program", containersAt(notes, "10.0.0.1"), "web")
 
-		n.Sh("rm -r " + RunDir + "/index; touch " + RunDir + "/index")
+		n.Sh("for index in " + RunDir + "/index-*; do rm -r $index; touch $index; done")
 		testbed.Equal(n, "with no place for an index", containersAt(notes, "10.0.0.3"), "db")
 	})
 }

@@ -1,0 +1,93 @@
+package netfilter
+
+import (
+	"encoding/binary"
+	"iter"
+	"os"
+	"slices"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// socket carries the netlink library's messages. The library's own socket hides the
+// flags of a dump's last message, and has the poller wake a thread for every answer.
+type socket struct {
+	fd     int
+	buffer []byte
+}
+
+func dial() (*socket, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	// Keep the first failure of a batch readable, however large or many they are.
+	_ = unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1)
+	_ = unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_NO_ENOBUFS, 1)
+	// A user namespace may not force the size. It gets net.core.wmem_max, and a larger batch fails.
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 1<<29) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1<<29)
+	}
+	return &socket{fd, make([]byte, bufferSize)}, nil
+}
+
+func (s *socket) close() { unix.Close(s.fd) }
+
+func (s *socket) send(messages []netlink.Message) error {
+	var packet []byte
+	for _, message := range messages {
+		message.Header.Length = uint32(unix.NLMSG_HDRLEN + len(message.Data))
+		encoded, err := message.MarshalBinary()
+		if err != nil {
+			return err
+		}
+		packet = append(packet, encoded...)
+	}
+	return os.NewSyscallError("sendto", unix.Sendto(s.fd, packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
+}
+
+// replies yields messages until the caller has enough, or one reports a failure.
+func (s *socket) replies() iter.Seq2[netlink.Message, error] {
+	return func(yield func(netlink.Message, error) bool) {
+		for {
+			size, err := s.receive()
+			// Callers keep the rules that they are shown.
+			for rest := slices.Clone(s.buffer[:size]); err == nil && len(rest) > 0; {
+				var message netlink.Message
+				if err = message.UnmarshalBinary(rest); err == nil {
+					rest, err = rest[(message.Header.Length+3)&^3:], refusalIn(message)
+				}
+				if err == nil && !yield(message, nil) {
+					return
+				}
+			}
+			if err != nil {
+				yield(netlink.Message{}, err)
+				return
+			}
+		}
+	}
+}
+
+func (s *socket) receive() (int, error) {
+	size, _, err := unix.Recvfrom(s.fd, s.buffer, unix.MSG_DONTWAIT)
+	return max(size, 0), os.NewSyscallError("recvfrom", err)
+}
+
+// discardReplies empties the socket, in which a failed batch leaves a reply for each bad request.
+func (s *socket) discardReplies() {
+	for err := error(nil); err == nil; {
+		_, err = s.receive()
+	}
+}
+
+func refusalIn(message netlink.Message) error {
+	if message.Header.Type != netlink.Error && message.Header.Type != netlink.Done || len(message.Data) < 4 {
+		return nil
+	}
+	if code := int32(binary.NativeEndian.Uint32(message.Data)); code != 0 {
+		return &netlink.OpError{Op: "receive", Err: unix.Errno(-code)}
+	}
+	return nil
+}
