@@ -248,3 +248,42 @@ func TestUnderIPVSANewAddressOfTheNodeGetsThePorts(t *testing.T) {
 		a.AwaitAnswer(webPort.At("198.51.100.1"), "a:80")
 	})
 }
+
+func TestAContainersWayOutComesBackToo(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		d := n.DeployStock()
+		n.WriteFile(conflist, strings.Replace(testbed.StockConflist, `"isDefaultGateway"`, `"ipMasq": true, "isDefaultGateway"`, 1), 0o644)
+		n.Client.Serve(testbed.ClientV4, 443, "outside")
+		stocks := d.Launch("stocks", 8080)
+		a := inPod(n)
+		n.ReloadFirewall()
+		n.Sh(string(n.Store) + " -w -P FORWARD DROP")
+		a.Await("an answer from outside", func() bool {
+			_, source := stocks.Ask(testbed.TCP(443).At(testbed.ClientV4), time.Second)
+			return source == testbed.NodeV4
+		})
+		a.AwaitMetric(1, "mappings", `state="live"`)
+		awaitRest(a)
+	}, testbed.Legacy, testbed.IptablesNFT)
+}
+
+func TestAFenceComesBackAfterAReload(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web)
+		n.Install(testbed.Broken)
+		n.Del(pod, web)
+		a := n.StartAgent().AwaitReady()
+		fenced := func() bool { return strings.Contains(n.Sh("nft list ruleset"), "fence") }
+		// The next try of the teardown would raise it too, so one flush may not show that a pass does.
+		a.Await("a pass that restores it", func() bool {
+			n.Sh("nft flush ruleset")
+			a.Await("the fence", fenced)
+			return a.Metric("repairs_total", restored, `outcome="success"`) > 0
+		})
+		n.Client.Expect(webPort, testbed.Nobody)
+
+		n.Install(testbed.LegacyDefault)
+		a.Await("the fence to go", func() bool { return !fenced() })
+	})
+}

@@ -34,10 +34,11 @@ func sharedChains() []netfilter.ChainName {
 	names := []netfilter.ChainName{{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"}}
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
 		for table, chains := range map[string][]string{
-			"nat":          {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
-			"raw":          {"PREROUTING"},
-			"filter":       {"FORWARD", "CNI-FORWARD"},
-			"cni_hostport": {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
+			"nat":                {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
+			"raw":                {"PREROUTING"},
+			"filter":             {"FORWARD", "CNI-FORWARD"},
+			"cni_hostport":       {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
+			"portmap_shim_fence": {"postrouting"},
 		} {
 			for _, chain := range chains {
 				names = append(names, netfilter.ChainName{Family: family, Table: table, Chain: chain})
