@@ -72,9 +72,8 @@ func TestTheLatestCallCountsWhicheverDataFolderItNames(t *testing.T) {
 		n.Add(moved, Map(9091, 80), dirs[1])
 		n.Add(portless, dirs[1])
 		n.Add(stuck, Map(9093, 80), dirs[1])
-		for _, dir := range []string{DataDir, "/opt/other"} {
-			n.Command("repair", "--data-dir", dir)
-		}
+		n.ReloadFirewall()
+		n.Command("repair").OK()
 
 		for port := 8080; port <= 8083; port++ {
 			n.Client.Expect(TCP(port), Nobody)

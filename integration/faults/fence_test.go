@@ -120,6 +120,9 @@ func TestRepairRaisesAFenceAfterAReloadAndLiftsOneThatIsLeftOver(t *testing.T) {
 			n.Lacks(n.Command("repair", "--dry-run").Stdout, "fence")
 		}
 
+		n.DeployStock()
+		n.Contains(n.Command("uninstall", "--dry-run", "--bin-dir", DeployedBinDir, "--conf-dir", DeployedConfDir).Stdout, old.IPv4+" are fenced")
+
 		// An earlier release finishes the teardown, and knows of no fence.
 		n.Sh("iptables-legacy -t nat -F; iptables-legacy -t nat -X; rm " + fileOf(pendingDir, old) + " " + fileOf(recordsDir, old))
 		n.Contains(n.Command("repair").OK().Stdout, "removed the fence for "+old.IPv4)

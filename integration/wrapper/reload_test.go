@@ -92,7 +92,9 @@ func TestRestoredAcceptsStayBehindTheIsolation(t *testing.T) {
 		before := n.Sh("iptables -S FORWARD")
 		for _, loss := range []string{"-D FORWARD 2", "-D FORWARD 1", "-F"} {
 			n.Sh("iptables " + loss)
+			n.Contains(n.Command("doctor").Stdout, "missing-rules", "the rules of firewall")
 			n.Command("repair").OK()
+			n.Lacks(n.Command("doctor").Stdout, "missing-rules")
 			testbed.Equal(n, "after "+loss, n.Sh("iptables -S FORWARD"), before)
 		}
 	})

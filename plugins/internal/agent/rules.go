@@ -32,11 +32,14 @@ const (
 // spares them. kube-proxy's everyday commits change none of them.
 func sharedChains() []netfilter.ChainName {
 	names := []netfilter.ChainName{{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"}}
+	for _, chain := range []string{"filter_INPUT_ZONES", "filter_INPUT_POLICIES"} {
+		names = append(names, netfilter.ChainName{Family: netfilter.Inet, Table: "firewalld", Chain: chain})
+	}
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
 		for table, chains := range map[string][]string{
 			"nat":                {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
 			"raw":                {"PREROUTING"},
-			"filter":             {"FORWARD", "CNI-FORWARD"},
+			"filter":             {"FORWARD", "CNI-FORWARD", "INPUT_ZONES"},
 			"cni_hostport":       {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
 			"portmap_shim_fence": {"postrouting"},
 		} {

@@ -47,7 +47,9 @@ func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firew
 			}
 		}
 	}
-	f.runs = f.hasRules || hasProcess("firewalld")
+	if f.runs = f.hasRules; !f.runs {
+		err = cmp.Or(err, n.Host.Do(func() error { f.runs = hasProcess("firewalld"); return nil }))
+	}
 	return f, err
 }
 

@@ -54,6 +54,7 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 	e.excuseIptables(ctx)
 	inv := s.Snapshot(ctx)
 	e.checkAttachments(inv)
+	e.checkChained(ctx, inv)
 	e.checkPorts(ctx, inv)
 	e.checkGuards(ctx, inv)
 	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })

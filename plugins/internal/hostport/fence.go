@@ -211,7 +211,7 @@ func (m *Manager) fenceAfter(ctx context.Context, addresses []netip.Addr, failur
 
 // RepairFences raises the fences that the addresses lack, and lifts those at any address that are not needed.
 func (m *Manager) RepairFences(ctx context.Context, addresses []netip.Addr) []FenceUpdate {
-	if addresses = append(addresses, m.fenced()...); len(addresses) == 0 {
+	if addresses = append(addresses, m.Fenced()...); len(addresses) == 0 {
 		return nil
 	}
 	updates, _ := m.updateFences(ctx, addresses, Attachment{}) // a store that cannot be read is reported with the inventory
@@ -220,11 +220,12 @@ func (m *Manager) RepairFences(ctx context.Context, addresses []netip.Addr) []Fe
 
 // OutdatedFences returns what RepairFences would do.
 func (m *Manager) OutdatedFences(ctx context.Context, addresses []netip.Addr) []FenceUpdate {
-	updates, _ := m.planFences(ctx, append(addresses, m.fenced()...), Attachment{}, func(Transaction) error { return nil })
+	updates, _ := m.planFences(ctx, append(addresses, m.Fenced()...), Attachment{}, func(Transaction) error { return nil })
 	return updates
 }
 
-func (m *Manager) fenced() (addresses []netip.Addr) {
+// Fenced returns the addresses that have a fence, as far as that can be read.
+func (m *Manager) Fenced() (addresses []netip.Addr) {
 	if fencer, err := m.fencer(); err == nil {
 		for _, family := range xtables.Families() {
 			some, _ := fencer.Fenced(family)

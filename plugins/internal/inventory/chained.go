@@ -50,7 +50,11 @@ func (inv *Inventory) StillRunning(all []ChainedRules) (running, others []Chaine
 	if len(all) == 0 {
 		return nil, nil
 	}
-	deleting := runningDels()
+	var deleting map[string]bool
+	_ = inv.source.Node.Host.Do(func() error { // a host that cannot be entered has no cache either
+		deleting = runningDels()
+		return nil
+	})
 	for _, rules := range all {
 		if _, runs := inv.RunningPod(rules.cached); runs && !deleting[rules.ID.Container] {
 			running = append(running, rules)

@@ -98,6 +98,9 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Source {
 		s.openDataDir(settings, log)
 	}
 	s.Node = s.Dirs[0].Node
+	for _, used := range s.Dirs[0].Ports.State.Others() {
+		s.AddDataDir(used.Path())
+	}
 	return s
 }
 

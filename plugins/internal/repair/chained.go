@@ -3,12 +3,16 @@ package repair
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
+
+// delSettleTime lets a DEL that is between two plugins get to the next, and so show itself.
+const delSettleTime = 100 * time.Millisecond
 
 // restoreChained writes again the rules of bridge, ptp and firewall that running pods have lost.
 func (p pass) restoreChained(ctx context.Context) error {
@@ -37,6 +41,7 @@ func (p pass) restoreChained(ctx context.Context) error {
 	for mode, group := range p.byMode(ctx, missing) {
 		err := chained.Restore(ctx, p.source.Node, mode, inventory.RulesIn(group))
 		// No lock keeps these plugins' DELs out, and one may have passed just before the write.
+		time.Sleep(delSettleTime)
 		running, deleted := p.inv.StillRunning(group)
 		report(running, err)
 		for _, rules := range deleted {

@@ -109,7 +109,7 @@ func TestDataFoldersKnowOfEachOtherButNotOfTheirAliases(t *testing.T) {
 		other := Open(mountns.Here(), "/opt/other", ReadWrite, usual.Dir.Log)
 		Open(mountns.Here(), "/opt/alias", ReadWrite, usual.Dir.Log)
 
-		testbed.Equal(n, "data folders", len(DataDirs(mountns.Here())), 3)
+		testbed.Equal(n, "the usual one's others", len(usual.Dir.Others()), 1)
 		testbed.Equal(n, "the others", len(other.Others()), 1)
 		testbed.Equal(n, "their contents", contents(In[string](other.Others()[0], "notes")), "usual")
 	})

@@ -6,8 +6,6 @@ import (
 	"os"
 	"path"
 	"slices"
-
-	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 )
 
 // DefaultDataDir is the data folder of a network that names none.
@@ -25,13 +23,6 @@ func (d *Dir) register() {
 	}
 }
 
-// DataDirs returns the default data folder, and every other that a call has used since the node booted.
-func DataDirs(host mountns.Namespace) []string {
-	d := Open(host, DefaultDataDir, ReadOnly, nil)
-	defer d.Close()
-	return d.registered()
-}
-
 func (d *Dir) registered() []string {
 	paths, links := []string{DefaultDataDir}, layer{d.run, registry}
 	for _, name := range links.names(0) {
@@ -42,7 +33,11 @@ func (d *Dir) registered() []string {
 	return paths
 }
 
-// Others returns the node's other data folders. They share this one's locks, and are closed with it.
+// Path is the data folder's.
+func (d *Dir) Path() string { return d.dataDir }
+
+// Others returns the default data folder, and every other that a call has used since
+// the node booted, but for this one. They share its locks, and are closed with it.
 func (d *Dir) Others() []*Dir {
 	if d.opened == nil {
 		d.opened = []*Dir{d}
@@ -51,10 +46,14 @@ func (d *Dir) Others() []*Dir {
 			if err := d.host.Do(func() error { other.data = openPlace(dataDir, ReadOnly); return nil }); err != nil {
 				other.data.err = err
 			}
-			d.opened = append(d.opened, other)
+			if slices.ContainsFunc(d.opened, other.isAlias) {
+				other.data.Close()
+			} else {
+				d.opened = append(d.opened, other)
+			}
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(d.opened), func(other *Dir) bool { return other == d || other.isAlias(d) })
+	return slices.DeleteFunc(slices.Clone(d.opened), func(other *Dir) bool { return other == d })
 }
 
 // isAlias reports whether two paths lead to one folder.
