@@ -61,6 +61,19 @@ func TestLaterNetworkTakesThePortsOfAFamilyWhoseDefaultRouteItBrings(t *testing.
 	})
 }
 
+func TestFirstNetworkThatIsAddedAgainAfterAReloadGetsItsPortsBack(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web, DualStack)
+		back := joinBack(n, pod, "")
+		n.Add(pod, back...)
+		n.ReloadFirewall()
+		n.Add(pod, back...)
+		n.Add(pod, web, DualStack)
+		expectWeb(n, "a:80")
+	})
+}
+
 func TestSecondNetworkPassesADeadPodButNotANewerOne(t *testing.T) {
 	Each(t, func(n *Node) {
 		dead, pod, newer := n.Pod("dead"), n.Pod("a", 80, 81), n.Pod("newer")

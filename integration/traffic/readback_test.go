@@ -13,8 +13,8 @@ func filterRestore(n *Node, filter string) {
 	n.Install(map[Store]Sbin{Legacy: LegacyOnly, IptablesNFT: NFTOnly}[n.Store])
 	n.Sh("rm /usr/sbin/ip*tables-" + mode + "*")
 	for _, family := range []string{"iptables", "ip6tables"} {
-		real := ToolDir + "/" + family + "-" + mode + "-restore"
-		n.WriteFile("/usr/sbin/"+family+"-restore", "#!/bin/sh\n[ \"$1\" = --version ] && exec "+real+" --version\n"+filter+" | "+real+" \"$@\"\n", 0o755)
+		tool := ToolDir + "/" + family + "-" + mode + "-restore"
+		n.WriteFile("/usr/sbin/"+family+"-restore", "#!/bin/sh\n[ \"$1\" = --version ] && exec "+tool+" --version\n"+filter+" | "+tool+" \"$@\"\n", 0o755)
 	}
 }
 
@@ -48,4 +48,28 @@ func TestRepairDoesNotTrustAnExitStatus(t *testing.T) {
 		Equal(n, "exit status", reply.Exit, 1)
 		n.Contains(reply.Stdout, "could not restore", "binary-broken")
 	}, Legacy, IptablesNFT)
+}
+
+func TestDelDoesNotTrustAnExitStatus(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web, DualStack)
+		filterRestore(n, "true")
+		n.Contains(n.Del(pod, web, DualStack).Stderr, "binary-broken", "are still there")
+		expectWeb(n, Nobody)
+
+		n.Install(LegacyDefault)
+		repair(n)
+		Equal(n, "holds the pod", n.Holds(pod), false)
+	})
+}
+
+func TestRepeatedAddThatCannotReadLeavesTheWorkingRules(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod, pinned := n.Pod("a"), Config(`"backend": "iptables", "iptablesMode": "legacy", "timeout": "1s"`)
+		n.Add(pod, web, pinned)
+		n.Denying(NoMemoryForLegacy, func() { Equal(n, "exit status", n.Call(Add, pod, web, pinned).Exit, 1) })
+		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		n.Client.Expect(TCP(8080), "a:80")
+	})
 }

@@ -170,3 +170,34 @@ func TestRepairLeavesAnAddWhoseRecordCouldNotBeWritten(t *testing.T) {
 		n.Client.Expect(TCP(8081), Nobody)
 	})
 }
+
+func TestNewerPodWinsAcrossDataFolders(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Add(n.Pod("older"), web, DualStack)
+		n.Add(n.Pod("newer"), web, DualStack, Config(`"dataDir": "/var/lib/elsewhere"`))
+		n.ReloadFirewall()
+		repair(n)
+		expectWeb(n, "newer:80")
+		Equal(n, "a second repair", repair(n), "Nothing needs repair.\n")
+	})
+}
+
+func TestDeadRecordDoesNotClaimTheRulesThatStockWroteForTheRestartedContainer(t *testing.T) {
+	Each(t, func(n *Node) {
+		first := n.Pod("a")
+		n.Add(first, web)
+		n.Del(first, web, Stock)
+		first.Kill()
+		n.Add(n.Pod("a"), web, Stock)
+		n.Add(n.Successor("b", first))
+		n.Client.Expect(TCP(8080), "a:80")
+
+		second := n.Pod("c")
+		n.Add(second, Map(8081, 80))
+		n.Del(second, Map(8081, 80), Stock)
+		second.Kill()
+		n.Add(n.Successor("c", second), Map(8081, 80), Stock)
+		n.Contains(repair(n), "removed the record")
+		n.Client.Expect(TCP(8081), "c:80")
+	})
+}

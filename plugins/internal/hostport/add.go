@@ -25,8 +25,8 @@ type written struct {
 	inForce []Plan
 	// siblings are the container's other entries that a plan went behind.
 	siblings []Entry
-	// changed is true once a transaction was committed.
-	changed bool
+	// tried is true once a transaction was sent, and changed once one was committed.
+	tried, changed bool
 	// guarded is the interface that has a loopback guard for the attachment.
 	guarded string
 }
@@ -68,8 +68,9 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 
 	w := &written{}
 	for _, plan := range plans {
-		if plan.Unrecorded = unrecorded; err == nil {
-			err = m.write(ctx, backend, plan, w)
+		plan.Unrecorded = unrecorded
+		if err = m.write(ctx, backend, plan, &record, w); err != nil {
+			break
 		}
 	}
 	if err == nil {
@@ -87,8 +88,8 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 			record.Rank = cmp.Or(sibling.Rank, sibling.Uptime)
 		}
 	}
-	m.records().Put(a.ID, record)
-	if m.cleanOtherStores(ctx, backend.Store(), a, w); w.strays != nil {
+	_ = m.records().Put(a.ID, record) // it logs
+	if m.cleanOtherStores(ctx, backend.Store(), a, earlierDels, w); w.strays != nil {
 		record.Strays = staleRulesOf(ForwardsOf(w.strays))
 		_ = m.records().Put(a.ID, record) // it logs
 	}
@@ -96,7 +97,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 }
 
 // write puts one family's rules in place: read, plan, commit, read back.
-func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *written) (err error) {
+func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, record *Record, w *written) (err error) {
 	query := Query{ID: plan.ID, Ports: plan.Mappings.ports()}
 	nodeLock := nodeLock{dir: m.State}
 	defer nodeLock.release()
@@ -109,11 +110,12 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, w *writ
 		own, others := split(rules.Entries(), plan.owns)
 		w.replaced = append(w.replaced, own...)
 
-		insertion := place(plan, rules.Entries())
+		insertion := m.place(plan, record, rules.Entries())
 		var transaction Transaction
 		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{insertion}}); err != nil {
 			return err
 		}
+		w.tried = true
 		if err = m.commit(ctx, backend, transaction); err == nil {
 			w.changed = true
 			nodeLock.release()
@@ -158,7 +160,7 @@ func readBack(ctx context.Context, backend Backend, query Query, insertion Inser
 // undo removes what a failed ADD wrote. An earlier ADD's rules and record stay if they were not touched.
 func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earlier *Record, w *written) {
 	// A command that was killed at the deadline may have committed all the same.
-	if w.changed || len(w.replaced) == 0 {
+	if w.changed || w.tried && len(w.replaced) == 0 {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 		defer cancel()
 		if _, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, a.owns); err != nil {
@@ -167,7 +169,7 @@ func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earli
 		}
 	}
 	if earlier != nil && !w.changed {
-		m.records().Put(a.ID, *earlier)
+		_ = m.records().Put(a.ID, *earlier) // it logs
 	} else {
 		m.records().Delete(a.ID)
 	}

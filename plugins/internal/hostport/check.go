@@ -84,7 +84,7 @@ func (p Plan) Fault(rules Ruleset, own []Entry) (string, error) {
 	return fmt.Sprintf("get no traffic, because %s has no %s", own[0].Store, strings.Join(missing, ", no ")), nil
 }
 
-// errNotInKernel is in the error of a commit that reported success and left no rules.
+// errNotInKernel is in the error of a commit that reported success and did not take effect.
 var errNotInKernel = errors.New("the change was accepted")
 
 // verify is Fault for rules that were just written. Conditions need not leave a trace.
@@ -94,7 +94,11 @@ func (p Plan) verify(backend Backend, rules Ruleset, own []Entry) error {
 	if fault == "" {
 		return err
 	}
-	err = fmt.Errorf("%w by %s, but the %s rules of container %s %s", errNotInKernel, backend.Store(), p.Family, p.ID.Container, fault)
+	return notApplied(backend, fmt.Sprintf("the %s rules of container %s %s", p.Family, p.ID.Container, fault))
+}
+
+func notApplied(backend Backend, evidence string) error {
+	err := fmt.Errorf("%w by %s, but %s", errNotInKernel, backend.Store(), evidence)
 	if backend.Store() == Nftables {
 		return cause.Wrap(cause.StaleState, err).WithRemedy("find the program that keeps removing them")
 	}

@@ -21,7 +21,7 @@ const evictionLimit = 2 * time.Second
 
 // cleanOtherStores goes through the stores and families that an ADD did not write
 // to. It removes the attachment's earlier rules there, and notes conflicts.
-func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachment, w *written) {
+func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachment, cancelled []*PendingTeardown, w *written) {
 	query := Query{ID: a.ID, Ports: a.Mappings.ports()}
 	for _, backend := range m.Backends {
 		for _, family := range xtables.Families() {
@@ -30,6 +30,15 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 			}
 			own, others, err := m.removeIn(ctx, backend, family, query, a.owns)
 			w.replaced, w.conflicts = append(w.replaced, own...), append(w.conflicts, others...)
+			if err != nil && own == nil {
+				// The store cannot be read, so it may still have what the cancelled DELs were to remove.
+				for _, file := range cancelled {
+					stale := slices.DeleteFunc(staleForwardsIn(file.Value.Teardown.Stale), func(f Forward) bool { return xtables.FamilyOf(f.Target.Addr()) != family })
+					if len(stale) > 0 {
+						own = append(own, Entry{Store: backend.Store(), Family: family, Owner: Owner{Container: RuleID(a.ID.Container)}, Forwards: stale})
+					}
+				}
+			}
 			if err != nil && own != nil {
 				w.strays = append(w.strays, own...)
 				logging.Failure(m.Log.WithField("store", backend.Store()), err).Warn("this pod's earlier rules could not be removed; repair or DEL will remove them")

@@ -18,7 +18,7 @@ func (m *Manager) NoteDeleted(id ID, cachedAt func(ID) (written time.Time, ok bo
 		for _, note := range m.deleted().List(func(other ID) bool { _, ok := cachedAt(other); return !ok }) {
 			m.deleted().Discard(note)
 		}
-		m.deleted().Put(id, written)
+		_ = m.deleted().Put(id, written) // it logs
 	}
 }
 

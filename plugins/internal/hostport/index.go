@@ -79,7 +79,7 @@ func (ix *OwnerIndex[T]) Add(o Observed, value T) {
 	if ix.byName == nil {
 		ix.byName = map[string][]T{}
 	}
-	names := []string{o.ID.Container, string(Digest(o.ID.Container, digestBytes)), ChainHash(o.ID)[:hashPrefix]}
+	names := namesOf(o.ID)
 	if o.RuleOwner != (Owner{}) {
 		names = []string{o.RuleOwner.indexName()}
 	}
@@ -90,6 +90,18 @@ func (ix *OwnerIndex[T]) Add(o Observed, value T) {
 
 // Find returns the values of the owner's container.
 func (ix *OwnerIndex[T]) Find(owner Owner) []T { return ix.byName[owner.indexName()] }
+
+// FindFor returns the values of the rules that may be the attachment's.
+func (ix *OwnerIndex[T]) FindFor(id ID) (values []T) {
+	for _, name := range namesOf(id) {
+		values = append(values, ix.byName[name]...)
+	}
+	return values
+}
+
+func namesOf(id ID) []string {
+	return []string{id.Container, string(Digest(id.Container, digestBytes)), ChainHash(id)[:hashPrefix]}
+}
 
 // hashPrefix is enough of a chain's hash to find it by.
 const hashPrefix = 16

@@ -109,7 +109,10 @@ func (m *Manager) enqueueLost(ctx context.Context, id ID, record *Record) {
 		defer unlock()
 	}
 	if m.Unchanged(Observed{ID: id, Record: record}) && !m.Deleting(id) {
-		m.Teardowns().Enqueue(id, Teardown{Request: record.Request})
+		// With no mappings it spares rules that stock has since written for the container at another address.
+		request := record.Request
+		request.Mappings = nil
+		m.Teardowns().Enqueue(id, Teardown{Request: request})
 	}
 }
 

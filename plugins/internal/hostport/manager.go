@@ -3,6 +3,7 @@ package hostport
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/sirupsen/logrus"
 
@@ -133,9 +134,24 @@ func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.
 		if transaction, err = rules.Apply(Change{Remove: selected}); err != nil {
 			break
 		}
-		if err = m.commit(ctx, backend, transaction); !failures.worthRetrying(transaction, err) {
+		// Only there does a program remove the rules, and its exit status proves nothing.
+		if err = m.commit(ctx, backend, transaction); err == nil && backend.Store() == Legacy {
+			err = verifyGone(ctx, backend, family, query, selects)
+		}
+		if !failures.worthRetrying(transaction, err) {
 			break
 		}
 	}
 	return found, others, err
+}
+
+func verifyGone(ctx context.Context, backend Backend, family xtables.Family, query Query, selects func(Entry) bool) error {
+	rules, err := backend.Read(ctx, family, query)
+	if err != nil {
+		return err
+	}
+	if left, _ := split(rules.Entries(), selects); len(ForwardsOf(left)) > 0 {
+		return notApplied(backend, fmt.Sprintf("the %s rules of %s are still there", family, left[0].Owner))
+	}
+	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -19,6 +20,8 @@ type Observed struct {
 	Record *Record
 	// RuleOwner is set if there are only rules.
 	RuleOwner Owner
+	// Superseded is true of a dead pod's record if stock has since added the same container again.
+	Superseded bool
 }
 
 // Owns reports whether an entry is the attachment's.
@@ -27,16 +30,13 @@ func (o Observed) Owns(entry Entry) bool {
 	case o.RuleOwner != Owner{}:
 		return entry.Owner == o.RuleOwner
 	case o.Record != nil:
-		return o.Record.Request.owns(entry)
+		return o.Record.Request.owns(entry) && (!o.Superseded || !entry.IsStock())
 	}
 	return entry.Owner.MayBe(o.ID)
 }
 
-// Unchanged reports whether the attachment's record is still the one that was seen, or still absent.
+// Unchanged reports whether the attachment's record is still the one that was seen.
 func (m *Manager) Unchanged(o Observed) bool {
-	if o.Record == nil {
-		return m.recordOwning(Entry{Owner: o.RuleOwner}) == nil
-	}
 	now := m.record(o.ID)
 	if o.Record.FromCache {
 		return now == nil && !m.WasDeleted(o.ID, o.Record.Time)
@@ -60,14 +60,27 @@ type batch struct {
 func (m *Manager) lockUnchanged(all []Observed) *batch {
 	b := &batch{errs: make([]error, len(all)), all: all}
 	for i, o := range all {
-		unlock, ok := m.State.TryLock(o.ID.Lock())
-		if ok {
+		if unlock, ok := m.State.TryLock(o.ID.Lock()); ok {
 			b.unlocks = append(b.unlocks, unlock)
-		}
-		if !ok || !m.Unchanged(o) {
+		} else {
 			b.errs[i] = state.ErrBusy
 		}
 		b.byOwner.Add(o, i)
+	}
+	for i, o := range all {
+		if o.Record != nil && !m.Unchanged(o) {
+			b.errs[i] = state.ErrBusy
+		}
+	}
+	if slices.ContainsFunc(all, func(o Observed) bool { return o.Record == nil }) {
+		// Rules that had no record may have got one. One listing serves them all.
+		for _, file := range m.RecordFiles(nil) {
+			for _, i := range b.byOwner.FindFor(file.Key) {
+				if all[i].Record == nil && file.Err == nil && all[i].RuleOwner.MayBe(file.Key) {
+					b.errs[i] = state.ErrBusy
+				}
+			}
+		}
 	}
 	return b
 }
@@ -106,14 +119,16 @@ func (m *Manager) Remove(ctx context.Context, all []Observed) []error {
 	}
 	awaitKilledAdd(records)
 	for _, backend := range m.Backends {
-		found, err := m.removeFrom(ctx, []Backend{backend}, Query{All: true}, func(e Entry) bool { return b.ownerOf(e) >= 0 })
-		for _, entry := range found {
-			i := b.ownerOf(entry)
-			b.errs[i] = cmp.Or(b.errs[i], err)
-		}
-		if gone = append(gone, found...); found == nil { // an error is then from reading, and may hide anybody's rules
-			for i := range b.errs {
+		for _, family := range xtables.Families() {
+			found, _, err := m.removeIn(ctx, backend, family, Query{All: true}, func(e Entry) bool { return b.ownerOf(e) >= 0 })
+			for _, entry := range found {
+				i := b.ownerOf(entry)
 				b.errs[i] = cmp.Or(b.errs[i], err)
+			}
+			if gone = append(gone, found...); found == nil { // an error is then from reading, and may hide anybody's rules
+				for i := range b.errs {
+					b.errs[i] = cmp.Or(b.errs[i], err)
+				}
 			}
 		}
 	}

@@ -63,7 +63,7 @@ func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 			// The rules of a pod from the cache are ours from now on.
 			record := *o.Record
 			record.Store = r.Store
-			m.records().Put(o.ID, record)
+			_ = m.records().Put(o.ID, record) // it logs
 		}
 	}
 	return b.errs

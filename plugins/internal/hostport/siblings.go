@@ -19,24 +19,27 @@ func (a Attachment) HasDefaultRoute(family xtables.Family) bool {
 }
 
 // place puts a plan ahead of all other rules, or else behind the container's other
-// attachments that must keep their ports.
-func place(plan Plan, entries []Entry) Insertion {
+// attachments that must keep their ports. The record is that of the plan's ADD.
+func (m *Manager) place(plan Plan, record *Record, entries []Entry) Insertion {
 	ports := sync.OnceValue(func() Index { return IndexOf(plan.Forwards) })
-	insertion, repeated := Insertion{Plan: plan}, false
+	own := slices.IndexFunc(entries, func(e Entry) bool { return plan.owns(e) && len(e.Forwards) > 0 })
+	keepsPorts := func(i int) bool {
+		if sibling := m.recordOwning(entries[i]); sibling != nil && sibling.Joined != 0 {
+			return CompareSiblings(sibling, record, plan.Family) < 0
+		}
+		// Without the sibling's record, a repeated ADD keeps its place.
+		return i < own || own < 0 && !plan.HasDefaultRoute(plan.Family)
+	}
+	insertion := Insertion{Plan: plan}
 	for i, entry := range entries {
 		switch {
-		case plan.owns(entry):
-			repeated = repeated || len(entry.Forwards) > 0 // it keeps its place among its siblings
-		case len(ports().Overlapping(entry.Forwards)) == 0:
-		case !repeated && entry.Owner.Container.Names(plan.ID.Container):
+		case plan.owns(entry) || len(ports().Overlapping(entry.Forwards)) == 0:
+		case entry.Owner.Container.Names(plan.ID.Container) && keepsPorts(i):
 			// With nothing to pass, the end is as good a place, and other calls cannot move it.
 			insertion.Behind, insertion.Last = &entries[i], true
 		default:
 			insertion.Last = false
 		}
-	}
-	if !repeated && plan.HasDefaultRoute(plan.Family) {
-		return Insertion{Plan: plan}
 	}
 	return insertion
 }

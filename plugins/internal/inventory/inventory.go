@@ -94,6 +94,7 @@ func (inv *Inventory) add(a *AttachmentState) *AttachmentState {
 }
 
 func (inv *Inventory) joinEntries() {
+	var pods hostport.PodAddresses
 	var cache hostport.OwnerIndex[netconf.CachedAttachment]
 	for _, cached := range inv.source.cache() {
 		cache.Add(hostport.Observed{ID: idOf(cached)}, cached)
@@ -101,6 +102,11 @@ func (inv *Inventory) joinEntries() {
 	for _, t := range inv.tables {
 		for _, entry := range t.Entries() {
 			a := inv.ownerOf(entry)
+			if a != nil && a.Record != nil && a.Pending == nil && a.Liveness.Life == hostport.Dead &&
+				entry.IsStock() && len(entry.Forwards) > 0 && !pods.Lacks(entry.Forwards[0].Target.Addr()) {
+				a.Superseded = true
+				a = inv.ownerOf(entry)
+			}
 			if a == nil {
 				a = inv.addOrphan(entry.Owner, &cache)
 			}

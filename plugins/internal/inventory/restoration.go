@@ -47,6 +47,14 @@ func (inv *Inventory) Restoration(store hostport.Store, damaged []*AttachmentSta
 			r.Yielding[entry.Owner] = a.Liveness.Life == hostport.Dead || isLeftover
 		}
 	}
+	// An older pod in another data folder is not written again with them, so it must yield.
+	for _, shadow := range inv.Shadows {
+		if written[shadow.Attachment] && !written[shadow.By] && inv.isWrongOrder(shadow) {
+			for _, entry := range shadow.By.Entries {
+				r.Yielding[entry.Owner] = true
+			}
+		}
+	}
 	// Rules of unknown age keep their place behind those that are written again.
 	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
 		for _, entry := range shadow.Attachment.Entries {

@@ -29,9 +29,18 @@ func (p pass) restore(ctx context.Context) {
 		store hostport.Store
 	}
 	errs := map[*inventory.AttachmentState]error{}
-	for _, group := range groupBy(damaged, func(a *inventory.AttachmentState) place { return place{a.Dir, a.Record.Store} }) {
-		if !p.DryRun {
+	byPlace := func(a *inventory.AttachmentState) place { return place{a.Dir, a.Record.Store} }
+	if groups := groupBy(damaged, byPlace); !p.DryRun {
+		for _, group := range groups {
 			p.restoreGroup(ctx, group, errs)
+		}
+		if len(groups) > 1 && len(p.source.Dirs) > 1 {
+			// Each data folder's pods went behind the others', whichever are newer.
+			p.inv = p.source.Snapshot(ctx)
+			outranked := slices.DeleteFunc(slices.Clone(p.inv.Attachments), func(a *inventory.AttachmentState) bool { return !a.Damage.Outranked })
+			for _, group := range groupBy(outranked, byPlace) {
+				p.restoreGroup(ctx, group, errs)
+			}
 		}
 	}
 	for _, a := range damaged {
