@@ -1,0 +1,170 @@
+package differential
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
+)
+
+type stage int
+
+const (
+	running stage = iota
+	// lost is gone, and nothing has told the node.
+	lost
+	removed
+)
+
+type attachment struct {
+	attach
+	config  network
+	results map[*twin]string
+	stage   stage
+	// firstTurn and lastTurn order its first and its last ADD among all.
+	firstTurn, lastTurn int
+}
+
+// asksFor returns the container ports to which the attachment maps the packet.
+func (a *attachment) asksFor(p packet) []int {
+	if !a.config.admits(p) {
+		return nil
+	}
+	return a.maps(p)
+}
+
+// maps is asksFor without the network's conditions, which only the kernel can apply.
+func (a *attachment) maps(p packet) (ports []int) {
+	to := p.To.Addr()
+	if a.link.Reach(to) == wire.NoAddress {
+		return nil
+	}
+	for _, port := range a.ports {
+		if port.Host == int(p.To.Port()) && slices.Contains(spellings[p.Protocol], port.Protocol) && opensOn(port, to) {
+			ports = append(ports, port.Container)
+		}
+	}
+	return ports
+}
+
+func opensOn(port testbed.Port, to netip.Addr) bool {
+	if port.HostIP == "" {
+		return true
+	}
+	hostIP := address(port.HostIP)
+	return hostIP == to || hostIP.IsUnspecified() && hostIP.Is4() == to.Is4()
+}
+
+// flow is one that a pod began, and that its peer keeps replying to.
+type flow struct {
+	begunBy *attachment
+	reply   packet
+	// contested is true once another attachment's ADD has mapped its port.
+	contested bool
+}
+
+// fromHostPort is false for a flow whose port only happens to have a host port's number.
+func (f *flow) fromHostPort() bool {
+	return slices.Contains(f.begunBy.asksFor(f.reply), int(f.reply.To.Port()))
+}
+
+// model is what the runtime knows. It holds nothing that was read from the product.
+type model struct {
+	// attachments are in the order of their first ADDs.
+	attachments []*attachment
+	flows       []*flow
+	turn        int
+}
+
+func (m *model) those(wanted func(*attachment) bool) []*attachment {
+	return slices.DeleteFunc(slices.Clone(m.attachments), func(a *attachment) bool { return !wanted(a) })
+}
+
+func last(attachments []*attachment) *attachment {
+	if len(attachments) == 0 {
+		return nil
+	}
+	return attachments[len(attachments)-1]
+}
+
+func (m *model) find(id attachmentID) *attachment {
+	return last(m.those(func(a *attachment) bool { return a.id() == id }))
+}
+
+func (m *model) linksOf(container string) []*attachment {
+	return m.those(func(a *attachment) bool { return a.name == container && a.stage == running })
+}
+
+// defaultLink returns nil if the container has no default route in the family.
+func (m *model) defaultLink(container string, family netip.Addr) *attachment {
+	return last(slices.DeleteFunc(m.linksOf(container), func(a *attachment) bool { return a.link.Reach(family) != wire.DefaultRoute }))
+}
+
+// reached returns nil unless the packet arrived in a pod.
+func (m *model) reached(o wire.Outcome) *attachment {
+	return last(slices.DeleteFunc(m.linksOf(o.Server), func(a *attachment) bool { return !a.has(o.At.Addr()) }))
+}
+
+func (a *attachment) has(address netip.Addr) bool {
+	return slices.ContainsFunc(a.link.Addresses(), func(p netip.Prefix) bool { return p.Addr() == address })
+}
+
+// added follows an ADD, which must end the flows of dead pods on its ports.
+func (m *model) added(a *attachment) {
+	m.turn++
+	if a.lastTurn = m.turn; a.firstTurn == 0 {
+		a.firstTurn = m.turn
+	}
+	for _, f := range m.flows {
+		f.contested = f.contested || a != f.begunBy && a.maps(f.reply) != nil
+		if f.begunBy != nil && f.begunBy.stage != running && a.asksFor(f.reply) != nil {
+			f.begunBy = nil
+		}
+	}
+}
+
+// removed follows whatever must take an attachment's rules and flows away.
+func (m *model) removed(a *attachment) {
+	a.stage = removed
+	for _, f := range m.flows {
+		if f.begunBy == a && f.fromHostPort() {
+			f.begunBy = nil
+		}
+	}
+}
+
+// flowOf returns nil unless the packet replies to a flow that may still be there.
+func (m *model) flowOf(p packet) *flow {
+	for _, f := range m.flows {
+		if f.reply == p && f.begunBy != nil {
+			return f
+		}
+	}
+	return nil
+}
+
+// holders returns the attachments that may get a packet to a host port.
+//
+// Within a container, the earlier attachment keeps the port unless a later one
+// has the default route. Between containers the newer wins, and if their ADDs
+// took turns, either is the newer.
+func (m *model) holders(p packet) []*attachment {
+	asking := m.those(func(a *attachment) bool { return a.stage != removed && a.asksFor(p) != nil })
+	holder, lastTurn := map[string]*attachment{}, map[string]int{}
+	for _, a := range asking {
+		if holder[a.name] == nil || a.link.Reach(p.To.Addr()) == wire.DefaultRoute {
+			holder[a.name] = a
+		}
+		lastTurn[a.name] = max(lastTurn[a.name], a.lastTurn)
+	}
+	return m.those(func(a *attachment) bool {
+		return holder[a.name] == a && !slices.ContainsFunc(asking, func(other *attachment) bool {
+			return other.stage == running && m.started(other.name) > lastTurn[a.name]
+		})
+	})
+}
+
+func (m *model) started(container string) (turn int) {
+	return m.those(func(a *attachment) bool { return a.name == container })[0].firstTurn
+}
