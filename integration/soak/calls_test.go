@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
 // call is one run of the product, and what its end means for the model.
@@ -19,8 +20,8 @@ type call struct {
 	ended func(testbed.Reply, conditions)
 }
 
-// anyCalls returns calls that a runtime could make at once: one at most for each attachment.
-func (s *soak) anyCalls(count int) (calls []*call) {
+// moreCalls makes up a count of calls that a runtime could make at once: one at most for each attachment.
+func (s *soak) moreCalls(calls []*call, count int) []*call {
 	idle := func(wanted func(*attachment) bool) *attachment {
 		return oneOf(s, s.those(func(a *attachment) bool {
 			return wanted(a) && !slices.ContainsFunc(calls, func(c *call) bool { return c.subject == a })
@@ -29,14 +30,14 @@ func (s *soak) anyCalls(count int) (calls []*call) {
 	running := func(a *attachment) bool { return !a.hasEnded() }
 	for len(calls) < count {
 		if c := pick(s, []choice[func() *call]{
-			{28, func() *call { return s.addFirst(&attachment{role: primary}) }},
-			{6, func() *call { return s.addSibling(idle((*attachment).isLive)) }},
+			{28, func() *call { return s.addFirst(s.newPod()) }},
+			{10, func() *call { return s.addSibling(idle((*attachment).isLive)) }},
 			{9, func() *call { return s.addAgain(idle(running)) }},
 			{6, func() *call { return s.revive(idle((*attachment).hasEnded)) }},
 			{26, func() *call { return s.del(idle(running)) }},
 			{3, func() *call { return s.del(idle((*attachment).hasEnded)) }},
 			{3, func() *call {
-				return s.check(idle(func(a *attachment) bool { return a.isLive() && !a.flushed && !a.byStock }))
+				return s.check(idle(func(a *attachment) bool { return a.isLive() && !a.flushed && !a.byStock && a.takesADD() }))
 			}},
 			{6, func() *call { return s.gc(oneOf(s, []role{primary, primary, secondNetwork}).network, !s.oneIn(3)) }},
 			{10, s.repair},
@@ -49,7 +50,7 @@ func (s *soak) anyCalls(count int) (calls []*call) {
 
 func (s *soak) cni(verb testbed.Verb, a *attachment, options []testbed.Option) *call {
 	return &call{kind: string(verb), detail: a.String(), subject: a, start: func(more ...testbed.Option) *testbed.Process {
-		return s.Start(verb, &a.pod, slices.Concat(options, more)...)
+		return s.Start(verb, a.pod(), slices.Concat(options, more)...)
 	}}
 }
 
@@ -60,46 +61,65 @@ func (s *soak) addFirst(a *attachment) *call {
 	return s.add(a, deleted)
 }
 
-// addSibling spares stock's containers, whose rules name no interface.
+// addSibling joins a container to another network, mostly with the same ports.
+// It spares stock's containers, whose rules name no interface.
 func (s *soak) addSibling(of *attachment) *call {
 	role := oneOf(s, []role{secondLink, secondNetwork})
-	if of == nil || slices.ContainsFunc(s.ofContainer(of.pod.ID), func(a *attachment) bool { return a.role == role || a.byStock }) {
+	if of == nil || !of.takesADD() || slices.ContainsFunc(s.ofContainer(of.id), func(a *attachment) bool { return a.role == role || a.byStock || s.saved[a].byStock }) {
 		return nil
 	}
-	return s.addFirst(&attachment{role: role, pod: testbed.Pod{ID: of.pod.ID}})
+	a := &attachment{role: role, container: of.container, ports: of.ports}
+	if s.oneIn(3) {
+		a.ports = s.anyPorts()
+	}
+	return s.addFirst(a)
 }
 
 func (s *soak) addAgain(a *attachment) *call {
-	if a == nil {
+	if a == nil || !a.takesADD() {
 		return nil
 	}
-	if s.oneIn(2) {
-		a.ports, a.dual = s.anyPorts(), a.dual != (!a.byStock && s.oneIn(3))
+	inPlace := s.broken == "" && slices.ContainsFunc(s.kernel.Forwards, func(f testbed.ListedForward) bool { return s.owner(f.Of) == a && f.Of.Store == s.Store })
+	if s.oneIn(2) && a.ports != nil {
+		a.ports, inPlace = s.anyPorts(), false
+	}
+	a.misordered = a.misordered || !inPlace || a.flushed
+	return s.add(a, unsure)
+}
+
+// revive starts an attachment again under its old ID, perhaps at a new address and in other families.
+func (s *soak) revive(a *attachment) *call {
+	if a == nil || a.byStock || !a.takesADD() || !s.arrive(a) {
+		return nil
+	}
+	// The node cannot tell an attachment that it still has from one that is added again.
+	a.muddled = a.muddled || a.lingers || a.unannounced
+	if a.ports != nil {
+		a.ports = s.anyPorts()
 	}
 	return s.add(a, unsure)
 }
 
-// revive starts a container again under its old ID, at a new address.
-func (s *soak) revive(a *attachment) *call {
-	if a == nil || a.byStock || !s.arrive(a) {
-		return nil
-	}
-	return s.add(a, unsure)
+func (a *attachment) describe() string {
+	return fmt.Sprintf("at %v, default route %v,%s", a.link.Addresses(), a.link.IPv4 == wire.DefaultRoute, brief(a.ports))
 }
 
 func (s *soak) add(a *attachment, onFailure stage) *call {
-	a.stage, a.turn, a.recorded = unsure, s.turn, false
+	// An ADD that fails, or is killed, may lose the attachment's place among its container's.
+	a.muddled = a.muddled || a.stage == unsure && a.joined != s.turn
+	s.adding(a)
 	c := s.cni(testbed.Add, a, a.request())
-	c.detail += fmt.Sprintf(" at %s, dual stack %v,%s", a.pod.IPv4, a.dual, brief(a.ports))
+	c.detail += " " + a.describe()
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if reply.Exit != 0 && under.hurried {
-			a.stage, a.lingers = onFailure, true
+			a.stage, a.lingers, a.endedAt = onFailure, true, s.turn
 			return
 		}
 		reply.OK()
-		a.stage, a.recorded, a.flushed, a.unranked, a.strays = live, true, false, false, !under.canRemove()
-		a.byStock = a.byStock && a.strays
+		a.stage, a.recorded, a.flushed, a.unranked, a.strays = live, a.ports != nil, false, false, !under.canRemove()
+		a.byStock, a.revenant, a.unannounced = a.byStock && a.strays, a.revenant && a.strays, a.unannounced && a.strays
 		if under.ideal() {
+			a.unhindered = true
 			s.verifyTakeOver(a)
 		}
 	}
@@ -115,7 +135,7 @@ func (s *soak) del(a *attachment) *call {
 		c = s.cni(testbed.Del, a, append(a.name(), testbed.Config(`"prevResult": null`), testbed.Env("CNI_NETNS", "")))
 		c.detail += ", bare"
 	}
-	// A namespace that outlasts the DEL tempts repair to bring the rules back.
+	// An interface that outlasts the DEL tempts repair to bring the rules back.
 	leaves, hadEnded := s.oneIn(2), a.hasEnded()
 	if !hadEnded {
 		a.stage = unsure
@@ -126,8 +146,9 @@ func (s *soak) del(a *attachment) *call {
 			return // a starved DEL ends on time, even before it has left its mark
 		}
 		a.stage, a.lingers = deleted, !under.canRemove() && (a.lingers || !hadEnded)
+		a.endedAt, a.revenant, a.unannounced = s.turn-1, false, false
 		if leaves {
-			a.leave()
+			s.leave(a)
 		}
 	}
 	return c
@@ -152,7 +173,7 @@ func (s *soak) gc(network string, withList bool) *call {
 		more = append(more, testbed.Config(fmt.Sprintf(`"name": %q`, network)))
 		var valid []string
 		for _, a := range s.those(func(a *attachment) bool { return a.network == network && !a.hasEnded() }) {
-			valid = append(valid, fmt.Sprintf(`{"containerID": %q, "ifname": %q}`, a.pod.ID, a.link))
+			valid = append(valid, fmt.Sprintf(`{"containerID": %q, "ifname": %q}`, a.id, a.ifName))
 		}
 		if withList {
 			more = append(more, testbed.Config(`"cni.dev/valid-attachments": [`+strings.Join(valid, ", ")+`]`))
@@ -171,16 +192,18 @@ func (s *soak) gc(network string, withList bool) *call {
 	}}
 }
 
-// provablyGone reports whether the node itself can tell that the attachment has ended.
-func (a *attachment) provablyGone() bool {
-	return a.stage == deleted || a.stage == crashed && a.recorded
-}
-
 func (s *soak) repair() *call {
-	start := func(...testbed.Option) *testbed.Process { return s.Spawn([]string{testbed.Shim, "repair"}) }
+	start := func(...testbed.Option) *testbed.Process {
+		return s.Spawn([]string{testbed.Shim, "repair", "--conf-dir", confDir(s.broken)})
+	}
 	return &call{kind: repairKind, start: start, ended: func(reply testbed.Reply, under conditions) {
 		if !under.broken && !under.hurried {
 			reply.OK()
+		}
+		for _, f := range s.kernel.Forwards {
+			if owner, resident := s.owner(f.Of), s.resident(f.Of.Address); owner.revenant && resident != nil && !(resident.isLive() && resident.recorded) {
+				owner.disguised = true
+			}
 		}
 		if !under.ideal() {
 			return
@@ -193,40 +216,13 @@ func (s *soak) repair() *call {
 			a.lingers = a.lingers && !a.provablyGone()
 			if a.recorded {
 				a.flushed, a.strays, a.unranked = false, false, a.unranked && ageless
+				a.revenant, a.repaired, a.misordered = a.revenant && !a.isLive(), true, false
 			}
 		}
 	}}
 }
 
 const repairKind = "repair"
-
-func (s *soak) stockAdds() {
-	a := &attachment{role: primary, byStock: true}
-	if s.broken != "" || !s.arrive(a) {
-		s.run(calm, s.anyCalls(1)...)
-		return
-	}
-	// Stock asks `ip6tables-legacy -C`, which in 1.8.9 ignores ports, and so writes only the first.
-	a.dual = a.dual && s.Store != testbed.Legacy
-	s.count("stock ADD", "%s at %s, dual stack %v,%s", a, a.pod.IPv4, a.dual, brief(a.ports))
-	s.Add(&a.pod, append(a.request(), testbed.Stock)...)
-	a.stage, a.turn = live, s.turn
-	s.turn++
-}
-
-// stockDeletes picks a pod that stock can remove: one attachment, in the node's own store.
-func (s *soak) stockDeletes() {
-	a := oneOf(s, s.those(func(a *attachment) bool { return a.isLive() && a.role == primary && len(s.ofContainer(a.pod.ID)) == 1 }))
-	if s.broken != "" || a == nil {
-		s.run(calm, s.anyCalls(1)...)
-		return
-	}
-	s.count("stock DEL", "%s", a)
-	s.Del(&a.pod, append(a.request(), testbed.Stock)...)
-	a.leave()
-	// Stock leaves our record, and our rules in other stores, as a crash would.
-	a.stage, a.lingers = crashed, slices.ContainsFunc(s.kernel.Traces, func(t testbed.ListedTrace) bool { return t.Container == a.pod.ID && t.Store != s.Store })
-}
 
 // sweep mends the node and lets the runtime and the operator do their part, after
 // which the kernel has no excuse left.
@@ -239,7 +235,7 @@ func (s *soak) sweep() {
 		s.run(calm, c)
 		s.verify()
 	}
-	for _, a := range s.those(func(a *attachment) bool { return a.stage == unsure }) {
+	for _, a := range s.those(func(a *attachment) bool { return a.stage == unsure || a.isLive() && !a.takesADD() && !a.recorded }) {
 		do(s.del(a))
 	}
 	do(s.repair())
@@ -250,20 +246,20 @@ func (s *soak) sweep() {
 		}
 		if a.hasEnded() && a.lingers {
 			s.count("repair --remove", "%s", a)
-			s.Command("repair", "--remove", a.pod.ID).OK()
-			a.lingers = false
+			s.Command("repair", "--remove", a.id).OK()
+			s.turn, a.lingers = s.turn+1, false
 		}
 		if a.isLive() && (a.flushed || a.strays) {
 			do(s.add(a, unsure))
 		}
 	}
 	for _, a := range s.those((*attachment).hasEnded) {
-		a.leave()
+		s.leave(a)
 	}
-	s.attachments = s.those((*attachment).isLive)
+	s.attachments = s.those(func(a *attachment) bool { return a.isLive() || s.saved[a].container != nil })
 	s.verifyStores(testbed.Stores...)
 	s.verifyFiles()
-	for _, a := range s.attachments {
+	for _, a := range s.those((*attachment).isLive) {
 		s.verifyTraffic(a)
 	}
 }

@@ -27,13 +27,18 @@ const (
 	deadlines weather = "deadlines"
 	// upgrade breaks or mends the binaries under the calls.
 	upgrade weather = "upgrade"
+	// hang has every iptables command hang.
+	hang weather = "hang"
 )
 
 // delWatchdog is the least time after which a DEL gives up wherever it is.
 const delWatchdog = 200 * time.Millisecond
 
+// hangTimeout is the time that calls have while iptables hangs.
+const hangTimeout = 300 * time.Millisecond
+
 func (s *soak) anyWeather() weather {
-	return pick(s, []choice[weather]{{60, calm}, {20, kills}, {5, briefLock}, {4, stuckLock}, {6, deadlines}, {4, upgrade}})
+	return pick(s, []choice[weather]{{60, calm}, {20, kills}, {5, briefLock}, {4, stuckLock}, {6, deadlines}, {4, upgrade}, {2, hang}})
 }
 
 // conditions are what a call had to cope with.
@@ -50,7 +55,7 @@ func (c conditions) ideal() bool { return c.alone && !c.hurried && !c.broken }
 
 // run starts the calls together, and applies their ends to the model.
 func (s *soak) run(w weather, calls ...*call) {
-	under := conditions{store: s.Store, alone: len(calls) == 1, hurried: w == stuckLock || w == deadlines, broken: s.broken != "" || w == upgrade}
+	under := conditions{store: s.Store, alone: len(calls) == 1, hurried: w == stuckLock || w == deadlines || w == hang, broken: s.broken != "" || w == upgrade || w == hang}
 	s.tally[string(w)]++
 	var span time.Duration
 	for _, c := range calls {
@@ -58,8 +63,11 @@ func (s *soak) run(w weather, calls ...*call) {
 	}
 	moment := time.Duration(s.dice.Float64() * float64(span))
 	var options []testbed.Option
-	if under.hurried {
-		options = append(options, testbed.Config(fmt.Sprintf(`"timeout": "%dms", "teardownTimeout": "%[1]dms"`, 1+moment.Milliseconds())))
+	if w == hang {
+		options = append(options, testbed.Config(timeouts(hangTimeout)))
+		defer s.hangBinaries()()
+	} else if under.hurried {
+		options = append(options, testbed.Config(timeouts(moment+time.Millisecond)))
 	}
 	release := func() {}
 	if w == briefLock || w == stuckLock {
@@ -97,6 +105,9 @@ func (s *soak) run(w weather, calls ...*call) {
 	}
 	release()
 	s.turn++
+	if !slices.Contains(doomed, true) {
+		s.reapOrphans()
+	}
 
 	for i, c := range calls {
 		// A call that ended before its kill counts as killed, so that timing does not steer the run.
@@ -118,7 +129,11 @@ func (s *soak) run(w weather, calls ...*call) {
 	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.oneIn(2) {
 		s.run(calm, s.del(calls[i].subject))
 	}
-	reapOrphans()
+	s.reapOrphans()
+}
+
+func timeouts(limit time.Duration) string {
+	return fmt.Sprintf(`"timeout": "%dms", "teardownTimeout": "%[1]dms"`, limit.Milliseconds())
 }
 
 // allowForHalfARepair follows a repair that was killed, or had to leave some pods
@@ -143,13 +158,16 @@ func oneLine(reply testbed.Reply, c *call) string {
 	return strings.Join(strings.Fields(reply.Stdout), " ")
 }
 
-// reapOrphans waits for the children of killed calls, which fall to PID 1.
-func reapOrphans() {
-	for {
-		if _, err := unix.Wait4(-1, nil, 0, nil); err == unix.ECHILD {
+// reapOrphans waits for the programs that outlive a call, which fall to PID 1.
+func (s *soak) reapOrphans() {
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
+		if pid, err := unix.Wait4(-1, nil, unix.WNOHANG, nil); err == unix.ECHILD {
 			return
+		} else if pid == 0 {
+			time.Sleep(2 * time.Millisecond)
 		}
 	}
+	s.Fatalf("a program still runs a minute after its call ended:\n%s", s.Sh(`cat /proc/[0-9]*/cmdline | tr '\0' ' '`))
 }
 
 // count notes an event, and counts it for the summary.
@@ -169,13 +187,27 @@ func sbinFolder(sbin testbed.Sbin) string { return "/run/soak/" + string(sbin) }
 
 // prepareFaults fills a folder for each unusable sbin, so that one mount swaps it in.
 func (s *soak) prepareFaults() {
-	for _, sbin := range s.unusableSbins() {
+	for _, sbin := range append(s.unusableSbins(), testbed.Hung) {
 		s.Must(os.MkdirAll(sbinFolder(sbin), 0o755))
 		s.Must(unix.Mount(sbinFolder(sbin), "/usr/sbin", "", unix.MS_BIND, ""))
 		s.Install(sbin)
 		s.Must(unix.Unmount("/usr/sbin", 0))
 	}
+	// Repair takes its deadlines from the conflists.
+	s.WriteFile(confDir(testbed.Hung)+"/pods.conf", `{"cniVersion": "1.1.0", "name": "pods", "type": "portmap-shim", `+timeouts(hangTimeout)+"}", 0o644)
 	s.startKubelet()
+}
+
+func confDir(sbin testbed.Sbin) string { return "/run/soak/net.d-" + string(sbin) }
+
+func (s *soak) hangBinaries() (mend func()) {
+	before := s.broken
+	s.broken = testbed.Hung
+	s.Must(unix.Mount(sbinFolder(testbed.Hung), "/usr/sbin", "", unix.MS_BIND, ""))
+	return func() {
+		s.broken = before
+		s.Must(unix.Unmount("/usr/sbin", unix.MNT_DETACH))
+	}
 }
 
 // startKubelet pins the node's mode, whichever binaries there are.
@@ -197,22 +229,13 @@ func (s *soak) flipBinaries() {
 	s.Must(unix.Mount(sbinFolder(s.broken), "/usr/sbin", "", unix.MS_BIND, ""))
 }
 
-func (s *soak) crashPod() {
-	if a := oneOf(s, s.those(func(a *attachment) bool { return !a.hasEnded() })); a != nil {
-		s.count("crash", "%s", a)
-		// A killed DEL may have dropped the record.
-		a.stage, a.lingers, a.recorded = crashed, true, a.recorded && a.isLive()
-		a.leave()
-	}
-}
-
 // damageFile deletes or truncates a record, and truncates a pending teardown's mark.
 func (s *soak) damageFile() {
 	a, length := oneOf(s, s.attachments), int64(s.dice.IntN(60))
 	if a == nil {
 		return
 	}
-	a.recorded = false
+	a.recorded, a.muddled = false, true
 	// Either file may be absent.
 	if _ = os.Truncate(a.file("pending"), length); s.oneIn(2) {
 		s.count("delete record", "%s", a)
@@ -220,20 +243,5 @@ func (s *soak) damageFile() {
 	} else {
 		s.count("truncate record", "%s", a)
 		_ = os.Truncate(a.file("records"), length)
-	}
-}
-
-// reloadFirewall is followed by repair at once, beside other calls, or some steps later.
-func (s *soak) reloadFirewall() {
-	s.count("reload", "the firewall")
-	s.ReloadFirewall()
-	s.startKubelet()
-	s.halfRepaired = false
-	for _, a := range s.attachments {
-		a.flushed, a.unranked, a.strays = true, true, false
-	}
-	s.verify()
-	if beside := s.dice.IntN(6); !s.oneIn(3) {
-		s.run(s.anyWeather(), append([]*call{s.repair()}, s.anyCalls(beside)...)...)
 	}
 }

@@ -53,7 +53,7 @@ func TestRepairOfSharedRulesKeepsAPodAheadOfALeftover(t *testing.T) {
 }
 
 func record(pod *Pod) string {
-	return (&attachment{role: primary, pod: *pod}).file("records")
+	return (&attachment{role: primary, container: &container{id: pod.ID}}).file("records")
 }
 
 func TestClockThatWasSetBackDoesNotMakeAnOlderPodTheNewest(t *testing.T) {

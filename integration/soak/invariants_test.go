@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
@@ -13,13 +12,14 @@ import (
 // verify reads the stores that an ADD may have chosen. A sweep reads all.
 func (s *soak) verify() {
 	s.verifyStores(slices.Compact([]testbed.Store{s.Store, testbed.Nftables})...)
-	if a := oneOf(s, s.those((*attachment).isLive)); a != nil && !a.flushed && s.oneIn(4) {
+	s.verifyNobodyInherits()
+	for _, a := range s.those((*attachment).isLive) {
 		s.verifyTraffic(a)
 	}
 }
 
 func (s *soak) verifyStores(stores ...testbed.Store) {
-	s.kernel = s.ListNAT(stores...)
+	s.kernel = s.list(stores...)
 	if len(s.kernel.Doubled) > 0 {
 		s.Fatalf("shared jumps are doubled: %q", s.kernel.Doubled)
 	}
@@ -40,7 +40,7 @@ func (s *soak) verifyStores(stores ...testbed.Store) {
 		case a.hasEnded() && present[a] && !a.lingers:
 			s.Fatalf("%s is %s, but its rules are there, or are back", a, a.stage)
 		case a.hasEnded():
-			a.lingers = present[a]
+			a.lingers, a.revenant = present[a], a.revenant && present[a]
 		}
 	}
 }
@@ -56,7 +56,7 @@ func (s *soak) mayOwn(trace testbed.ListedTrace) []*attachment {
 	return slices.DeleteFunc(slices.Clone(s.ofContainer(trace.Container)), func(a *attachment) bool { return a.hasEnded() && !a.lingers })
 }
 
-// verifyLive wants each of the attachment's families whole in one store, ahead of older pods.
+// verifyLive wants each of the attachment's families whole in one store, ahead of those that it outranks.
 func (s *soak) verifyLive(a *attachment) {
 	type place struct {
 		store   testbed.Store
@@ -90,22 +90,18 @@ func samePorts(have, want []testbed.Port) bool {
 	return len(have) == len(want) && !slices.ContainsFunc(want, func(p testbed.Port) bool { return !slices.Contains(have, p) })
 }
 
-func contest(a, b testbed.Port) bool {
-	return a.Host == b.Host && a.Protocol == b.Protocol && (a.HostIP == "" || b.HostIP == "" || a.HostIP == b.HostIP)
-}
-
-// shadowOf names an older pod whose rule takes the attachment's traffic, if there is one.
+// shadowOf names a pod with less right to it whose rule takes the attachment's traffic, if there is one.
 // Stock puts its rules last, and promises no order.
 func (s *soak) shadowOf(a *attachment, store testbed.Store, address netip.Addr) string {
 	var ahead []testbed.ListedForward
 	for _, f := range s.kernel.Forwards {
 		switch owner := s.owner(f.Of); {
 		case a.unranked || a.byStock || f.Of.Store != store || f.Of.Address.Is4() != address.Is4():
-		case owner.turn < a.turn:
+		case a.outranks(owner, address):
 			ahead = append(ahead, f)
 		case owner == a:
 			if i := slices.IndexFunc(ahead, func(other testbed.ListedForward) bool { return contest(f.Port, other.Port) }); i >= 0 {
-				return fmt.Sprintf("are behind those of the older %s on port %d", s.owner(ahead[i].Of), f.Host)
+				return fmt.Sprintf("are behind those of %s on port %d", s.owner(ahead[i].Of), f.Host)
 			}
 		}
 	}
@@ -125,47 +121,10 @@ func (s *soak) verifyTakeOver(a *attachment) {
 				s.Fatalf("%s is %s, but keeps port %d of %s in %s", owner, owner.stage, f.Host, a, f.Of.Store)
 			}
 		}
-		if port.Protocol == "udp" && len(rivals) == 0 {
-			const oneFlow = 5000
-			s.expectAnswer(s.Client, targetOf(port, testbed.NodeV4).From(oneFlow))
+		if probe := probeOf(port, testbed.NodeV4); port.Protocol == "udp" && len(rivals) == 0 && a.rank == a.turn {
+			probe.SourcePort = 5000 // one flow through the whole run
+			s.expectAnswer(s.lan, probe)
 		}
-	}
-}
-
-func targetOf(port testbed.Port, address string) testbed.Target {
-	if port.HostIP != "" {
-		address = port.HostIP
-	}
-	return testbed.Target{Network: port.Protocol, Address: address, Port: port.Host}
-}
-
-// verifyTraffic sends to one of the attachment's ports from the LAN, in each family, and from the node.
-func (s *soak) verifyTraffic(a *attachment) {
-	port := oneOf(s, a.ports)
-	ask := func(from testbed.Place, address string) {
-		// A killed call leaves old flows as they were, so each packet starts a new one.
-		s.expectAnswer(from, targetOf(port, address).From(10000+s.tally["packets"]%20000))
-	}
-	ask(s.Client, testbed.NodeV4)
-	ask(s.Self, "127.0.0.1")
-	if a.dual {
-		ask(s.Client, testbed.NodeV6)
-	}
-}
-
-// expectAnswer wants the pod of the first rule that matches. If several stores have one, any will do.
-func (s *soak) expectAnswer(from testbed.Place, target testbed.Target) {
-	var want []string
-	var answered []testbed.Store
-	asked := testbed.Port{Host: target.Port, Protocol: target.Network, HostIP: target.Address}
-	for _, f := range s.kernel.Forwards {
-		if f.Of.Address.Is4() == netip.MustParseAddr(target.Address).Is4() && contest(f.Port, asked) && !slices.Contains(answered, f.Of.Store) {
-			want, answered = append(want, fmt.Sprintf("%s:%d", s.seatAt(f.Of.Address).Name, f.Container)), append(answered, f.Of.Store)
-		}
-	}
-	s.tally["packets"]++
-	if got, _ := from.Ask(target, 10*time.Second); !slices.Contains(want, got) {
-		s.Fatalf("%+v from %q: %q answered, want one of %q", target, from.Netns, got, want)
 	}
 }
 
@@ -174,12 +133,12 @@ func (s *soak) verifyFiles() {
 	files, err := filepath.Glob(testbed.DataDir + "/*/*.json")
 	s.Must(err)
 	for _, file := range files {
-		if !slices.ContainsFunc(s.attachments, func(a *attachment) bool { return a.file("records") == file }) {
+		if !slices.ContainsFunc(s.attachments, func(a *attachment) bool { return a.isLive() && a.file("records") == file }) {
 			s.Fatalf("%s is left after a sweep", file)
 		}
 	}
 	for _, a := range s.attachments {
-		if a.recorded && !slices.Contains(files, a.file("records")) {
+		if a.isLive() && a.recorded && !slices.Contains(files, a.file("records")) {
 			s.Fatalf("%s has lost its record", a)
 		}
 	}

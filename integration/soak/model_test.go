@@ -3,34 +3,29 @@ package soak
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
-// Host ports are few, so that pods contest them.
-const (
-	firstHostPort, hostPorts           = 8000, 16
-	firstContainerPort, containerPorts = 100, 4
-	longestRange                       = 20 // more than one jump holds
-)
-
-// role is which of its container's attachments one is. Each role has addresses
+// role is which of its container's attachments one is. Each role has a bridge
 // of its own, so a rule's container and address tell whose it is.
-type role struct{ network, link string }
+type role struct {
+	network, ifName string
+	bridge          wire.Bridge
+	// addresses are few, so that they are reused.
+	addresses int
+}
 
 var (
-	primary       = role{testbed.Network, "eth0"}
-	secondLink    = role{testbed.Network, "net1"}
-	secondNetwork = role{"storage", "net2"}
+	primary       = role{testbed.Network, "eth0", 1, 8}
+	secondLink    = role{testbed.Network, "net1", 2, 2}
+	secondNetwork = role{"storage", "net2", 3, 3}
 )
 
-// seat is an address with servers behind it. Pods take turns on the seats, which
-// reuses addresses and spares each pod the cost of a namespace and a link.
-type seat struct {
-	*testbed.Pod
-	role role
+func (r role) has(address netip.Addr) bool {
+	return slices.ContainsFunc(r.bridge.Addresses(0), func(subnet netip.Prefix) bool { return subnet.Contains(address) })
 }
 
 // stage is how far an attachment has come, as its runtime sees it.
@@ -43,23 +38,50 @@ const (
 	unsure stage = "unsure"
 	// deleted had a DEL, or a first ADD that failed.
 	deleted stage = "deleted"
-	// crashed lost its namespace, and gets no DEL.
+	// crashed lost its interface, and gets no DEL.
 	crashed stage = "crashed"
 )
 
+type container struct {
+	id string
+	// netns is nil while the container has no interface.
+	netns *wire.Netns
+	// pathless is true if the namespace's path was unmounted under the running container.
+	pathless bool
+	// lastTurn is that of the last ADD of any of its attachments.
+	lastTurn int
+	// muddled is true once the node may have lost track of which of its attachments came first.
+	muddled bool
+	// misordered is true from a repeated ADD that could not read its place off its own rules until the next repair.
+	misordered bool
+}
+
 type attachment struct {
 	role
-	pod   testbed.Pod
-	seat  *seat
-	ports []testbed.Port
-	dual  bool
-	stage stage
-	// turn orders the ADDs. Those that ran together have the same.
-	turn int
+	*container
+	link wire.Link
+	// seeks is the host number that it takes if that is free; zero for any.
+	seeks int
+	// plugged is true while the link exists. It may outlast the DEL.
+	plugged bool
+	// path and result are what the runtime has cached.
+	path, result string
+	ports        []testbed.Port
+	stage        stage
+	// turn orders the ADDs, and joined is that of the first. Those that ran together have the same.
+	turn, joined int
+	// endedAt is the turn of its crash or its last DEL.
+	endedAt int
+	// rank is turn, unless it shared a port with an earlier attachment of its container, whose age it then has.
+	rank int
 	// byStock is true while the rules may be stock's.
 	byStock bool
 	// recorded is true if the last ADD's record is whole.
 	recorded bool
+	// unhindered is true if an ADD at this address had no reason to pass over any work.
+	unhindered bool
+	// repaired is true if repair has seen its record since it arrived, and since the last reload.
+	repaired bool
 
 	// The rest say what the kernel may differ in, each until something has had to mend it.
 
@@ -69,15 +91,35 @@ type attachment struct {
 	flushed bool
 	// unranked is true while repair may not have put the rules in their order.
 	unranked bool
-	// strays is true while earlier rules may be left in another store.
+	// strays is true while earlier rules may be left.
 	strays bool
+	// unannounced is true while it may have left rules that no DEL has named.
+	unannounced bool
+	// revenant is true while it may have rules that a saved ruleset brought back.
+	revenant bool
+	// disguised is true if repair found such rules leading to a pod with no record. Without
+	// libcni's cache, which the soak does not keep, they look like that pod's own.
+	disguised bool
 }
 
-func (a *attachment) String() string { return a.pod.ID + "/" + a.link }
+func (a *attachment) String() string { return a.id + "/" + a.ifName }
 
 func (a *attachment) isLive() bool { return a.stage == live }
 
 func (a *attachment) hasEnded() bool { return a.stage == deleted || a.stage == crashed }
+
+// provablyGone reports whether the node itself can tell that the attachment has ended.
+func (a *attachment) provablyGone() bool {
+	return !a.revenant && (a.stage == deleted && !a.unannounced || a.stage == crashed && a.recorded)
+}
+
+func (a *attachment) isAt(address netip.Addr) bool {
+	return a.plugged && slices.ContainsFunc(a.link.Addresses(), func(p netip.Prefix) bool { return p.Addr() == address })
+}
+
+func contest(a, b testbed.Port) bool {
+	return a.Host == b.Host && a.Protocol == b.Protocol && (a.HostIP == "" || b.HostIP == "" || a.HostIP == b.HostIP)
+}
 
 func (a *attachment) contests(b *attachment) bool {
 	return slices.ContainsFunc(a.ports, func(p testbed.Port) bool {
@@ -85,141 +127,110 @@ func (a *attachment) contests(b *attachment) bool {
 	})
 }
 
+// outranks reports whether the live attachment has the better right to a port that both map.
+// Between pods the newer has. Within a container the earlier attachment has, unless the later
+// one has the default route.
+func (a *attachment) outranks(b *attachment, family netip.Addr) bool {
+	switch {
+	case b.revenant && b.disguised:
+		return false
+	case a.container != b.container:
+		return a.rank > b.lastTurn
+	case b.provablyGone() && a.unhindered && a.joined > b.endedAt:
+		return true
+	case a.muddled || a.misordered || !b.isLive() || b.unranked || b.strays:
+		return false
+	case a.joined > b.joined:
+		return a.link.Reach(family) == wire.DefaultRoute
+	}
+	return a.joined < b.joined && b.link.Reach(family) != wire.DefaultRoute
+}
+
+func (a *attachment) pod() *testbed.Pod {
+	return &testbed.Pod{ID: a.id, Place: testbed.Place{Netns: a.path}}
+}
+
 // request is what a runtime sends in ADD, CHECK and a full DEL.
 func (a *attachment) request() []testbed.Option {
-	options := a.name()
+	options := append(a.name(), testbed.Config(`"prevResult": `+a.result))
 	for _, port := range a.ports {
 		options = append(options, port)
 	}
-	ips := fmt.Sprintf(`{"interface": 0, "address": "%s/16"}`, a.pod.IPv4)
-	if a.dual {
-		ips += fmt.Sprintf(`, {"interface": 0, "address": "%s/64"}`, a.pod.IPv6)
-	}
-	return append(options, testbed.Config(fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "interfaces": [{"name": %q, "sandbox": %q}], "ips": [%s]}`,
-		a.link, a.pod.Netns, ips)))
+	return options
 }
 
 func (a *attachment) name() []testbed.Option {
-	return []testbed.Option{testbed.Config(fmt.Sprintf(`"name": %q`, a.network)), testbed.Env("CNI_IFNAME", a.link)}
+	return []testbed.Option{testbed.Config(fmt.Sprintf(`"name": %q`, a.network)), testbed.Env("CNI_IFNAME", a.ifName)}
 }
 
 // file is the attachment's in one of the data folder's folders.
 func (a *attachment) file(folder string) string {
-	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.pod.ID, a.link)
+	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.id, a.ifName)
 }
 
 // wanted returns the ports that each of the attachment's addresses must get.
 func (a *attachment) wanted() map[netip.Addr][]testbed.Port {
-	wanted := map[netip.Addr][]testbed.Port{netip.MustParseAddr(a.pod.IPv4): a.ports}
-	if everywhere := slices.DeleteFunc(slices.Clone(a.ports), func(p testbed.Port) bool { return p.HostIP != "" }); a.dual && len(everywhere) > 0 {
-		wanted[netip.MustParseAddr(a.pod.IPv6)] = everywhere
+	wanted := map[netip.Addr][]testbed.Port{}
+	for _, p := range a.link.Addresses() {
+		for _, port := range a.ports {
+			if port.HostIP == "" || p.Addr().Is4() {
+				wanted[p.Addr()] = append(wanted[p.Addr()], port)
+			}
+		}
 	}
 	return wanted
 }
 
 // model is what the runtime knows.
 type model struct {
-	seats []*seat
 	// attachments has all since the last sweep, which forgets those that have ended.
 	attachments []*attachment
-	turn, names int
+	// turn counts the steps that may have changed a rule.
+	turn  int
+	names int
 	// halfRepaired is true if a repair since the last reload may have left work.
 	halfRepaired bool
-}
-
-func newModel(n *testbed.Node) (m model) {
-	var ports []int
-	for i := range containerPorts + longestRange {
-		ports = append(ports, firstContainerPort+i)
-	}
-	for i, role := range append(slices.Repeat([]role{primary}, 8), secondLink, secondLink, secondNetwork, secondNetwork) {
-		m.seats = append(m.seats, &seat{n.Pod(fmt.Sprint("seat", i), ports...), role})
-	}
-	return m
 }
 
 func (m *model) those(wanted func(*attachment) bool) []*attachment {
 	return slices.DeleteFunc(slices.Clone(m.attachments), func(a *attachment) bool { return !wanted(a) })
 }
 
-func (m *model) ofContainer(id string) []*attachment {
-	return m.those(func(a *attachment) bool { return a.pod.ID == id })
-}
-
-// seatAt returns nil for an address that is no seat's.
-func (m *model) seatAt(address netip.Addr) *seat {
-	for _, seat := range m.seats {
-		if text := address.String(); text == seat.IPv4 || text == seat.IPv6 {
-			return seat
-		}
+// first returns nil if there is none.
+func (m *model) first(wanted func(*attachment) bool) *attachment {
+	if i := slices.IndexFunc(m.attachments, wanted); i >= 0 {
+		return m.attachments[i]
 	}
 	return nil
+}
+
+func (m *model) ofContainer(id string) []*attachment {
+	return m.those(func(a *attachment) bool { return a.id == id })
 }
 
 // owner returns nil if the rule is not, or cannot be told to be, a known attachment's.
 func (m *model) owner(trace testbed.ListedTrace) *attachment {
-	seat := m.seatAt(trace.Address)
-	for _, a := range m.ofContainer(trace.Container) {
-		if seat != nil && seat.role == a.role {
-			return a
-		}
-	}
-	return nil
+	return m.first(func(a *attachment) bool { return a.id == trace.Container && a.has(trace.Address) })
 }
 
-// arrive gives the attachment a namespace and a free address, if there is one.
-func (s *soak) arrive(a *attachment) bool {
-	seat := oneOf(s, slices.DeleteFunc(slices.Clone(s.seats), func(seat *seat) bool {
-		return seat.role != a.role || slices.ContainsFunc(s.attachments, func(other *attachment) bool { return other.seat == seat && !other.hasEnded() })
-	}))
-	if seat == nil {
-		return false
-	}
-	s.names++
-	if a.pod.ID == "" {
-		a.pod.ID = fmt.Sprintf("pod%05d", s.names)
-	}
-	if a.seat == nil {
-		s.attachments = append(s.attachments, a)
-	}
-	a.leave()
-	a.seat, a.stage = seat, unsure
-	a.pod.Netns, a.pod.IPv4, a.pod.IPv6 = fmt.Sprint("/run/netns/ns", s.names), seat.IPv4, seat.IPv6
-	s.Must(os.Symlink(seat.Netns, a.pod.Netns))
-	a.ports, a.dual = s.anyPorts(), s.oneIn(3)
-	return true
+// resident returns nil if nobody has the address.
+func (m *model) resident(address netip.Addr) *attachment {
+	return m.first(func(a *attachment) bool { return a.isAt(address) })
 }
 
-// leave takes the attachment's namespace away, if it still has one.
-func (a *attachment) leave() { _ = os.Remove(a.pod.Netns) }
-
-func (s *soak) anyPorts() (ports []testbed.Port) {
-	for range 1 + s.dice.IntN(3) {
-		port := testbed.Map(firstHostPort+s.dice.IntN(hostPorts), firstContainerPort+s.dice.IntN(containerPorts))
-		if s.oneIn(4) {
-			port = port.UDP()
-		}
-		if s.oneIn(6) {
-			port = port.On(oneOf(s, []string{testbed.NodeV4, testbed.NodeSecondV4}))
-		}
-		for range pick(s, []choice[int]{{9, 1}, {1, 3}, {1, longestRange}}) {
-			if !slices.ContainsFunc(ports, func(p testbed.Port) bool { return p.Host == port.Host && p.Protocol == port.Protocol }) {
-				ports = append(ports, port)
-			}
-			port.Host, port.Container = port.Host+1, port.Container+1
+// adding notes that an ADD of the attachment starts.
+func (m *model) adding(a *attachment) {
+	a.stage, a.recorded = unsure, false
+	a.turn, a.rank, a.lastTurn = m.turn, m.turn, m.turn
+	for _, sibling := range m.ofContainer(a.id) {
+		switch {
+		case sibling == a || sibling.hasEnded() && !sibling.lingers:
+		case sibling.strays || sibling.unranked || !sibling.isLive():
+			a.rank = 0 // the sibling's rules may be of any age, and for any port
+		case a.contests(sibling) && !slices.Equal(a.ports, sibling.ports):
+			a.rank = 0 // its other ports go behind the sibling too, wherever that stands
+		case a.contests(sibling):
+			a.rank = min(a.rank, sibling.rank)
 		}
 	}
-	return ports
-}
-
-// brief writes ports with each range as its first port and a plus.
-func brief(ports []testbed.Port) (text string) {
-	for i, p := range ports {
-		if i > 0 && p.Host == ports[i-1].Host+1 && p.Container == ports[i-1].Container+1 {
-			text += "+"
-		} else {
-			text += fmt.Sprintf(" %s:%d/%s>%d", p.HostIP, p.Host, p.Protocol, p.Container)
-		}
-	}
-	return text
 }

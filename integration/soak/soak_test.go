@@ -1,21 +1,20 @@
 package soak
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
 
 func TestKernelFollowsTheModelThroughRandomCallsAndFaults(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
-		steps, seed := setting(n, "SOAK_STEPS", "250"), setting(n, "SOAK_SEED", "1")
+		steps, seed := n.Setting("SOAK_STEPS", 250), n.Setting("SOAK_SEED", 1)
 		s := newSoak(n, seed)
 		defer s.report(seed)
 		for s.step = 1; s.step <= steps; s.step++ {
@@ -26,14 +25,6 @@ func TestKernelFollowsTheModelThroughRandomCallsAndFaults(t *testing.T) {
 	})
 }
 
-func setting(n *testbed.Node, name, fallback string) int {
-	value, err := strconv.Atoi(cmp.Or(os.Getenv(name), fallback))
-	if err != nil {
-		n.Fatalf("%s: %v", name, err)
-	}
-	return value
-}
-
 // soak is one run on one node.
 type soak struct {
 	*testbed.Node
@@ -41,10 +32,17 @@ type soak struct {
 	dice *rand.Rand
 	step int
 
+	node, lan *wire.Netns
+	prober    *wire.Prober
+
 	// broken names what covers /usr/sbin; empty while iptables works.
 	broken testbed.Sbin
 	// kernel is as the last verify saw it.
-	kernel testbed.NATListing
+	kernel    testbed.NATListing
+	listings  map[testbed.Store]listing
+	netfilter netfilter.Conn
+	// saved has the attachments in the saved ruleset, as they were then; nil if there is none.
+	saved map[*attachment]attachment
 	// usual is how long each kind of call has been taking, so that kills fall inside it.
 	usual map[string]time.Duration
 
@@ -54,8 +52,12 @@ type soak struct {
 
 func newSoak(n *testbed.Node, seed int) *soak {
 	s := &soak{
-		Node: n, model: newModel(n), dice: rand.New(rand.NewPCG(uint64(seed), 0)),
-		usual: map[string]time.Duration{}, tally: map[string]int{},
+		Node: n, dice: rand.New(rand.NewPCG(uint64(seed), 0)),
+		node: wire.Open(n.T, "/proc/self/ns/net"), lan: wire.Open(n.T, n.Client.Netns), prober: wire.NewProber(n.T),
+		usual: map[string]time.Duration{}, tally: map[string]int{}, listings: map[testbed.Store]listing{},
+	}
+	for _, r := range []role{primary, secondLink, secondNetwork} {
+		s.node.AddBridge(r.bridge)
 	}
 	s.prepareFaults()
 	return s
@@ -89,14 +91,16 @@ func (s *soak) oneIn(n int) bool { return s.dice.IntN(n) == 0 }
 
 func (s *soak) takeStep() {
 	pick(s, []choice[func()]{
-		{50, func() { s.run(s.anyWeather(), s.anyCalls(1)...) }},
-		{22, func() { s.run(s.anyWeather(), s.anyCalls(2+s.dice.IntN(5))...) }},
-		{4, s.stockAdds},
-		{3, s.stockDeletes},
-		{4, s.crashPod},
+		{50, func() { s.run(s.anyWeather(), s.moreCalls(nil, 1)...) }},
+		{22, func() { s.run(s.anyWeather(), s.moreCalls(nil, 2+s.dice.IntN(5))...) }},
+		{6, s.stockCalls},
+		{3, s.crashPod},
+		{5, s.replacePod},
+		{1, s.unmountNetns},
 		{4, s.damageFile},
-		{4, s.flipBinaries},
-		{3, s.reloadFirewall},
+		{3, s.flipBinaries},
+		{2, s.reloadFirewall},
+		{3, s.saveOrLoad},
 		{3, s.sweep},
 	})()
 }
@@ -107,10 +111,10 @@ func (s *soak) note(format string, values ...any) {
 
 func (s *soak) report(seed int) {
 	if !s.Failed() {
-		s.Logf("seed %d, %d steps: %v", seed, s.step-1, s.tally)
+		s.Logf("seed %d, %d steps, %d packets: %v", seed, s.step-1, s.prober.Sent, s.tally)
 		return
 	}
 	last := func(lines []string, count int) string { return strings.Join(lines[max(0, len(lines)-count):], "\n") }
 	s.Logf("SOAK_SEED=%d failed at step %d. The last steps:\n%s\n\nThe end of the log:\n%s\nThe kernel:\n%s",
-		seed, s.step, last(s.history, 60), last(strings.Split(s.Log(), "\n"), 25), s.Rules())
+		seed, s.step, last(s.history, 60), last(strings.Split(s.Log(), "\n"), 25), s.Rules(testbed.Legacy)+s.Sh("nft list ruleset"))
 }
