@@ -1,6 +1,7 @@
 package traffic
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"testing"
@@ -74,6 +75,28 @@ func TestPeerOfADaemonThatHadThePortReachesThePod(t *testing.T) {
 		send(n, n.Self, 7946, 7946)
 		n.Add(n.Pod("new", 7946), gossip, DualStack)
 		expectGossip(n, 7946, "new:7946")
+	})
+}
+
+func TestFlowOfADeadPodInAnotherSubnetGivesWay(t *testing.T) {
+	Run(t, func(n *Node) {
+		masqueradeOutbound(n)
+		old, pod := n.Pod("old"), n.Pod("new", 7946)
+		send(n, old.Place, 7946, 9000)
+		old.Kill()
+		n.Add(pod, gossip, Config(fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "ips": [{"address": "%s/32"}, {"address": "%s/128"}]}`, pod.IPv4, pod.IPv6)))
+		expectGossip(n, 9000, "new:7946")
+	})
+}
+
+func TestRepeatedAddSparesThePodsFlowFromAnotherAddressOfTheNode(t *testing.T) {
+	Run(t, func(n *Node) {
+		masqueradeOutbound(n)
+		pod := n.Pod("a")
+		n.Add(pod, gossip.On(NodeSecondV4))
+		send(n, pod.Place, 7946, 9000)
+		n.Add(pod, gossip.On(NodeSecondV4))
+		n.Contains(n.Sh("conntrack -L -p udp -f ipv4"), "sport=7946 dport=9000")
 	})
 }
 

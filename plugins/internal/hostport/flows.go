@@ -74,13 +74,27 @@ func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
 func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
 	port, address, source := Port{Protocol(flow.Protocol), flow.Reply.Dest.Port()}, flow.Reply.Dest.Addr(), flow.Original.Source
 	hadPort := func(f Forward) bool { return f.Target.Addr() == source.Addr() }
-	wrong := slices.ContainsFunc(c.removed[port], hadPort)
+	lostPort, hasPort := slices.ContainsFunc(c.removed[port], hadPort), slices.ContainsFunc(c.added[port], hadPort)
+	wrong := lostPort && !hasPort
 	if now, ok := c.added.Match(port, address); ok {
 		// A running pod's request that merely came from this port number is spared.
-		wrong = source != now.Target && (wrong || slices.ContainsFunc(c.added[port], hadPort) || flow.Original.Dest.Port() == port.Number ||
-			c.subnet.Contains(source.Addr()) && !c.isLocal(source.Addr()) && c.isUnused(source.Addr()))
+		wrong = source != now.Target && (lostPort || hasPort || flow.Original.Dest.Port() == port.Number || c.wasPod(source.Addr()))
 	}
 	return wrong && c.isLocal(address) && !c.isLocal(flow.Original.Dest.Addr())
+}
+
+// wasPod reports whether an address is on a pod network, and no pod has it any more.
+func (c *flowChange) wasPod(address netip.Addr) bool {
+	return !c.isLocal(address) && (c.subnet.Contains(address) || isOnBridge(address)) && c.isUnused(address)
+}
+
+func isOnBridge(address netip.Addr) bool {
+	routes, err := netlink.RouteGet(address.AsSlice())
+	if err != nil || len(routes) == 0 || routes[0].Gw != nil {
+		return false
+	}
+	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+	return err == nil && link.Type() == "bridge"
 }
 
 // localAddresses asks the routing table, as the rules do, and remembers.
