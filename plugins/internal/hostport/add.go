@@ -21,8 +21,8 @@ type written struct {
 	replaced, conflicts []Entry
 	// strays are its own entries in other stores that could not be removed.
 	strays []Entry
-	// inForce are the plans with every forward that the store has for their ports, winners first.
-	inForce []Plan
+	// effective are the plans with every forward that the store has for their ports, winners first.
+	effective []Plan
 	// siblings are the container's other entries that a plan went behind.
 	siblings []Entry
 	// tried is true once a transaction was sent, and changed once one was committed.
@@ -32,8 +32,8 @@ type written struct {
 }
 
 // Add makes a store forward the attachment's ports, in place of any that it had,
-// and ahead of any other pod's. It succeeds only once it has read the rules back. If it
-// fails, it leaves no new rule.
+// and ahead of any other pod's. It succeeds only once it has read the rules back.
+// If it fails, it leaves no new rule.
 func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns NetnsIdentity) error {
 	began, plans := time.Now(), a.Plans()
 	w, err := m.addUnderLock(ctx, m.backend(store), a, plans, netns)
@@ -41,14 +41,14 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 		return err
 	}
 	stuck := m.resolveConflicts(ctx, store, plans, netns, w.conflicts)
-	if err := m.settleInherited(ctx, store, a, append(stuck, w.strays...), began); err != nil {
+	if err := m.removeOrFenceStaleRules(ctx, store, a, append(stuck, w.strays...), began); err != nil {
 		if unlock, busy := m.State.Lock(ctx, a.ID.Lock()); busy == nil {
 			defer unlock()
 			m.undo(ctx, m.backend(store), a, nil, w)
 		}
 		return err
 	}
-	m.purgeFlows(w.inForce, w.replaced)
+	m.purgeFlows(w.effective, w.replaced)
 	return nil
 }
 
@@ -74,14 +74,14 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 		}
 	}
 	if err == nil {
-		w.guarded, err = m.openLocalhost(ctx, backend, plans)
+		w.guarded, err = m.serveOnLocalhost(ctx, backend, plans)
 	}
 	if err != nil {
 		m.undo(ctx, backend, a, earlier, w)
 		return nil, err
 	}
 
-	m.supersede(a.ID, earlierDels)
+	m.cancelEarlierDels(a.ID, earlierDels)
 	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
 	if len(w.siblings) == len(plans) {
 		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
@@ -104,7 +104,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, record 
 	var failures failures
 	for range retry.Attempts(ctx) {
 		var rules Ruleset
-		if rules, err = nodeLock.read(ctx, backend, query, plan); err != nil {
+		if rules, err = readForWriting(ctx, &nodeLock, backend, query, plan); err != nil {
 			return err
 		}
 		own, others := split(rules.Entries(), plan.owns)
@@ -112,7 +112,7 @@ func (m *Manager) write(ctx context.Context, backend Backend, plan Plan, record 
 
 		insertion := m.place(plan, record, rules.Entries())
 		var transaction Transaction
-		if transaction, err = rules.Apply(Change{Remove: own, Insert: []Insertion{insertion}}); err != nil {
+		if transaction, err = rules.Prepare(Change{Remove: own, Insert: []Insertion{insertion}}); err != nil {
 			return err
 		}
 		w.tried = true
@@ -151,9 +151,9 @@ func readBack(ctx context.Context, backend Backend, query Query, insertion Inser
 		w.siblings = append(w.siblings, *insertion.Behind)
 	}
 	if len(others) > 0 {
-		plan.Forwards = inForce(rules.Entries(), []Plan{plan})
+		plan.Forwards = effectiveForwards(rules.Entries(), []Plan{plan})
 	}
-	w.inForce = append(w.inForce, plan)
+	w.effective = append(w.effective, plan)
 	return nil
 }
 

@@ -31,10 +31,10 @@ type Backend interface {
 type Ruleset interface {
 	// Entries are those that the query asked for, in the order in which they match.
 	Entries() []Entry
-	// MissingShared names the shared chains and rules that the plan needs and Apply would add.
+	// MissingShared names the shared chains and rules that the plan needs and Prepare would add.
 	MissingShared(plan Plan) ([]string, error)
-	// Apply turns a change into one transaction.
-	Apply(change Change) (Transaction, error)
+	// Prepare turns a change into one transaction.
+	Prepare(change Change) (Transaction, error)
 }
 
 // Change is a set of entries to remove and of plans to write, in one family of one store.

@@ -85,7 +85,7 @@ func (m *Manager) evict(ctx context.Context, entry Entry, link *PodLink) (dead b
 	record := m.recordOwning(entry)
 	if record != nil {
 		if liveness = record.Netns.Liveness(m.Host); liveness.Life == Dead {
-			m.enqueueLost(ctx, record.Request.ID, record)
+			m.enqueueMissedDel(ctx, record.Request.ID, record)
 		}
 	}
 	for _, dir := range m.everyDataDir() {

@@ -42,8 +42,8 @@ func (m *Manager) forget(id ID) {
 	}
 }
 
-// supersede cancels the DELs that came before an ADD, and drops what other data folders have of the attachment.
-func (m *Manager) supersede(id ID, earlierDels []*PendingTeardown) {
+// cancelEarlierDels cancels the DELs that came before an ADD, and drops what other data folders have of the attachment.
+func (m *Manager) cancelEarlierDels(id ID, earlierDels []*PendingTeardown) {
 	m.Teardowns().Cancel(earlierDels)
 	for _, other := range m.everyDataDir()[1:] {
 		other.forget(id)

@@ -31,8 +31,8 @@ func (s *interrupted) Read(ctx context.Context, family xtables.Family, query hos
 	return s, err
 }
 
-func (s *interrupted) Apply(change hostport.Change) (_ hostport.Transaction, err error) {
-	s.Transaction, err = s.Ruleset.Apply(change)
+func (s *interrupted) Prepare(change hostport.Change) (_ hostport.Transaction, err error) {
+	s.Transaction, err = s.Ruleset.Prepare(change)
 	return s, err
 }
 

@@ -28,11 +28,11 @@ func (p Plan) localhostLink() string {
 	return route.Link
 }
 
-// openLocalhost lets the node reach the pods at 127.0.0.1. That takes
+// serveOnLocalhost lets the node reach the pods at 127.0.0.1. That takes
 // route_localnet on a pod's interface, which by itself would let everything on
 // that link reach the node's loopback services, so a guard goes in first. It
 // returns the first interface that has a guard.
-func (m *Manager) openLocalhost(ctx context.Context, backend Backend, plans []Plan) (guarded string, err error) {
+func (m *Manager) serveOnLocalhost(ctx context.Context, backend Backend, plans []Plan) (guarded string, err error) {
 	var links []string
 	for _, plan := range plans {
 		if link := plan.localhostLink(); link != "" && !slices.Contains(links, link) {

@@ -41,8 +41,8 @@ type nodeLock struct {
 	unlock func()
 }
 
-// read reads the store for plans of one family, and leaves the lock held if they miss a shared chain or rule.
-func (l *nodeLock) read(ctx context.Context, backend Backend, query Query, plans ...Plan) (Ruleset, error) {
+// readForWriting reads the store for plans of one family, and leaves the lock held if they miss a shared chain or rule.
+func readForWriting(ctx context.Context, l *nodeLock, backend Backend, query Query, plans ...Plan) (Ruleset, error) {
 	for {
 		rules, err := backend.Read(ctx, plans[0].Family, query)
 		var missing []string
@@ -131,7 +131,7 @@ func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.
 		}
 		found = selected
 		var transaction Transaction
-		if transaction, err = rules.Apply(Change{Remove: selected}); err != nil {
+		if transaction, err = rules.Prepare(Change{Remove: selected}); err != nil {
 			break
 		}
 		// Only there does a program remove the rules, and its exit status proves nothing.

@@ -56,7 +56,7 @@ func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 		}
 	}
 	if err == nil {
-		_, err = m.openLocalhost(ctx, backend, plans)
+		_, err = m.serveOnLocalhost(ctx, backend, plans)
 	}
 	for i, o := range r.Attachments {
 		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && (o.Record.Store != r.Store || o.Record.FromCache) {
@@ -77,11 +77,11 @@ func (m *Manager) rewrite(ctx context.Context, backend Backend, groups [][]Plan,
 	var failures failures
 	for range retry.Attempts(ctx) {
 		var rules Ruleset
-		if rules, err = nodeLock.read(ctx, backend, Query{All: true}, plans...); err != nil {
+		if rules, err = readForWriting(ctx, &nodeLock, backend, Query{All: true}, plans...); err != nil {
 			return err
 		}
 		var transaction Transaction
-		if transaction, err = rules.Apply(placeGroups(rules.Entries(), groups, yielding)); err != nil {
+		if transaction, err = rules.Prepare(placeGroups(rules.Entries(), groups, yielding)); err != nil {
 			return err
 		}
 		if err = m.commit(ctx, backend, transaction); err == nil {
@@ -119,7 +119,7 @@ func (m *Manager) settle(ctx context.Context, backend Backend, groups [][]Plan, 
 			return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
 		}
 	}
-	m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: inForce(entries, plans)}}, nil)
+	m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: effectiveForwards(entries, plans)}}, nil)
 	return nil
 }
 
@@ -175,8 +175,8 @@ func forwardsIn(plans []Plan) (forwards []Forward) {
 	return forwards
 }
 
-// inForce returns the entries' forwards for the plans' ports, in the order in which they match.
-func inForce(entries []Entry, plans []Plan) []Forward {
+// effectiveForwards returns the entries' forwards for the plans' ports, in the order in which they match.
+func effectiveForwards(entries []Entry, plans []Plan) []Forward {
 	var ports PortSet
 	for _, f := range forwardsIn(plans) {
 		ports.Add(f.Port)

@@ -16,7 +16,7 @@ import (
 
 func (s store) apply(rules hostport.Ruleset, change hostport.Change) hostport.Transaction {
 	s.Helper()
-	transaction, err := rules.Apply(change)
+	transaction, err := rules.Prepare(change)
 	s.Must(err)
 	return transaction
 }

@@ -63,7 +63,7 @@ func (s store) read(query hostport.Query) hostport.Ruleset {
 func (s store) draft(plan hostport.Plan) hostport.Transaction {
 	s.Helper()
 	rules := s.read(hostport.Query{ID: plan.ID})
-	transaction, err := rules.Apply(hostport.Change{Remove: rules.Entries(), Insert: []hostport.Insertion{{Plan: plan}}})
+	transaction, err := rules.Prepare(hostport.Change{Remove: rules.Entries(), Insert: []hostport.Insertion{{Plan: plan}}})
 	s.Must(err)
 	return transaction
 }
@@ -122,7 +122,7 @@ func TestOneChangePutsEachPlanInItsPlace(t *testing.T) {
 		s.put(s.plan("older", 80), s.plan("moved", 80), s.plan("gone", 80), s.plan("newer", 80))
 		rules := s.read(everything)
 		newer, older := &rules.Entries()[0], &rules.Entries()[3]
-		transaction, err := rules.Apply(hostport.Change{Remove: rules.Entries()[1:3], Insert: []hostport.Insertion{
+		transaction, err := rules.Prepare(hostport.Change{Remove: rules.Entries()[1:3], Insert: []hostport.Insertion{
 			{Plan: s.plan("y", 80), Last: true}, {Plan: s.plan("c", 80), Behind: newer}, {Plan: s.plan("a", 80)},
 			{Plan: s.plan("moved", 80), Behind: older}, {Plan: s.plan("d", 80), Behind: newer}, {Plan: s.plan("b", 80)},
 			{Plan: s.plan("z", 80), Last: true},
@@ -157,7 +157,7 @@ func TestRemovalSparesOthersEvenWhenItsMomentHasPassed(t *testing.T) {
 		web := s.plan("web", 80)
 		s.put(web)
 		rules := s.read(hostport.Query{ID: web.ID})
-		removal, err := rules.Apply(hostport.Change{Remove: rules.Entries()})
+		removal, err := rules.Prepare(hostport.Change{Remove: rules.Entries()})
 		s.Must(err)
 
 		s.put(s.plan("dns", 53))

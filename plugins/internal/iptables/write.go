@@ -17,8 +17,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/nftables"
 )
 
-// Apply implements hostport.Ruleset.
-func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
+// Prepare implements hostport.Ruleset.
+func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) {
 	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
 	taken := map[string]bool{}
 	for _, owned := range r.chains {

@@ -54,7 +54,7 @@ func TestTransactionsTextDoesWhatItsMessagesDo(t *testing.T) {
 		for _, plan := range a.Plans() {
 			rules, err := backend.Read(n.Context(), plan.Family, hostport.Query{})
 			n.Must(err)
-			transaction, err := rules.Apply(hostport.Change{Insert: []hostport.Insertion{{Plan: plan}}})
+			transaction, err := rules.Prepare(hostport.Change{Insert: []hostport.Insertion{{Plan: plan}}})
 			n.Must(err)
 			n.Must(transaction.Commit(n.Context()))
 			script += transaction.String()

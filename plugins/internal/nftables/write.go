@@ -6,8 +6,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// Apply implements hostport.Ruleset.
-func (r *ruleset) Apply(change hostport.Change) (hostport.Transaction, error) {
+// Prepare implements hostport.Ruleset.
+func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) {
 	t, removal := NewTransaction(r.table), NewTransaction(r.table)
 	text := textTransaction{Transaction: t, program: r.Program}
 	for _, insertion := range change.Insert {

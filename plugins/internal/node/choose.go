@@ -46,9 +46,12 @@ func rulesOutIptables(failure error) bool {
 
 // Log warns if nftables stands in for iptables.
 func (c Choice) Log(log *logrus.Entry, f Facts) {
-	if c.Forced != nil {
+	switch {
+	case cause.Is(c.Forced, cause.StaleState):
+		logging.Failure(log, c.Forced).Warn("stale rules would come first in iptables, so the rules go to nftables")
+	case c.Forced != nil:
 		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
-	} else if log.Logger.IsLevelEnabled(logrus.DebugLevel) {
+	case log.Logger.IsLevelEnabled(logrus.DebugLevel):
 		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}).Debug("chose a back end")
 	}
 }

@@ -130,7 +130,7 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	case p.verb == Del:
 		err = tearDown(ctx, handler, call, err)
 	case err == nil:
-		err = outwaitShortage(ctx, handler, call)
+		err = retryOnShortage(ctx, handler, call)
 	}
 	call.conclude(err)
 	if err != nil {
@@ -148,7 +148,7 @@ func tearDown(ctx context.Context, del Handler, call *Call, badRequest error) er
 	if badRequest != nil {
 		logging.Failure(call.Log, badRequest).Warn("DEL ignores the bad parts of its request")
 	}
-	return outwaitShortage(ctx, del, call)
+	return retryOnShortage(ctx, del, call)
 }
 
 func surviveBug() {
@@ -157,8 +157,8 @@ func surviveBug() {
 	}
 }
 
-// outwaitShortage repeats a verb that ran out of descriptors, processes or memory.
-func outwaitShortage(ctx context.Context, handler Handler, call *Call) (err error) {
+// retryOnShortage repeats a verb that ran out of descriptors, processes or memory.
+func retryOnShortage(ctx context.Context, handler Handler, call *Call) (err error) {
 	for range retry.Attempts(ctx) {
 		latest := handler(ctx, call)
 		if err != nil && latest != nil && ctx.Err() != nil {

@@ -41,7 +41,7 @@ func (m *Manager) MakeWayFor(ctx context.Context, a Attachment) error {
 	if err != nil {
 		return err
 	}
-	m.supersede(a.ID, earlierDels)
+	m.cancelEarlierDels(a.ID, earlierDels)
 	unlock()
 	hurried, cancel := context.WithTimeout(ctx, IdleBudget)
 	defer cancel()
@@ -54,9 +54,9 @@ func (m *Manager) MakeWayFor(ctx context.Context, a Attachment) error {
 	return m.fenceAddresses(ctx, a, AddressesOf(a.Addresses), nil)
 }
 
-// settleInherited sees to it that a pod whose rules are written gets its own traffic,
+// removeOrFenceStaleRules sees to it that a pod whose rules are written gets its own traffic,
 // and no other pod's. Stuck are the rules in other stores that could not be removed.
-func (m *Manager) settleInherited(ctx context.Context, store Store, a Attachment, stuck []Entry, began time.Time) error {
+func (m *Manager) removeOrFenceStaleRules(ctx context.Context, store Store, a Attachment, stuck []Entry, began time.Time) error {
 	var ahead []Forward
 	addresses := AddressesOf(a.Addresses)
 	for _, entry := range stuck {
@@ -82,11 +82,11 @@ func (m *Manager) settleInherited(ctx context.Context, store Store, a Attachment
 
 // clearAddresses tries the teardowns of the addresses' earlier owners, but for those
 // that were tried since a time. An owner that never got its DEL gets one now.
-func (m *Manager) clearAddresses(ctx context.Context, heir ID, addresses []netip.Addr, since time.Time) {
+func (m *Manager) clearAddresses(ctx context.Context, newOwner ID, addresses []netip.Addr, since time.Time) {
 	for _, dir := range m.everyDataDir() {
 		for _, file := range dir.records().At(addresses...) {
-			if file.Err == nil && file.Container != heir.Container && !file.Value.Netns.IsElsewhere() && file.Value.Netns.Liveness(m.Host).Life != Alive {
-				dir.enqueueLost(ctx, file.Key, &file.Value)
+			if file.Err == nil && file.Container != newOwner.Container && !file.Value.Netns.IsElsewhere() && file.Value.Netns.Liveness(m.Host).Life != Alive {
+				dir.enqueueMissedDel(ctx, file.Key, &file.Value)
 			}
 		}
 		for _, file := range dir.Teardowns().At(addresses...) {
@@ -103,8 +103,8 @@ func (m *Manager) clearAddresses(ctx context.Context, heir ID, addresses []netip
 	}
 }
 
-// enqueueLost stands in for a DEL that never came, unless the attachment has been added again.
-func (m *Manager) enqueueLost(ctx context.Context, id ID, record *Record) {
+// enqueueMissedDel stands in for a DEL that never came, unless the attachment has been added again.
+func (m *Manager) enqueueMissedDel(ctx context.Context, id ID, record *Record) {
 	if unlock, err := m.State.Lock(ctx, id.Lock()); err == nil {
 		defer unlock()
 	}
