@@ -87,9 +87,9 @@ func run(t *testing.T, dir string, words ...string) string {
 }
 
 // sh is run for a bash script and its arguments.
-func sh(t *testing.T, dir, script string, arguments ...string) string {
+func sh(t *testing.T, dir, script string, arguments ...string) {
 	t.Helper()
-	return run(t, dir, append([]string{"bash", "-euo", "pipefail", "-c", "PATH=$PATH:/usr/sbin\n" + script, "bash"}, arguments...)...)
+	run(t, dir, append([]string{"bash", "-euo", "pipefail", "-c", "PATH=$PATH:/usr/sbin\n" + script, "bash"}, arguments...)...)
 }
 
 func must(t *testing.T, err error) {

@@ -36,7 +36,7 @@ var Checkout = sync.OnceValue(func() string {
 	return dir
 })
 
-// PrebuiltVariable, when it is set, says that the binaries are in place and that
+// PrebuiltVariable is set where the binaries are in place and
 // there is no compiler, as in a virtual machine.
 const PrebuiltVariable = "TESTBED_PREBUILT"
 

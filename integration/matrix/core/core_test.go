@@ -143,12 +143,14 @@ func TestExplainTracesAPacketToTheRuleThatDropsIt(t *testing.T) {
 	})
 }
 
-func TestATeardownWithBrokenIptablesIsFinished(t *testing.T) {
+func TestATeardownWithBrokenIptablesIsHarmlessAndIsFinished(t *testing.T) {
 	Each(t, func(n *Node) {
 		web := n.Pod("web")
 		n.Add(web, DualStack, Map(8080, 80))
 		n.Install(Broken)
 		n.Del(web)
+		n.Client.Expect(TCP(8080), Nobody)
+		n.Client.Expect(TCP(8080).At(NodeV6), Nobody)
 
 		n.Install(LegacyDefault)
 		n.Command("repair").OK()
