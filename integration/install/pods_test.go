@@ -25,6 +25,15 @@ func TestPurgeWaitsForAPodThatOnlyTheRuntimeRemembers(t *testing.T) {
 	})
 }
 
+func TestPurgeDoesNotWaitForAPodThatStockAdded(t *testing.T) {
+	run(t, func(n node) {
+		n.Launch("elder", 8080)
+		n.must("install")
+		n.Contains(n.must("uninstall --purge"), "removed "+shim)
+		n.Client.Expect(testbed.TCP(8080), "elder")
+	})
+}
+
 func TestPurgeWaitsForAPodInADataFolderThatNoConflistNamesAnyLonger(t *testing.T) {
 	run(t, func(n node) {
 		const key = `"dataDir": "/var/lib/elsewhere"`

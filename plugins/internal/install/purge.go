@@ -84,7 +84,7 @@ func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
 		switch dead := a.Liveness.Life == hostport.Dead; {
 		case a.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
-		case hasOurRules, a.Record != nil && !dead:
+		case hasOurRules, a.Record != nil && !a.Record.FromCache && !dead:
 			needs = append(needs, owner+" was added by portmap-shim")
 		}
 	}
