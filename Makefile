@@ -51,7 +51,7 @@ soak: build tools packages ## Compare 100 random sequences with stock, and run 1
 fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)
 
-e2e: build tools packages ## Test under containerd, podman and kubelet (root only)
+e2e: build tools packages ## Test under containerd, podman, Kubernetes and systemd (root only)
 	@scripts/e2e.sh '$(RUN)'
 
 matrix: ## Test on Debian's kernels and iptables releases, and on other architectures; RUN selects

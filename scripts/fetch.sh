@@ -43,5 +43,5 @@ from_debian_with_dependencies() {
 from_conda_forge() {
 	command -v micromamba >/dev/null ||
 		fail "$2 comes from conda-forge: put micromamba on PATH, or leave its tests out with RUN"
-	HOME=$tools/conda micromamba create --quiet --yes --root-prefix "$tools/conda" --prefix "$1" --channel conda-forge "$2"
+	HOME=$tools/conda micromamba create --quiet --yes --root-prefix "$tools/conda" --prefix "$1" --channel conda-forge "${@:2}"
 }

@@ -105,6 +105,16 @@ func (c containerd) removePod(id string) {
 	c.Must(err)
 }
 
+// networkOf returns a sandbox's network namespace.
+func (c containerd) networkOf(sandbox string) testbed.Place {
+	c.Helper()
+	status, err := c.runtime.PodSandboxStatus(c.Context(), &cri.PodSandboxStatusRequest{PodSandboxId: sandbox, Verbose: true})
+	c.Must(err)
+	place := c.Self
+	place.Netns = fmt.Sprintf("/proc/%d/ns/net", testbed.Decode[struct{ PID int }](c.Node, status.Info["info"]).PID)
+	return place
+}
+
 // awaitPlugin waits until containerd has noticed that the conflist names the plugin.
 func (c containerd) awaitPlugin(want plugin) {
 	c.Helper()

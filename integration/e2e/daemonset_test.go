@@ -20,6 +20,8 @@ import (
 const (
 	daemonSetName = "portmap-shim"
 	productImage  = "localhost/portmap-shim:latest"
+
+	agentCapabilities = 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_SYS_PTRACE
 )
 
 func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
@@ -36,8 +38,9 @@ func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
 		web := k.createPod("web", 8080)
 		testbed.Equal(h.Node, "portmap-shim added the pod", h.shimServed(testbed.Add, web), true)
 		h.ReloadFirewall()
-		k.awaitRepair("restored the rules for 8080/tcp of pod default/web-" + nodeName)
-		h.Client.Expect(testbed.TCP(8080), "web:80")
+		k.awaitRepair("restored the rules for 8080/tcp, 8080/udp of pod default/web-" + nodeName)
+		// Legacy tables are emptied one by one, so that line may be of a repair before the last of them.
+		h.awaitAnswer(testbed.TCP(8080), "web:80")
 		h.Self.Expect(testbed.TCP(8080).At("127.0.0.1"), "web:80")
 		h.Contains(h.Rules(h.Store), web)
 
@@ -135,8 +138,7 @@ func (k kubelet) agentProcess() string {
 func (k kubelet) expectLittlePrivilege() {
 	k.Helper()
 	process := k.agentProcess()
-	const wanted = 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_SYS_PTRACE
-	k.Contains(k.read(process+"/status"), fmt.Sprintf("CapBnd:\t%016x", wanted), "NoNewPrivs:\t1")
+	k.Contains(k.read(process+"/status"), fmt.Sprintf("CapBnd:\t%016x", agentCapabilities), "NoNewPrivs:\t1")
 	testbed.Equal(k.Node, "it has a PID namespace of its own", k.Sh("readlink "+process+"/ns/pid") != k.Sh("readlink /proc/1/ns/pid"), true)
 	for _, dir := range []string{"/", "/host/etc", "/host/opt"} {
 		k.Contains(k.TrySh("touch "+process+"/root"+dir+"/file").Stderr, "Read-only file system")

@@ -44,16 +44,18 @@ type host struct{ *testbed.Node }
 // inBothModes runs a story on a node of each iptables mode, whose conflist names the plugin.
 func inBothModes(t *testing.T, first plugin, story func(host)) {
 	t.Helper()
-	testbed.Each(t, func(n *testbed.Node) {
-		leaveMachine(n)
-		h := host{n}
-		h.Sh(fmt.Sprintf("mkdir -p %s; cp %s/{bridge,host-local,loopback,portmap} %[1]s", binDir, testbed.PeerDir))
-		if first == shim {
-			h.Sh("cp " + testbed.Shim + " " + binDir)
-		}
-		h.WriteFile(conflistFile, conflist(first), 0o644)
-		story(h)
-	}, testbed.IptablesNFT, testbed.Legacy)
+	testbed.Each(t, func(n *testbed.Node) { story(newHost(n, first)) }, testbed.IptablesNFT, testbed.Legacy)
+}
+
+func newHost(n *testbed.Node, first plugin) host {
+	n.Helper()
+	leaveMachine(n)
+	n.Sh(fmt.Sprintf("mkdir -p %s; cp %s/{bridge,host-local,loopback,portmap} %[1]s", binDir, testbed.PeerDir))
+	if first == shim {
+		n.Sh("cp " + testbed.Shim + " " + binDir)
+	}
+	n.WriteFile(conflistFile, conflist(first), 0o644)
+	return host{n}
 }
 
 func conflist(mapper plugin) string {
@@ -62,6 +64,11 @@ func conflist(mapper plugin) string {
 	 "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.89.0.0/24"}]]}},
 	{"type": %q, "capabilities": {"portMappings": true}}]}
 `, testbed.Network, mapper)
+}
+
+// masquerading makes a conflist's bridge masquerade what its pods send.
+func masquerading(conflist string) string {
+	return strings.Replace(conflist, `"isDefaultGateway": true,`, `"isDefaultGateway": true, "ipMasq": true,`, 1)
 }
 
 func (h host) install(flags ...string) {
@@ -130,13 +137,40 @@ func (h host) awaitAnswer(target testbed.Target, want string) {
 	})
 }
 
-// unpacked returns the environment in which a runtime's programs run: PATH and LD_LIBRARY_PATH.
-func (h host) unpacked(name string) []string {
+// awaitWayOut waits until a pod reaches the client's port. The client has no route to
+// pods, so it can answer only what the node has masqueraded.
+func (h host) awaitWayOut(pod testbed.Place, port int) {
+	h.Helper()
+	h.await("a masqueraded connection from "+pod.Netns, func() bool {
+		_, source := pod.Ask(testbed.TCP(port).At(testbed.ClientV4), time.Second)
+		return source == testbed.NodeV4
+	})
+}
+
+// fetched returns the folder that scripts/e2e.sh has filled under that name.
+func (h host) fetched(name string) string {
 	h.Helper()
 	dir := filepath.Join(runtimesDir, name)
 	if _, err := os.Stat(dir + ".stamp"); err != nil {
 		h.Fatalf("%s was not fetched; run this test through `make e2e`", name)
 	}
+	return dir
+}
+
+// released returns the file of `make dist` whose name has that end.
+func (h host) released(end string) string {
+	h.Helper()
+	files, _ := filepath.Glob(runtimesDir + "/dist/portmap-shim_*" + end)
+	if len(files) != 1 {
+		h.Fatalf("want one release file that ends in %s, got %q; run this test through `make e2e`", end, files)
+	}
+	return files[0]
+}
+
+// unpacked returns the environment in which a runtime's programs run: PATH and LD_LIBRARY_PATH.
+func (h host) unpacked(name string) []string {
+	h.Helper()
+	dir := h.fetched(name)
 	libraries, _ := filepath.Glob(dir + "/usr/lib/*-linux-gnu")
 	older, _ := filepath.Glob(dir + "/lib/*-linux-gnu")
 	return []string{
@@ -176,12 +210,18 @@ const responderImage = "localhost/responder:1"
 // packResponder returns the path of an archive that holds responderImage.
 func (h host) packResponder() string {
 	h.Helper()
-	return h.Sh(fmt.Sprintf(`cd "$(mktemp -d)"
-		tar -C %s -cf layer.tar responder
+	return h.packImage(responderImage, runtimesDir, "responder")
+}
+
+// packImage returns the path of an archive with an image of a folder's programs. The first is its entry point.
+func (h host) packImage(image, dir string, programs ...string) string {
+	h.Helper()
+	return h.Sh(fmt.Sprintf(`cd "$(mktemp -d)"; chmod 755 .
+		tar -C %s --owner=0 --group=0 -cf layer.tar %s
 		layer=$(sha256sum layer.tar)
-		printf '{"os": "linux", "architecture": "%s", "config": {"Entrypoint": ["/responder"]},
+		printf '{"os": "linux", "architecture": "%s", "config": {"Entrypoint": ["/%s"]},
 			"rootfs": {"type": "layers", "diff_ids": ["sha256:%%s"]}}' "${layer%%%% *}" >config.json
 		echo '[{"Config": "config.json", "RepoTags": [%q], "Layers": ["layer.tar"]}]' >manifest.json
 		tar -cf image.tar manifest.json config.json layer.tar
-		printf %%s "$PWD/image.tar"`, runtimesDir, runtime.GOARCH, responderImage))
+		printf %%s "$PWD/image.tar"`, dir, strings.Join(programs, " "), runtime.GOARCH, programs[0], image))
 }

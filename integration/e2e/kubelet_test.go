@@ -48,7 +48,7 @@ var kubeletSysctls = map[string]string{
 // kubelet is a running kubelet on its containerd.
 type kubelet struct{ containerd }
 
-func (c containerd) startKubelet() kubelet {
+func (c containerd) startKubelet(flags ...string) kubelet {
 	c.Helper()
 	env := c.unpacked("kubelet")
 	for name, value := range kubeletSysctls {
@@ -58,7 +58,8 @@ func (c containerd) startKubelet() kubelet {
 	c.Sh("ln -s null /dev/kmsg; mkdir -p " + manifestDir)
 	c.WriteFile("/etc/kubernetes/kubelet.yaml", kubeletConfig, 0o644)
 	c.T.Log(strings.TrimSpace(c.Exec([]string{"kubelet", "--version"}, within(env)).OK().Stdout))
-	c.startDaemon("kubelet", env, "kubelet", "--config", "/etc/kubernetes/kubelet.yaml", "--hostname-override", nodeName, "--node-ip", testbed.NodeV4)
+	words := []string{"kubelet", "--config", "/etc/kubernetes/kubelet.yaml", "--hostname-override", nodeName, "--node-ip", testbed.NodeV4}
+	c.startDaemon("kubelet", env, append(words, flags...)...)
 	return kubelet{c}
 }
 
@@ -71,15 +72,23 @@ func (k kubelet) apply(name, manifest string) {
 // createPod returns the sandbox's ID, once the pod's port 80 answers at the host port.
 func (k kubelet) createPod(name string, hostPort int) string {
 	k.Helper()
-	k.apply(name, fmt.Sprintf(`apiVersion: v1
+	k.apply(name, podManifest(name, hostPort))
+	k.awaitAnswer(testbed.TCP(hostPort), name+":80")
+	return k.sandboxOf(name + "-" + nodeName)
+}
+
+func podManifest(name string, hostPort int) string {
+	return fmt.Sprintf(`apiVersion: v1
 kind: Pod
 metadata: {name: %[1]s}
 spec:
+  dnsPolicy: Default
   containers:
-  - {name: %[1]s, image: %q, args: ["%s"], ports: [{containerPort: 80, hostPort: %d}]}
-`, name, responderImage, strings.Join(responderArgs(name), `", "`), hostPort))
-	k.awaitAnswer(testbed.TCP(hostPort), name+":80")
-	return k.sandboxOf(name).GetId()
+  - name: %[1]s
+    image: %q
+    args: ["%s"]
+    ports: [{containerPort: 80, hostPort: %d}, {containerPort: 80, hostPort: %[4]d, protocol: UDP}]
+`, name, responderImage, strings.Join(responderArgs(name), `", "`), hostPort)
 }
 
 func (k kubelet) deletePod(name string) {
@@ -87,19 +96,18 @@ func (k kubelet) deletePod(name string) {
 	k.Must(os.Remove(manifestDir + "/" + name + ".yaml"))
 }
 
-// sandboxOf returns nil if containerd has none for the pod.
-func (k kubelet) sandboxOf(name string) *cri.PodSandbox {
+// sandboxOf returns the ID of a running pod's sandbox.
+func (k kubelet) sandboxOf(pod string) string {
 	k.Helper()
-	list, err := k.runtime.ListPodSandbox(k.Context(), &cri.ListPodSandboxRequest{Filter: &cri.PodSandboxFilter{LabelSelector: podLabel(name)}})
+	list, err := k.runtime.ListPodSandbox(k.Context(), &cri.ListPodSandboxRequest{Filter: &cri.PodSandboxFilter{
+		LabelSelector: map[string]string{"io.kubernetes.pod.name": pod},
+		State:         &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY},
+	}})
 	k.Must(err)
-	if len(list.Items) == 0 {
-		return nil
+	if len(list.Items) != 1 {
+		k.Fatalf("want one sandbox for pod %s, got %v", pod, list.Items)
 	}
-	return list.Items[0]
-}
-
-func podLabel(name string) map[string]string {
-	return map[string]string{"io.kubernetes.pod.name": name + "-" + nodeName}
+	return list.Items[0].Id
 }
 
 func TestInstallFreesAPodThatKubeletCannotTerminate(t *testing.T) {

@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package e2e tests the product under real containerd, podman and kubelet. Run it
+// Package e2e tests the product under real runtimes, Kubernetes and systemd. Run it
 // with `make e2e`, which fetches the runtimes that the tests are named after.
 package e2e
 
@@ -56,6 +56,9 @@ func runConfined() (err error) {
 			return fmt.Errorf("the runtimes need root and writable cgroups: %w", err)
 		}
 		cgroups = append(cgroups, dir)
+		if err := os.Chmod(dir, 0o755); err != nil { // a rootless runtime reads it
+			return err
+		}
 	}
 	// A new cpuset of cgroup v1 has no CPU and no memory until it is given some.
 	const enter = `for dir in $0; do

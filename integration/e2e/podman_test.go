@@ -27,6 +27,8 @@ runtime = "runc"
 conmon_env_vars = [%q, %q]
 `
 
+const anyImagePolicy = `{"default": [{"type": "insecureAcceptAnything"}]}`
+
 // podman is podman with its CNI back end.
 type podman struct {
 	host
@@ -37,7 +39,7 @@ func (h host) setUpPodman() podman {
 	h.Helper()
 	env := h.unpacked("podman")
 	h.WriteFile("/etc/containers/containers.conf", fmt.Sprintf(podmanConfig, env[0], env[1]), 0o644)
-	h.WriteFile("/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`, 0o644)
+	h.WriteFile("/etc/containers/policy.json", anyImagePolicy, 0o644)
 	p := podman{h, env}
 	h.T.Log(p.do("--version"))
 	p.do("load", "--input", h.packResponder())

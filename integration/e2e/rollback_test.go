@@ -91,7 +91,7 @@ func (h host) keepUsing(port int, answer string) (stop func()) {
 			h.Client.Expect(testbed.TCP(port), answer)
 			// Unlike a SYN, this is not sent again, so it shows the shortest gap.
 			h.Client.Expect(testbed.UDP(port), answer)
-			time.Sleep(time.Millisecond)
+			time.Sleep(5 * time.Millisecond)
 		}
 	}()
 	stop = func() { cancel(); <-done }

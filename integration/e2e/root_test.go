@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -24,7 +25,7 @@ mkdir -m 1777 tmp var/tmp
 ln -s /run var/run
 cp -a /bin /sbin /lib* .
 cp -a /etc/{passwd,group,protocols,ld.so.cache,alternatives} etc
-cp -a /dev/{null,zero,random,urandom} dev
+cp -a /dev/{null,zero,full,random,urandom,tty} dev
 ln -s /proc/self/fd dev/fd
 echo '127.0.0.1 localhost' >etc/hosts
 touch etc/resolv.conf
@@ -59,4 +60,22 @@ func leaveMachine(n *testbed.Node) {
 	n.Must(unix.Unmount("/old", unix.MNT_DETACH))
 	// As systemd does. They were private until now, so the machine is no peer.
 	n.Must(unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""))
+}
+
+// addPackages makes fetched packages look installed, and /usr writable. What is
+// written there goes to the node's own root.
+func (h host) addPackages(names ...string) {
+	h.Helper()
+	layers := ""
+	for _, name := range names {
+		layers += h.fetched(name) + "/usr:"
+	}
+	h.Sh(`mkdir -p /var/overlay/{upper,work}
+		mount -t overlay overlay -o lowerdir=` + layers + `/usr,upperdir=/var/overlay/upper,workdir=/var/overlay/work /usr`)
+	for _, name := range names {
+		h.Sh(`cd ` + h.fetched(name) + `; for dir in etc lib; do [ ! -d $dir ] || cp -a $dir/. /$dir/; done`)
+	}
+	// The overlay shows the machine's /usr/sbin, in which Debian's alternatives choose the mode.
+	h.Sh(`mode=` + strings.TrimPrefix(string(h.Store), "iptables-") + `
+		for name in ip{,6}tables{,-save,-restore}; do ln -sf /usr/sbin/${name/tables/tables-$mode} /etc/alternatives/$name; done`)
 }
