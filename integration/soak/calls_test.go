@@ -79,11 +79,9 @@ func (s *soak) addAgain(a *attachment) *call {
 	if a == nil || !a.takesADD() {
 		return nil
 	}
-	inPlace := s.broken == "" && slices.ContainsFunc(s.kernel.Forwards, func(f testbed.ListedForward) bool { return s.owner(f.Of) == a && f.Of.Store == s.Store })
 	if s.oneIn(2) && a.ports != nil {
-		a.ports, inPlace = s.anyPorts(), false
+		a.ports = s.anyPorts()
 	}
-	a.misordered = a.misordered || !inPlace || a.flushed
 	return s.add(a, unsure)
 }
 
@@ -216,7 +214,7 @@ func (s *soak) repair() *call {
 			a.lingers = a.lingers && !a.provablyGone()
 			if a.recorded {
 				a.flushed, a.strays, a.unranked = false, false, a.unranked && ageless
-				a.revenant, a.repaired, a.misordered = a.revenant && !a.isLive(), true, false
+				a.revenant, a.repaired = a.revenant && !a.isLive(), true
 			}
 		}
 	}}

@@ -52,8 +52,6 @@ type container struct {
 	lastTurn int
 	// muddled is true once the node may have lost track of which of its attachments came first.
 	muddled bool
-	// misordered is true from a repeated ADD that could not read its place off its own rules until the next repair.
-	misordered bool
 }
 
 type attachment struct {
@@ -138,7 +136,7 @@ func (a *attachment) outranks(b *attachment, family netip.Addr) bool {
 		return a.rank > b.lastTurn
 	case b.provablyGone() && a.unhindered && a.joined > b.endedAt:
 		return true
-	case a.muddled || a.misordered || !b.isLive() || b.unranked || b.strays:
+	case a.muddled || !b.isLive() || b.unranked || b.strays:
 		return false
 	case a.joined > b.joined:
 		return a.link.Reach(family) == wire.DefaultRoute
