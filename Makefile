@@ -46,7 +46,7 @@ bench: build tools packages ## Time portmap-shim against stock portmap
 
 soak: build tools packages ## Compare 100 random sequences with stock, and run 10,000 steps with faults, in each rule store
 	DIFFERENTIAL_RUNS=$${DIFFERENTIAL_RUNS:-100} SOAK_STEPS=$${SOAK_STEPS:-10000} \
-		go test -count=1 -timeout 0 -p 1 -v ./integration/differential ./integration/soak
+		go test -count=1 -timeout 0 -p 1 -parallel 3 -v ./integration/differential ./integration/soak
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)

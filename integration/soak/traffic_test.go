@@ -99,7 +99,7 @@ func (s *soak) verifyNobodyInherits() {
 	for _, f := range s.kernel.Forwards {
 		owner, heir := s.owner(f.Of), s.resident(f.Of.Address)
 		switch {
-		case heir == nil || heir == owner || !heir.isLive() || heir.byStock || heir.strays:
+		case heir == nil || heir == owner || !heir.isLive() || heir.byStock:
 			continue
 		// A pod with no record, which includes one with no ports, is known only from libcni's cache, and the soak has none.
 		case owner.revenant && !heir.repaired, owner.unannounced && !(heir.unhindered && owner.recorded):
@@ -109,6 +109,10 @@ func (s *soak) verifyNobodyInherits() {
 		probe := probeOf(f.Port, map[bool]string{true: testbed.NodeV4, false: testbed.NodeV6}[f.Of.Address.Is4()])
 		asked := slices.ContainsFunc(heir.ports, func(p testbed.Port) bool {
 			return p.Container == f.Container && contest(p, testbed.Port{Host: f.Host, Protocol: f.Protocol, HostIP: probe.To.Addr().String()})
+		})
+		// An earlier ADD of its own may have asked.
+		asked = asked || slices.ContainsFunc(s.kernel.Forwards, func(own testbed.ListedForward) bool {
+			return s.owner(own.Of) == heir && own.Container == f.Container && contest(own.Port, f.Port)
 		})
 		target := netip.AddrPortFrom(f.Of.Address, uint16(f.Container))
 		if outcome := s.send(s.lan, probe, 0); outcome.At == target && !asked {
