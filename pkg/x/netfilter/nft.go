@@ -29,6 +29,9 @@ func (t NFT) Request(kind uint8, attributes ...netlink.Attribute) Message {
 
 // describe returns nil if the chain does not exist.
 func (t NFT) describe(chain string) (Attributes, error) {
+	if t.WasAbsent() {
+		return nil, nil
+	}
 	answer, err := t.Conn.Get(t.Request(unix.NFT_MSG_GETCHAIN, Text(unix.NFTA_CHAIN_NAME, chain)))
 	if Absent(err) {
 		return nil, nil
