@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -30,9 +29,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
 		err = call.Ports.AddWithoutPorts(ctx, a)
 	} else {
-		// If the pod's interface cannot be found, the path alone will tell whether it runs.
-		netns, _ := hostport.ObserveNetns(call.Netns, previous.NodeLinks()).WithLink(mountns.Here(), a.Addresses)
-		err = addPorts(ctx, call, a, netns)
+		err = addPorts(ctx, call, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
 	}
 	if err != nil {
 		return err

@@ -10,17 +10,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
-
-// stderrLimit keeps a program that loops on an error from filling the memory.
-const stderrLimit = 16 << 10
 
 // Command is a program to run.
 type Command struct {
@@ -51,66 +48,65 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	childEnd, ourEnd, err := os.Pipe()
-	if err != nil {
+	if err := ctx.Err(); err != nil {
 		return Result{}, err
 	}
-	defer childEnd.Close()
-	defer ourEnd.Close()
-
-	var stdout bytes.Buffer
-	var stderr limitedBuffer
-	cmd := exec.CommandContext(ctx, cmp.Or(command.File, command.Path), command.Args...)
-	cmd.Path, cmd.Err, cmd.Args[0] = cmd.Args[0], nil, command.Path
-	cmd.Env, cmd.ExtraFiles = append([]string{}, command.Env...), []*os.File{childEnd}
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	cmd.WaitDelay = time.Second // for a daemon that has left the group and kept a stream
-	stdin, err := cmd.StdinPipe()
-	if err == nil {
-		err = cmd.Start()
-	}
-	if err != nil {
+	var pipes pipes
+	defer pipes.close()
+	if err := pipes.open(); err != nil {
 		return Result{}, err
+	}
+	// os/exec would add a trial fork and three goroutines, which take as long as iptables itself.
+	path := cmp.Or(command.File, command.Path)
+	pid, err := syscall.ForkExec(path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
+		Env: (&exec.Cmd{Env: append([]string{}, command.Env...)}).Environ(), Files: pipes.childsEnds(),
+		Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
+	})
+	if err != nil {
+		return Result{}, &fs.PathError{Op: "fork/exec", Path: path, Err: err}
 	}
 	// The input comes second, so that a group that could survive this process has no rules to write.
-	killGroupOnClose(childEnd, cmd.Process.Pid)
-	go func() {
-		defer stdin.Close()
-		_, _ = stdin.Write(command.Stdin) // a program need not read it all
-	}()
+	killGroupOnClose(pipes.child[lifeline], pid)
 
+	killed := make(chan struct{})
+	spare := context.AfterFunc(ctx, func() {
+		killGroup(pid)
+		close(killed)
+	})
+	var result Result
+	result.Stdout, result.Stderr = pipes.exchange(command.Stdin, pid)
+	for !hasEnded(pid, 0) {
+		continue // a signal cut the wait short
+	}
+	if !spare() {
+		<-killed
+	}
 	// The child is reaped last, so that its number is not another group's when that is killed.
-	for errors.Is(unix.Waitid(unix.P_PID, cmd.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
-		continue
-	}
-	_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL) // the group may be empty
-	if err := cmd.Wait(); cmd.ProcessState == nil {
-		return Result{}, err
-	}
-	result := Result{Stdout: stdout.Bytes(), Stderr: stderr, Status: Status(cmd.ProcessState)}
-	if !cmd.ProcessState.Exited() {
+	killGroup(pid)
+	var status syscall.WaitStatus
+	_, _ = syscall.Wait4(pid, &status, 0, nil) // it has ended, so this cannot wait or fail
+	if result.Status = statusOf(status); status.Signaled() {
 		return result, ctx.Err()
 	}
 	return result, nil
+}
+
+func killGroup(pid int) { _ = unix.Kill(-pid, unix.SIGKILL) } // the group may be empty
+
+func hasEnded(pid, flags int) bool {
+	var info unix.Siginfo
+	err := unix.Waitid(unix.P_PID, pid, &info, unix.WEXITED|unix.WNOWAIT|flags, nil)
+	return info.Signo != 0 || err != nil && !errors.Is(err, unix.EINTR)
 }
 
 // killGroupOnClose has the kernel kill a process group when the other end of a
 // pipe closes, as it does however this process ends. Pdeathsig reaches only the
 // child, and the iptables that a script has started would go on waiting for the
 // lock, to write rules that nobody wants any more.
-func killGroupOnClose(pipe *os.File, group int) {
+func killGroupOnClose(pipe, group int) {
 	for _, setting := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
-		_, _ = unix.FcntlInt(pipe.Fd(), setting[0], setting[1]) // Pdeathsig still holds
+		_, _ = unix.FcntlInt(uintptr(pipe), setting[0], setting[1]) // Pdeathsig still holds
 	}
-}
-
-// limitedBuffer keeps the first stderrLimit bytes.
-type limitedBuffer []byte
-
-func (b *limitedBuffer) Write(text []byte) (int, error) {
-	*b = append(*b, text[:min(len(text), stderrLimit-len(*b))]...)
-	return len(text), nil
 }
 
 // HasCapability reports whether a capability, such as unix.CAP_NET_RAW, is in effect.
@@ -136,9 +132,11 @@ func Describe(pid int) string {
 }
 
 // Status is the exit status, or 128 plus the number of the signal that ended the program.
-func Status(state *os.ProcessState) int {
-	if status := state.Sys().(syscall.WaitStatus); status.Signaled() {
+func Status(state *os.ProcessState) int { return statusOf(state.Sys().(syscall.WaitStatus)) }
+
+func statusOf(status syscall.WaitStatus) int {
+	if status.Signaled() {
 		return 128 + int(status.Signal())
 	}
-	return state.ExitCode()
+	return status.ExitStatus()
 }

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
@@ -29,6 +31,8 @@ type written struct {
 	tried, changed bool
 	// guarded is the interface that has a loopback guard for the attachment.
 	guarded string
+	// link is the pod's interface, if it was found.
+	link *PodLink
 }
 
 // Add makes a store forward the attachment's ports, in place of any that it had,
@@ -40,7 +44,7 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 	if err != nil {
 		return err
 	}
-	stuck := m.resolveConflicts(ctx, store, plans, netns, w.conflicts)
+	stuck := m.resolveConflicts(ctx, store, plans, w.link, w.conflicts)
 	if err := m.removeOrFenceStaleRules(ctx, store, a, append(stuck, w.strays...), began); err != nil {
 		if unlock, busy := m.State.Lock(ctx, a.ID.Lock()); busy == nil {
 			defer unlock()
@@ -53,6 +57,12 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 }
 
 func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachment, plans []Plan, netns NetnsIdentity) (*written, error) {
+	// The pod's interface and the route to it are looked up while the rules are written.
+	w, localhostLinks := &written{}, []string(nil)
+	var lookUp sync.WaitGroup
+	defer lookUp.Wait()
+	lookUp.Go(func() { w.link, localhostLinks = netns.FindLink(mountns.Here(), a.Addresses), localhostLinksOf(plans) })
+
 	// This ADD cancels only the DELs that came before it.
 	earlierDels := m.Teardowns().Overlapping(a.ID)
 	unlock, err := m.State.Lock(ctx, a.ID.Lock())
@@ -66,15 +76,14 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	record := newRecord(a, netns, earlier)
 	unrecorded := m.records().Put(a.ID, record) != nil
 
-	w := &written{}
 	for _, plan := range plans {
 		plan.Unrecorded = unrecorded
 		if err = m.write(ctx, backend, plan, &record, w); err != nil {
 			break
 		}
 	}
-	if err == nil {
-		w.guarded, err = m.serveOnLocalhost(ctx, backend, plans)
+	if lookUp.Wait(); err == nil {
+		w.guarded, err = m.serveOnLocalhost(ctx, backend, localhostLinks)
 	}
 	if err != nil {
 		m.undo(ctx, backend, a, earlier, w)
@@ -82,7 +91,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	}
 
 	m.cancelEarlierDels(a.ID, earlierDels)
-	record.Outcome, record.Store, record.Guarded = Added, backend.Store(), w.guarded
+	record.Outcome, record.Store, record.Guarded, record.Netns.Link = Added, backend.Store(), w.guarded, w.link
 	if len(w.siblings) == len(plans) {
 		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
 			record.Rank = cmp.Or(sibling.Rank, sibling.Uptime)

@@ -50,7 +50,7 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 // resolveConflicts deals with other pods' rules for the same ports. In the same
 // store ours are ahead of them. Between stores the kernel sets the order, so a
 // dead pod's rules must go. It returns those that could not.
-func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, netns NetnsIdentity, conflicts []Entry) (stuck []Entry) {
+func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, link *PodLink, conflicts []Entry) (stuck []Entry) {
 	if len(conflicts) == 0 {
 		return nil
 	}
@@ -64,7 +64,7 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
 			if other.Store == store {
 				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
-			} else if dead, err := m.evict(ctx, other, netns.Link); err != nil && dead {
+			} else if dead, err := m.evict(ctx, other, link); err != nil && dead {
 				logging.Failure(log, err).Warn("a dead container has these ports in another store, and its rules could not be removed")
 				stuck = append(stuck, other)
 			} else if err != nil {

@@ -53,19 +53,19 @@ func (n NodeIdentity) IsElsewhere() bool {
 	return !n.IsEarlierBoot() && n.NodeNetns != 0 && ThisNode().NodeNetns != 0 && n.NodeNetns != ThisNode().NodeNetns
 }
 
-// WithLink adds the pod's interface that has the addresses, if there is one.
-// The namespace's path is opened in a place.
-func (s NetnsIdentity) WithLink(place mountns.Namespace, addresses []netip.Prefix) (NetnsIdentity, error) {
+// FindLink returns the pod's interface that has the addresses; nil if there is none,
+// or if this process cannot look. The namespace's path is opened in a place.
+func (s NetnsIdentity) FindLink(place mountns.Namespace, addresses []netip.Prefix) *PodLink {
 	var namespace *os.File
-	err := place.Do(func() (err error) {
+	if place.Do(func() (err error) {
 		namespace, err = os.OpenFile(s.Netns, os.O_RDONLY|unix.O_NONBLOCK, 0)
 		return err
-	})
-	if err == nil {
-		defer namespace.Close()
-		s.Link, err = observeLink(namespace, addresses)
+	}) != nil {
+		return nil
 	}
-	return s, err
+	defer namespace.Close()
+	link, _ := observeLink(namespace, addresses)
+	return link
 }
 
 // Liveness goes by the pod's interface. It goes by the namespace's path if ADD

@@ -28,17 +28,20 @@ func (p Plan) localhostLink() string {
 	return route.Link
 }
 
-// serveOnLocalhost lets the node reach the pods at 127.0.0.1. That takes
-// route_localnet on a pod's interface, which by itself would let everything on
-// that link reach the node's loopback services, so a guard goes in first. It
-// returns the first interface that has a guard.
-func (m *Manager) serveOnLocalhost(ctx context.Context, backend Backend, plans []Plan) (guarded string, err error) {
-	var links []string
+func localhostLinksOf(plans []Plan) (links []string) {
 	for _, plan := range plans {
 		if link := plan.localhostLink(); link != "" && !slices.Contains(links, link) {
 			links = append(links, link)
 		}
 	}
+	return links
+}
+
+// serveOnLocalhost lets the node reach the pods at 127.0.0.1. That takes
+// route_localnet on a pod's interface, which by itself would let everything on
+// that link reach the node's loopback services, so a guard goes in first. It
+// returns the first interface that has a guard.
+func (m *Manager) serveOnLocalhost(ctx context.Context, backend Backend, links []string) (guarded string, err error) {
 	if links == nil {
 		return "", nil
 	}

@@ -56,7 +56,7 @@ func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 		}
 	}
 	if err == nil {
-		_, err = m.serveOnLocalhost(ctx, backend, plans)
+		_, err = m.serveOnLocalhost(ctx, backend, localhostLinksOf(plans))
 	}
 	for i, o := range r.Attachments {
 		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && (o.Record.Store != r.Store || o.Record.FromCache) {

@@ -72,12 +72,22 @@ func (m *Manager) removeOrFenceStaleRules(ctx context.Context, store Store, a At
 	budget := BudgetSince(began)
 	hurried, cancel := context.WithTimeout(ctx, budget)
 	defer cancel()
-	m.clearAddresses(hurried, a.ID, AddressesOf(a.Addresses), began)
-	if err := m.fenceAddresses(ctx, a, addresses, ahead); err != nil {
-		return err
+	if stuck != nil || m.hasPast(a) {
+		m.clearAddresses(hurried, a.ID, AddressesOf(a.Addresses), began)
+		if err := m.fenceAddresses(ctx, a, addresses, ahead); err != nil {
+			return err
+		}
 	}
 	m.Teardowns().CatchUp(hurried, budget)
 	return nil
+}
+
+// hasPast is false if no other file and no fence names the attachment's addresses, as in most ADDs.
+func (m *Manager) hasPast(a Attachment) bool {
+	addresses := AddressesOf(a.Addresses)
+	return slices.ContainsFunc(m.everyDataDir(), func(dir *Manager) bool {
+		return dir.records().OthersAt(a.ID, addresses...) || dir.Teardowns().OthersAt(ID{}, append(addresses, netip.Addr{})...)
+	}) || slices.ContainsFunc(addresses, m.isFenced)
 }
 
 // clearAddresses tries the teardowns of the addresses' earlier owners, but for those

@@ -27,7 +27,8 @@ func (inv *Inventory) RunningPod(cached netconf.CachedAttachment) (identity host
 			return identity, false
 		}
 	}
-	identity, _ = hostport.NetnsIdentity{NodeIdentity: hostport.ThisNode(), Netns: cached.Netns}.WithLink(inv.source.Node.Host, cached.Result.Targets(cached.Interface))
+	identity = hostport.NetnsIdentity{NodeIdentity: hostport.ThisNode(), Netns: cached.Netns}
+	identity.Link = identity.FindLink(inv.source.Node.Host, cached.Result.Targets(cached.Interface))
 	return identity, identity.Link != nil
 }
 

@@ -49,6 +49,14 @@ func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
 	})
 }
 
+// OthersAt is a quick look that reads no file. It is false only if At would find none but the key's.
+func (f Folder[T]) OthersAt(key Key, addresses ...netip.Addr) bool {
+	changed := f.changed()
+	return changed != 0 && (f.index("").modified(stampName) != changed || slices.ContainsFunc(addresses, func(address netip.Addr) bool {
+		return slices.ContainsFunc(f.index(address.String()).names(2), func(name string) bool { return name != key.fileName() })
+	}))
+}
+
 func (f Folder[T]) index(sub string) layer {
 	return layer{f.Dir.run, path.Join("index-"+f.Dir.id+"-"+f.name, sub)}
 }
