@@ -86,6 +86,8 @@ func TestCommandsUseTheDataFolderThatTheConflistNames(t *testing.T) {
 	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
 		const elsewhere = `"dataDir": "/var/lib/elsewhere"`
 		leavePending(n, n.Pod("a"), testbed.Config(elsewhere))
+		doctor(n).finds("error", "pending-teardown")
+		n.Sh("rm -r /run/portmap-shim") // as a reboot does, so that only the conflist tells
 		doctor(n).lacks("pending-teardown")
 		n.Contains(n.Command("doctor", "--data-dir", "/var/lib/elsewhere").Stdout, "pending-teardown")
 		for _, plugin := range []string{shimWith(elsewhere), `{"type": "iptables-shim", "delegate": ` + shimWith(elsewhere) + `}`} {

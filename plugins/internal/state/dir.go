@@ -4,8 +4,6 @@
 package state
 
 import (
-	"errors"
-	"io/fs"
 	"os"
 	"slices"
 
@@ -44,16 +42,12 @@ type shared struct {
 	host   mountns.Namespace
 	access Access
 	run    place
-	locks  *os.File
-	warned []string
+	// scratch is run again, for other packages.
+	scratch *os.Root
+	locks   *os.File
+	warned  []string
 	// opened is nil until Others is called.
 	opened []*Dir
-}
-
-// place is an open folder, or the reason why it is not.
-type place struct {
-	*os.Root
-	err error
 }
 
 // Open opens the folders as the host sees them. If the host's RunDir is out of
@@ -61,31 +55,28 @@ type place struct {
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
 	d := &Dir{Log: log, shared: &shared{host: host, access: access}, dataDir: dataDir, id: idOf(dataDir)}
 	if err := host.Do(func() error {
-		d.data, d.run = openPlace(dataDir, access), openPlace(RunDir, access)
+		d.data = openPlace(dataDir, access)
+		d.openRun()
 		return nil
 	}); err != nil {
 		d.data.err, d.run.err = err, err
 	}
 	// A pending teardown that only this container sees is better than none.
 	if d.run.err != nil && host != mountns.Here() && access == ReadWrite {
-		d.run = openPlace(RunDir, access)
+		d.openRun()
 	}
 	d.register()
 	return d
 }
 
-func openPlace(dir string, access Access) place {
-	root, err := os.OpenRoot(dir)
-	if errors.Is(err, fs.ErrNotExist) && access == ReadWrite {
-		if err = os.MkdirAll(dir, 0o700); err == nil {
-			root, err = os.OpenRoot(dir)
-		}
+func (d *Dir) openRun() {
+	if d.run = openPlace(RunDir, d.access); d.run.err == nil {
+		d.scratch, d.run.err = os.OpenRoot(RunDir)
 	}
-	return place{root, err}
 }
 
 // Scratch is RunDir, for caches; nil if it could not be opened.
-func (d *Dir) Scratch() *os.Root { return d.run.Root }
+func (d *Dir) Scratch() *os.Root { return d.scratch }
 
 // Close releases the folders and every lock.
 func (d *Dir) Close() {
@@ -94,9 +85,10 @@ func (d *Dir) Close() {
 		places = append(places, other.data)
 	}
 	for _, p := range places {
-		if p.Root != nil {
-			p.Close()
-		}
+		p.folder.Close()
+	}
+	if d.scratch != nil {
+		d.scratch.Close()
 	}
 	if d.locks != nil {
 		d.locks.Close()

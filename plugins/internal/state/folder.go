@@ -91,11 +91,11 @@ func (f Folder[T]) load(name string) (text []byte, where string, err error) {
 		if l.err != nil {
 			continue
 		}
-		switch text, err := l.ReadFile(path.Join(l.dir, name)); {
+		switch text, err := l.readFile(path.Join(l.dir, name)); {
 		case string(text) == tombstone:
 			return nil, "", nil
 		case !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR):
-			return text, path.Join(l.Name(), l.dir, name), err
+			return text, path.Join(l.folder.Name(), l.dir, name), err
 		}
 	}
 	return nil, "", nil

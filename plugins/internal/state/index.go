@@ -3,7 +3,6 @@ package state
 import (
 	"cmp"
 	"net/netip"
-	"os"
 	"path"
 	"slices"
 	"time"
@@ -81,7 +80,7 @@ func (f Folder[T]) indexIsCurrent() bool { return f.index("").modified(stampName
 
 func (f Folder[T]) stampIndex() error {
 	index, changed := f.index(""), time.Unix(0, f.changed())
-	stamp := func() error { return index.Chtimes(path.Join(index.dir, stampName), changed, changed) }
+	stamp := func() error { return index.setModTime(path.Join(index.dir, stampName), changed) }
 	if stamp() == nil {
 		return nil
 	}
@@ -122,7 +121,7 @@ func (f Folder[T]) updateIndex(name string, from, to *File[T]) (done func(applie
 		defer unlock()
 		for _, address := range f.addressesOf(from) {
 			if index := f.index(address.String()); applied && !slices.Contains(wanted, address) && index.remove(name) == nil {
-				_ = index.Remove(index.dir) // it stays while another file has the address
+				_ = index.unlink(index.dir) // it stays while another file has the address
 			}
 		}
 		if current && applied {
@@ -134,19 +133,13 @@ func (f Folder[T]) updateIndex(name string, from, to *File[T]) (done func(applie
 // modified returns zero for what is not there.
 func (l layer) modified(name string) int64 {
 	if l.err == nil {
-		if info, err := l.Stat(path.Join(l.dir, name)); err == nil {
-			return info.ModTime().UnixNano()
+		if modified, err := l.modTime(path.Join(l.dir, name)); err == nil {
+			return modified.UnixNano()
 		}
 	}
 	return 0
 }
 
 func (l layer) touch(name string) error {
-	return l.inFolder(func() error {
-		file, err := l.OpenFile(path.Join(l.dir, name), os.O_RDONLY|os.O_CREATE, 0o600)
-		if err == nil {
-			file.Close()
-		}
-		return err
-	})
+	return l.inFolder(func() error { return l.writeFile(path.Join(l.dir, name), nil) })
 }

@@ -23,7 +23,7 @@ func (l layer) names(most int) []string {
 	if l.err != nil {
 		return nil
 	}
-	dir, err := l.Open(l.dir)
+	dir, err := l.open(l.dir, unix.O_DIRECTORY)
 	if err != nil {
 		return nil
 	}
@@ -40,12 +40,12 @@ func (l layer) write(name string, text []byte) error {
 		return l.err
 	}
 	name = path.Join(l.dir, name)
-	err := l.inFolder(func() error { return l.WriteFile(name+draftSuffix, text, 0o600) })
+	err := l.inFolder(func() error { return l.writeFile(name+draftSuffix, text) })
 	if err == nil {
-		err = l.Rename(name+draftSuffix, name)
+		err = l.rename(name+draftSuffix, name)
 	}
 	if err != nil {
-		_ = l.Remove(name + draftSuffix) // a full disk leaves it empty
+		_ = l.unlink(name + draftSuffix) // a full disk leaves it empty
 	}
 	return err
 }
@@ -54,7 +54,7 @@ func (l layer) write(name string, text []byte) error {
 func (l layer) inFolder(create func() error) error {
 	err := create()
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = l.MkdirAll(l.dir, 0o700); err == nil {
+		if err = l.mkdirAll(l.dir); err == nil {
 			err = create()
 		}
 	}
@@ -66,12 +66,12 @@ func (l layer) remove(name string) error {
 		return nil // nothing in it can be read either
 	}
 	name = path.Join(l.dir, name)
-	err := l.Remove(name)
-	if err == nil {
+	err := l.unlink(name)
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	// A read-only file system says so before it looks for the file.
-	if _, statErr := l.Lstat(name); os.IsNotExist(statErr) || errors.Is(statErr, unix.ENOTDIR) {
+	if _, statErr := l.modTime(name); os.IsNotExist(statErr) || errors.Is(statErr, unix.ENOTDIR) {
 		return nil
 	}
 	return err

@@ -78,7 +78,7 @@ func (d *Dir) control(lock Lock, command int, kind int16) (unix.Flock_t, error) 
 			flags = os.O_RDONLY
 		}
 		var err error
-		if d.locks, err = d.run.OpenFile(lockFile, flags, 0o600); err != nil {
+		if d.locks, err = d.run.open(lockFile, flags); err != nil {
 			return region, err
 		}
 	}

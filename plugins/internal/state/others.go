@@ -19,14 +19,14 @@ func idOf(dataDir string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]by
 
 func (d *Dir) register() {
 	if links := (layer{d.run, registry}); d.access == ReadWrite && d.dataDir != DefaultDataDir && links.err == nil {
-		_ = links.inFolder(func() error { return links.Symlink(d.dataDir, path.Join(registry, d.id)) }) // mostly it is there already
+		_ = links.inFolder(func() error { return d.scratch.Symlink(d.dataDir, path.Join(registry, d.id)) }) // mostly it is there already
 	}
 }
 
 func (d *Dir) registered() []string {
 	paths, links := []string{DefaultDataDir}, layer{d.run, registry}
 	for _, name := range links.names(0) {
-		if dataDir, err := links.Readlink(path.Join(registry, name)); err == nil {
+		if dataDir, err := d.scratch.Readlink(path.Join(registry, name)); err == nil {
 			paths = append(paths, dataDir)
 		}
 	}
@@ -47,7 +47,7 @@ func (d *Dir) Others() []*Dir {
 				other.data.err = err
 			}
 			if slices.ContainsFunc(d.opened, other.isAlias) {
-				other.data.Close()
+				other.data.folder.Close()
 			} else {
 				d.opened = append(d.opened, other)
 			}
@@ -61,7 +61,7 @@ func (d *Dir) isAlias(other *Dir) bool {
 	if d.data.err != nil || other.data.err != nil {
 		return false
 	}
-	a, _ := d.data.Stat(".")
-	b, _ := other.data.Stat(".")
+	a, _ := d.data.folder.Stat()
+	b, _ := other.data.folder.Stat()
 	return os.SameFile(a, b)
 }
