@@ -37,6 +37,10 @@ func (m *Manager) RecordsAt(addresses ...netip.Addr) (files []*state.File[Record
 }
 
 func (m *Manager) forget(id ID) {
+	if id.Interface != "" {
+		m.records().Delete(id)
+		return
+	}
 	for _, file := range m.records().Overlapping(id) {
 		m.records().Delete(file.Key)
 	}

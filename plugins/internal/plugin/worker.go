@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -55,13 +57,17 @@ func moveToWorker() {
 	os.Exit(0)
 }
 
-// othersUseNetfilter reports whether any program has the socket open that a commit needs.
+// othersUseNetfilter reports whether another program has the socket open that a commit
+// needs. Other calls of this plugin do not count, since their commits are short.
 func othersUseNetfilter() bool {
 	sockets, _ := os.ReadFile("/proc/net/netlink") // without /proc no worker can start either
+	self := sync.OnceValue(func() []byte { name, _ := os.ReadFile("/proc/self/comm"); return name })
 	for line := range strings.Lines(string(sockets)) {
-		// The columns are the address, the protocol and the port, which is 0 for the kernel's own socket.
+		// The columns are the address, the protocol and the port: 0 for the kernel, and else mostly the owner's PID.
 		if fields := strings.Fields(line); len(fields) > 2 && fields[1] == strconv.Itoa(syscall.NETLINK_NETFILTER) && fields[2] != "0" {
-			return true
+			if name, err := os.ReadFile("/proc/" + fields[2] + "/comm"); err != nil || !bytes.Equal(name, self()) {
+				return true
+			}
 		}
 	}
 	return false
