@@ -49,7 +49,7 @@ type player struct {
 type fault struct {
 	kind faultKind
 	// steps are those that were taken on the way to it.
-	steps []step
+	steps         []step
 	detail, rules string
 }
 

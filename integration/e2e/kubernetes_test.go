@@ -87,9 +87,9 @@ func (h host) writeCredentials() {
 
 var timeoutFlag = "--timeout=" + patience.String()
 
-func (c cluster) kubectl(words ...string) string {
+func (c cluster) kubectl(words ...string) {
 	c.Helper()
-	return c.Exec(append([]string{"kubectl"}, words...), within(c.env)).OK().Stdout
+	c.Exec(append([]string{"kubectl"}, words...), within(c.env)).OK()
 }
 
 func (c cluster) helm(words ...string) {

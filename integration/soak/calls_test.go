@@ -199,7 +199,7 @@ func (s *soak) repair() *call {
 			reply.OK()
 		}
 		for _, f := range s.kernel.Forwards {
-			if owner, resident := s.owner(f.Of), s.resident(f.Of.Address); owner.revenant && resident != nil && !(resident.isLive() && resident.recorded) {
+			if owner, resident := s.owner(f.Of), s.resident(f.Of.Address); owner.revenant && resident != nil && (!resident.isLive() || !resident.recorded) {
 				owner.disguised = true
 			}
 		}

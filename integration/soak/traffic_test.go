@@ -102,7 +102,7 @@ func (s *soak) verifyNobodyInherits() {
 		case heir == nil || heir == owner || !heir.isLive() || heir.byStock:
 			continue
 		// A pod with no record, which includes one with no ports, is known only from libcni's cache, and the soak has none.
-		case owner.revenant && !heir.repaired, owner.unannounced && !(heir.unhindered && owner.recorded):
+		case owner.revenant && !heir.repaired, owner.unannounced && (!heir.unhindered || !owner.recorded):
 			continue
 		}
 		s.tally["packets to a leftover rule"]++

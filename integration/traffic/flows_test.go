@@ -16,11 +16,11 @@ func masqueradeOutbound(n *Node) {
 		add rule inet cluster out iifname "br0" oifname "lan0" masquerade'`)
 }
 
-// send begins a flow to the client in each family, from a port of the place.
-func send(n *Node, from Place, sourcePort int, destPort uint16) {
+// send begins a flow to the client in each family, from port 7946 of the place.
+func send(n *Node, from Place, destPort uint16) {
 	n.Helper()
 	n.Must(from.Do(func() error {
-		socket, err := net.ListenUDP("udp", &net.UDPAddr{Port: sourcePort})
+		socket, err := net.ListenUDP("udp", &net.UDPAddr{Port: 7946})
 		if err != nil {
 			return err
 		}
@@ -60,7 +60,7 @@ func TestFlowThatTheOldPodBeganFromItsHostPortGoesWithIt(t *testing.T) {
 				masqueradeOutbound(n)
 				old := n.Pod("old")
 				n.Add(old, gossip, DualStack)
-				send(n, old.Place, 7946, 9000)
+				send(n, old.Place, 9000)
 				end(n, old)
 				n.Add(n.Pod("new", 7946), gossip, DualStack)
 				expectGossip(n, 9000, "new:7946")
@@ -72,7 +72,7 @@ func TestFlowThatTheOldPodBeganFromItsHostPortGoesWithIt(t *testing.T) {
 func TestPeerOfADaemonThatHadThePortReachesThePod(t *testing.T) {
 	Each(t, func(n *Node) {
 		masqueradeOutbound(n)
-		send(n, n.Self, 7946, 7946)
+		send(n, n.Self, 7946)
 		n.Add(n.Pod("new", 7946), gossip, DualStack)
 		expectGossip(n, 7946, "new:7946")
 	})
@@ -82,7 +82,7 @@ func TestFlowOfADeadPodInAnotherSubnetGivesWay(t *testing.T) {
 	Run(t, func(n *Node) {
 		masqueradeOutbound(n)
 		old, pod := n.Pod("old"), n.Pod("new", 7946)
-		send(n, old.Place, 7946, 9000)
+		send(n, old.Place, 9000)
 		old.Kill()
 		n.Add(pod, gossip, Config(fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "ips": [{"address": "%s/32"}, {"address": "%s/128"}]}`, pod.IPv4, pod.IPv6)))
 		expectGossip(n, 9000, "new:7946")
@@ -94,7 +94,7 @@ func TestRepeatedAddSparesThePodsFlowFromAnotherAddressOfTheNode(t *testing.T) {
 		masqueradeOutbound(n)
 		pod := n.Pod("a")
 		n.Add(pod, gossip.On(NodeSecondV4))
-		send(n, pod.Place, 7946, 9000)
+		send(n, pod.Place, 9000)
 		n.Add(pod, gossip.On(NodeSecondV4))
 		n.Contains(n.Sh("conntrack -L -p udp -f ipv4"), "sport=7946 dport=9000")
 	})
@@ -103,7 +103,7 @@ func TestRepeatedAddSparesThePodsFlowFromAnotherAddressOfTheNode(t *testing.T) {
 func TestRunningPodsFlowFromTheSamePortNumberSurvives(t *testing.T) {
 	Each(t, func(n *Node) {
 		masqueradeOutbound(n)
-		send(n, n.Pod("bystander").Place, 7946, 9000)
+		send(n, n.Pod("bystander").Place, 9000)
 		pod := n.Pod("a")
 		n.Add(pod, gossip, DualStack)
 		n.Del(pod, gossip, DualStack)
