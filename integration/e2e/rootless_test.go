@@ -92,3 +92,33 @@ func TestRootlessPodmanHasItsPortsALogAndTheCommands(t *testing.T) {
 		h.Lacks(list, "8080")
 	})
 }
+
+// addInUserNamespace is a rootless runtime that, unlike podman, leaves /var/lib/cni as the machine has it.
+const addInUserNamespace = `
+mount -t tmpfs run /run
+ip link set lo up
+ip netns add pod
+ip link add veth0 up type veth peer eth0 netns pod
+ip address add 10.89.0.1/24 dev veth0
+ip -netns pod link set eth0 up
+ip -netns pod address add 10.89.0.2/24 dev eth0
+CNI_COMMAND=ADD CNI_CONTAINERID=web CNI_NETNS=/run/netns/pod CNI_IFNAME=eth0 CNI_PATH=` + binDir + ` portmap-shim >/dev/null <<END
+{"cniVersion": "1.0.0", "name": "pods", "type": "portmap-shim",
+ "runtimeConfig": {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]},
+ "prevResult": {"cniVersion": "1.0.0", "interfaces": [{"name": "eth0", "sandbox": "/run/netns/pod"}],
+                "ips": [{"address": "10.89.0.2/24", "interface": 0}]}}
+END
+iptables --table nat --flush
+portmap-shim repair`
+
+func TestUserNamespaceKeepsItsRecordsInTheUsersStateFolder(t *testing.T) {
+	inBothModes(t, shim, func(h host) {
+		h.addPackages()
+		h.Sh(addUser + "\nmkdir /var/lib/cni; cp " + testbed.ProductDir + "/* /usr/bin")
+		h.WriteFile("/tmp/add", addInUserNamespace, 0o644)
+
+		repair := h.asUser("XDG_STATE_HOME=$HOME/state unshare --map-root-user --net --mount bash -e /tmp/add").OK().Stdout
+		h.Contains(repair, "restored the rules for 8080/tcp")
+		h.Contains(h.Sh("ls -R "+userHome+"/state/portmap-shim"), "portmap-shim.log", "data/records", "pods,web,eth0.json")
+	})
+}
