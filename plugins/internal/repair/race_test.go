@@ -131,6 +131,20 @@ func TestRestoredPodStaysBehindOneThatIsAddedAfterTheSnapshot(t *testing.T) {
 	})
 }
 
+func TestRestoredPodPassesItsOwnLaterNetworkThatIsAddedAfterTheSnapshot(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web)
+		n.ReloadFirewall()
+		source := open(n)
+		inv := source.Snapshot(n.Context())
+
+		n.Add(pod, testbed.Map(8080, 81), testbed.Config(`"name": "later"`))
+		n.Must(repair.RunOn(n.Context(), source, inv, repair.Options{}, func(repair.Action) {}))
+		n.Client.Expect(testbed.TCP(8080), "a:80")
+	})
+}
+
 func TestPodsThatComeAndGoDuringASnapshotAreNotCalledMissing(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
 		going, changing := n.Pod("going"), n.Pod("changing")

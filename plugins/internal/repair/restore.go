@@ -34,8 +34,9 @@ func (p pass) restore(ctx context.Context) {
 		for _, group := range groups {
 			p.restoreGroup(ctx, group, errs)
 		}
-		if len(groups) > 1 && len(p.source.Dirs) > 1 {
-			// Each data folder's pods went behind the others', whichever are newer.
+		if len(groups) > 0 {
+			// The rules went behind all that were not written with them. Those may be of an
+			// older pod in another data folder, or of a network that a pod joined meanwhile.
 			p.inv = p.source.Snapshot(ctx)
 			outranked := slices.DeleteFunc(slices.Clone(p.inv.Attachments), func(a *inventory.AttachmentState) bool { return !a.Damage.Outranked })
 			for _, group := range groupBy(outranked, byPlace) {
