@@ -74,6 +74,24 @@ func TestFirstNetworkThatIsAddedAgainAfterAReloadGetsItsPortsBack(t *testing.T) 
 	})
 }
 
+func TestLostNetworkInAnotherStoreDoesNotKeepThePorts(t *testing.T) {
+	Each(t, func(n *Node) {
+		otherStore := Config(`"backend": "nftables"`)
+		if n.Store == Nftables {
+			otherStore = Config(`"backend": "iptables"`)
+		}
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, append(joinBack(n, pod, ""), otherStore)...)
+		n.Lacks(n.Add(pod, web, DualStack).Stderr, "container")
+		n.Contains(n.Rules(), "10.77.0.2")
+
+		n.Sh("ip link delete back")
+		n.Add(pod, web, DualStack)
+		n.Lacks(n.Rules(), "10.77.0.2")
+		expectWeb(n, "a:80")
+	})
+}
+
 func TestSecondNetworkPassesADeadPodButNotANewerOne(t *testing.T) {
 	Each(t, func(n *Node) {
 		dead, pod, newer := n.Pod("dead"), n.Pod("a", 80, 81), n.Pod("newer")

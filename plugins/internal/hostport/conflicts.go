@@ -58,7 +58,8 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		ours := IndexOf(plan.Forwards)
 		for _, other := range conflicts {
 			shared := ours.Overlapping(other.Forwards)
-			if other.Family != plan.Family || len(shared) == 0 || other.Owner.Container.Names(plan.ID.Container) {
+			isSibling := other.Owner.Container.Names(plan.ID.Container)
+			if other.Family != plan.Family || len(shared) == 0 || isSibling && (other.Store == store || !m.isDead(other)) {
 				continue
 			}
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
@@ -75,6 +76,12 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		}
 	}
 	return stuck
+}
+
+// isDead reports whether the entry has a record, and the interface in that is gone.
+func (m *Manager) isDead(entry Entry) bool {
+	record := m.recordOwning(entry)
+	return record != nil && record.Netns.Liveness(m.Host).Life == Dead
 }
 
 // evict removes an entry's rules if its pod is dead. The link is that of the pod that is being added.
