@@ -47,11 +47,8 @@ func (a *agent) keepFindings(ctx context.Context) {
 
 func (a *agent) examine(ctx context.Context) {
 	source := a.openReadOnly()
+	defer a.closeAfterRepair(source)
 	ctx, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout)
 	defer cancel()
 	a.metrics.setFindings(doctor.Examine(ctx, source).Findings)
-
-	a.stateLocks.Lock()
-	defer a.stateLocks.Unlock()
-	source.Close()
 }

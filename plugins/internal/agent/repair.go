@@ -19,6 +19,15 @@ func (a *agent) openReadOnly() *inventory.Source {
 	return inventory.Open(a.node, state.ReadOnly, logging.New(io.Discard))
 }
 
+// closeAfterRepair closes a source once that can release no lock of a running repair. It does not wait.
+func (a *agent) closeAfterRepair(source *inventory.Source) {
+	go func() {
+		a.stateLocks.Lock()
+		defer a.stateLocks.Unlock()
+		source.Close()
+	}()
+}
+
 // openForRepair also opens the plugin's log.
 func (a *agent) openForRepair() *inventory.Source {
 	if a.dryRun {
