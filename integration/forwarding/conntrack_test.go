@@ -42,8 +42,10 @@ func TestUnrelatedFlowsSurvive(t *testing.T) {
 			return fmt.Sprintf("sport=%d ", sourcePort)
 		}
 		stale := []string{track("udp", 4001, NodeV4, 5353), track("sctp", 4002, NodeV4, 9000)}
+		n.Sh("echo 3600 > /proc/sys/net/netfilter/nf_conntrack_udp_timeout")
+		n.Client.Expect(UDP(5353).At(NodeSecondV4).From(4005), "other:80")
 		unrelated := []string{
-			track("udp", 4003, "198.51.100.53", 5353), track("udp", 4004, NodeV4, 5354), track("udp", 4005, NodeSecondV4, 5353),
+			track("udp", 4003, "198.51.100.53", 5353), track("udp", 4004, NodeV4, 5354), "sport=4005 ",
 			track("tcp", 4006, NodeV4, 5353), track("udp", 4007, NodeV4, 9000), track("udp", 4008, web.IPv4, 80),
 		}
 
