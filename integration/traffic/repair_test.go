@@ -133,6 +133,19 @@ func TestOneNetworksFailureDoesNotKeepTheOthersFromBeingRestored(t *testing.T) {
 	}, Legacy, IptablesNFT)
 }
 
+func TestNetworksThatMoveToNftablesInTurnStayBehindANewerPod(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Add(n.Pod("a"), web)
+		n.Add(n.Pod("b"), Map(8081, 80), Config(`"name": "other"`))
+		n.ReloadFirewall()
+		n.Install(Broken)
+		n.Add(n.Pod("newer"), web, Map(8081, 80))
+		repair(n)
+		n.Client.Expect(TCP(8080), "newer:80")
+		n.Client.Expect(TCP(8081), "newer:80")
+	}, Legacy, IptablesNFT)
+}
+
 func TestRepairWritesOneTransactionForEachFamily(t *testing.T) {
 	Each(t, func(n *Node) {
 		for i := range 10 {
