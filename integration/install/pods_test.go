@@ -44,7 +44,7 @@ func TestPurgeWaitsForAPodInADataFolderThatNoConflistNamesAnyLonger(t *testing.T
 		n.ReloadFirewall()
 		n.WriteFile(conflist, stock, 0o644)
 
-		n.purgeIsRefused(pod.ID[:12] + " was added by portmap-shim")
+		n.purgeIsRefused(pod.ID[:12] + " has ports that portmap-shim mapped")
 		n.Del(pod, testbed.Config(key))
 		n.must("uninstall --purge")
 	})
@@ -55,7 +55,7 @@ func TestPurgeWaitsForRulesWithoutARecord(t *testing.T) {
 		n.must("install")
 		n.Add(n.Pod("a"), testbed.Map(8080, 80))
 		n.Sh("rm -r " + testbed.DataDir)
-		n.purgeIsRefused("was added by portmap-shim")
+		n.purgeIsRefused("has ports that portmap-shim mapped")
 	})
 }
 

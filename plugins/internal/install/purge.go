@@ -85,7 +85,7 @@ func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
 		case a.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
 		case hasOurRules, a.Record != nil && !a.Record.FromCache && !dead:
-			needs = append(needs, owner+" was added by portmap-shim")
+			needs = append(needs, owner+" has ports that portmap-shim mapped")
 		}
 	}
 	return needs
