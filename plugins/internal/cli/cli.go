@@ -71,11 +71,18 @@ plugin; these commands are for the node's operator.
 Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 		Example: `  portmap-shim install
   portmap-shim doctor`,
-		Version:       plugin.CurrentRelease().String(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.SetVersionTemplate("portmap-shim {{.Version}}\n")
+	// cobra's own --version needs a template for this output, and text/template makes
+	// the linker keep every method of every type: a larger binary, which starts later.
+	wantsVersion := root.Flags().BoolP("version", "v", false, "print the release and the commit")
+	root.RunE = func(command *cobra.Command, args []string) error {
+		if *wantsVersion {
+			return a.printVersion(command, args)
+		}
+		return command.Help()
+	}
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
 	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the conflists (default: detected)")
@@ -139,12 +146,14 @@ func (a *app) version() *cobra.Command {
 	return &cobra.Command{
 		Use: "version", Short: "Print the release and the commit", Example: "  portmap-shim version --json",
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: func(*cobra.Command, []string) error {
-			if a.started = true; a.json {
-				return printJSON(a.out, plugin.CurrentRelease())
-			}
-			a.out.line("portmap-shim " + plugin.CurrentRelease().String())
-			return nil
-		},
+		RunE: a.printVersion,
 	}
+}
+
+func (a *app) printVersion(*cobra.Command, []string) error {
+	if a.started = true; a.json {
+		return printJSON(a.out, plugin.CurrentRelease())
+	}
+	a.out.line("portmap-shim " + plugin.CurrentRelease().String())
+	return nil
 }
