@@ -128,6 +128,27 @@ func TestWithoutInstallItOnlyReports(t *testing.T) {
 	})
 }
 
+func TestASecondRuntimeOnStockCountsForTheMetricButNotForReadiness(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		const k3sConf, k3sBin = "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"
+		n.DeployStock()
+		n.Sh("mkdir -p " + k3sBin + "; cp -a " + binDir + " /opt/stock; mv " + binDir + " /opt/plugins")
+		n.Command("install", "--bin-dir", "/opt/plugins", "--conf-dir", confDir).OK()
+		// A conflist whose runtime has no plugins is not in use.
+		n.WriteFile(k3sConf+"/10-pods.conflist", testbed.StockConflist, 0o644)
+		a := n.StartAgent("--install").AwaitReady()
+		testbed.Equal(n, "installed beside an unused conflist", a.Metric("installed"), 1)
+		a.Stop().OK()
+
+		n.Sh("cp -aT /opt/stock " + k3sBin)
+		a = n.StartAgent("--install").AwaitReady()
+		testbed.Equal(n, "installed beside a runtime on stock", a.Metric("installed"), 0)
+
+		n.Command("install", "--bin-dir", k3sBin, "--conf-dir", k3sConf).OK()
+		a.AwaitMetric(1, "installed")
+	})
+}
+
 func TestWithNoFlagsItFollowsAnEarlierInstall(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		d := n.DeployStock()

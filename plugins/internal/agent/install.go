@@ -108,7 +108,7 @@ func (l *installLoop) check() (done bool) {
 	defer l.closeAfterRepair(source)
 	l.folders = source.Layouts.WatchDirs
 	status := install.Check(source, l.installing)
-	l.metrics.setInstalled(status.Protected)
+	l.metrics.setInstalled(status.NodeProtected)
 
 	unready := ""
 	switch {

@@ -5,13 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// Status says how far the plugins are installed.
+// Status says how far the plugins are installed in the layouts that Install works on.
 type Status struct {
 	// UpToDate is true if Install would change nothing. A file that it has to leave out does not count.
 	UpToDate bool
@@ -19,11 +20,13 @@ type Status struct {
 	Protected bool
 	// Reason says why either is false.
 	Reason string
+	// NodeProtected is Protected for the node's other layouts that are in use too.
+	NodeProtected bool
 }
 
 // Check only reads files: it takes no lock, and runs no program.
 func Check(source *inventory.Source, options Options) Status {
-	var todo, unprotected string
+	var todo, unprotected, nodeUnprotected string
 	target := Target{Source: source, DryRun: true, Report: func(action Action) {
 		if action.Kind != Note && !action.leftOut {
 			todo = cmp.Or(todo, fmt.Sprintf("install has yet to %s %s", action.Kind, action.Path))
@@ -40,9 +43,21 @@ func Check(source *inventory.Source, options Options) Status {
 	}
 	err = source.Files().Do(func() error {
 		unprotected = whyUnprotected(layouts)
+		nodeUnprotected = whyUnprotected(slices.Concat(layouts, othersInUse(source.Layouts.All, layouts)))
 		return nil
 	})
-	return Status{UpToDate: todo == "", Protected: err == nil && unprotected == "", Reason: cmp.Or(todo, unprotected)}
+	return Status{
+		UpToDate: todo == "", Protected: err == nil && unprotected == "", Reason: cmp.Or(todo, unprotected),
+		NodeProtected: err == nil && nodeUnprotected == "",
+	}
+}
+
+// othersInUse leaves out conflists whose plugins are nowhere, since their runtime is gone.
+func othersInUse(all, chosen []layout.Layout) []layout.Layout {
+	return slices.DeleteFunc(slices.Clone(all), func(l layout.Layout) bool {
+		isChosen := slices.ContainsFunc(chosen, func(c layout.Layout) bool { return c.ConfDir == l.ConfDir })
+		return isChosen || !l.MapsPorts() || !l.HasPlugins()
+	})
 }
 
 func whyUnprotected(layouts []layout.Layout) string {
