@@ -109,6 +109,51 @@ func TestDoctorFindsALinkThatIsDownAndAPodThatDoesNotListen(t *testing.T) {
 	})
 }
 
+func TestDoctorFindsAPodWithNoRouteBack(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Add(n.Pod("a"), named, web, testbed.DualStack)
+		doctor(n).lacks("unreachable")
+		for family, address := range map[string]string{"-4": testbed.NodeV4, "-6": testbed.NodeV6} {
+			n.Sh("ip -netns a " + family + " route del default")
+			n.Client.Expect(webPort.At(address), testbed.Nobody)
+			r := doctor(n)
+			r.finds("warning", "unreachable", "shop/front", "no route back to "+address)
+			r.paste("unreachable")
+			n.Client.Expect(webPort.At(address), "a:80")
+			doctor(n).lacks("unreachable")
+		}
+	})
+}
+
+func TestDoctorWantsNoRouteBackToMasqueradedClients(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Add(n.Pod("a"), web, testbed.Config(`"masqAll": true`))
+		n.Add(n.Pod("b"), testbed.Map(8081, 80).On("127.0.0.1"))
+		n.Sh("ip -netns a route del default; ip -netns b route del default")
+		n.Client.Expect(webPort, "a:80")
+		n.Self.Expect(testbed.TCP(8081).At("127.0.0.1"), "b:80")
+		doctor(n).lacks("unreachable")
+	})
+}
+
+func TestDoctorWantsNoDefaultRouteOnASecondNetwork(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Add(pod, web)
+		// Only the second network has IPv6, so in that family no default route stands in for its own.
+		n.Sh(`ip -netns a -6 route del default; ip link add net1 up type veth peer net1 netns a; ip -netns a link set net1 up
+			ip address add 10.77.0.1/24 dev net1; ip address add fd00:77::1/64 dev net1 nodad
+			ip -netns a address add 10.77.0.2/24 dev net1; ip -netns a address add fd00:77::2/64 dev net1 nodad`)
+		n.Add(pod, web, testbed.Map(8081, 80), testbed.Env("CNI_IFNAME", "net1"), testbed.Config(`"name": "second", "prevResult":
+			{"cniVersion": "1.1.0", "ips": [{"address": "10.77.0.2/24"}, {"address": "fd00:77::2/64"}]}`))
+		n.Client.Expect(webPort, "a:80")
+		doctor(n).lacks("unreachable")
+
+		n.Sh("ip -netns a route del default")
+		doctor(n).finds("warning", "unreachable", "no route back to "+testbed.NodeV4)
+	})
+}
+
 func TestDoctorFindsAPodWithNoAddressForItsPorts(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.WriteFile(confDir+"/10-pods.conflist", `{"cniVersion": "1.1.0", "name": "pods", "plugins": [{"type": "bridge"}, `+shim+`]}`, 0o644)

@@ -73,17 +73,47 @@ func (e *examiner) checkPods(checker *explain.Checker, mappings []explain.Mappin
 // families, and some both protocols, whatever the pod serves.
 func (e *examiner) checkPod(checker *explain.Checker, pod *explain.Pod, mappings []explain.Mapping) {
 	var silent []explain.Step
+	var routed []explain.Mapping
 	for _, m := range mappings {
 		if pod.Lost(m.PodIP) {
 			return
 		}
-		e.findStep(Unreachable, Error, checker.CheckRoute(m, pod), explain.Unreachable)
+		route := checker.CheckRoute(m, pod)
+		e.findStep(Unreachable, Error, route, explain.Unreachable)
+		if route.Verdict == nil {
+			routed = append(routed, m)
+		}
 		if socket := pod.CheckSocket(m); socket.Status == explain.Fail {
 			silent = append(silent, socket)
 		}
 	}
 	if len(silent) == len(mappings) {
 		e.findStep(NotListening, Warning, silent[0], explain.NotListening)
+	}
+	e.checkWaysBack(checker, pod, routed)
+}
+
+// checkWaysBack excuses a network with no way back if another network has one. Runtimes
+// map the ports on each network, also on one that is not meant to lead off the node.
+func (e *examiner) checkWaysBack(checker *explain.Checker, pod *explain.Pod, mappings []explain.Mapping) {
+	type way struct{ hostIP, podIP netip.Addr }
+	seen := map[way]bool{}
+	mappings = slices.DeleteFunc(mappings, func(m explain.Mapping) bool {
+		again := seen[way{m.HostIP, m.PodIP}]
+		seen[way{m.HostIP, m.PodIP}] = true
+		return again
+	})
+	steps := make([]explain.Step, len(mappings))
+	var answering []string
+	for i, m := range mappings {
+		if steps[i] = checker.CheckAnyWayBack(m, pod); steps[i].Status == explain.Pass {
+			answering = append(answering, m.Network)
+		}
+	}
+	for i, m := range mappings {
+		if answering == nil || slices.Contains(answering, m.Network) {
+			e.findStep(Unreachable, Warning, steps[i], explain.Unreachable)
+		}
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 const recreatePod = "recreate the pod, so that its network is set up again"
@@ -117,15 +118,36 @@ func (c *Checker) subinterfaceUnreachable(m Mapping, inside netlink.Link) *Verdi
 			fmt.Sprintf("ip route replace %s dev hostport0", m.PodIP))
 }
 
+// CheckAnyWayBack fails only if the pod has no route at all to the node's address, which
+// stands for a client. Whether a route by another link will do takes a packet to tell.
+func (c *Checker) CheckAnyWayBack(m Mapping, pod *Pod) Step {
+	const name = "way back"
+	if m.masquerades&hostport.FromElsewhere != 0 {
+		return pass(name, "to the node, which masquerades every client")
+	}
+	client := c.probeAddress(m)
+	if !pod.Has(m.PodIP) || client.IsLoopback() || len(c.uplinksOf(m)) == 0 {
+		return note(name, "not followed, since no other machine reaches the pod")
+	}
+	if route, err := pod.routeBack(m, client); err == nil && route.LinkIndex != pod.holder(m.PodIP).Attrs().Index {
+		return note(name, "the pod answers by "+pod.name(route.LinkIndex))
+	}
+	return c.checkWayBack(m, pod, client)
+}
+
+func (p *Pod) routeBack(m Mapping, client netip.Addr) (route netlink.Route, err error) {
+	err = p.do(func() (err error) {
+		route, err = routeTo(client, &netlink.RouteGetOptions{SrcAddr: m.PodIP.AsSlice()})
+		return err
+	})
+	return route, err
+}
+
 // checkWayBack asks the pod how it would answer a client, as the pod sees that client.
 func (c *Checker) checkWayBack(m Mapping, pod *Pod, client netip.Addr) Step {
 	const name = "way back"
 	inside := pod.holder(m.PodIP).Attrs()
-	var route netlink.Route
-	err := pod.do(func() (err error) {
-		route, err = routeTo(client, &netlink.RouteGetOptions{SrcAddr: m.PodIP.AsSlice()})
-		return err
-	})
+	route, err := pod.routeBack(m, client)
 	const masquerade = `, or set "masqAll" so that the pod answers the node`
 	switch {
 	case err != nil:
