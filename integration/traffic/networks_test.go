@@ -82,7 +82,7 @@ func TestLostNetworkInAnotherStoreDoesNotKeepThePorts(t *testing.T) {
 		}
 		pod := n.Pod("a", 80, 81)
 		n.Add(pod, append(joinBack(n, pod, ""), otherStore)...)
-		n.Lacks(n.Add(pod, web, DualStack).Stderr, "container")
+		n.Contains(n.Add(pod, web, DualStack).Stderr, "on another network too, in another store")
 		n.Contains(n.Rules(), "10.77.0.2")
 
 		n.Sh("ip link delete back")
@@ -90,6 +90,58 @@ func TestLostNetworkInAnotherStoreDoesNotKeepThePorts(t *testing.T) {
 		n.Lacks(n.Rules(), "10.77.0.2")
 		expectWeb(n, "a:80")
 	})
+}
+
+func TestPortsStayWithTheFirstNetworkWhenTheSecondGoesToAnotherStore(t *testing.T) {
+	for name, test := range map[string]struct {
+		breaksFirst  bool
+		routes, want string
+	}{
+		"iptables breaks":                      {want: "a:80"},
+		"iptables is mended":                   {breaksFirst: true, want: "a:80"},
+		"the second brings the default routes": {breaksFirst: true, routes: `{"dst": "0.0.0.0/0"}, {"dst": "::/0"}`, want: "a:81"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			Each(t, func(n *Node) {
+				working := map[Store]Sbin{Legacy: LegacyDefault, IptablesNFT: NFTDefault}[n.Store]
+				first, second := working, Broken
+				if test.breaksFirst {
+					first, second = second, first
+				}
+				pod := n.Pod("a", 80, 81)
+				back := joinBack(n, pod, test.routes)
+				n.Install(first)
+				n.Add(pod, web, DualStack)
+				n.Install(second)
+				n.Add(pod, back...)
+				expectWeb(n, test.want)
+
+				n.Install(working)
+				repair(n)
+				expectWeb(n, test.want)
+				Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+				n.Del(pod, web, DualStack)
+				expectWeb(n, "a:81")
+				n.Del(pod, back...)
+				Equal(n, "holds the pod", n.Holds(pod), false)
+			}, Legacy, IptablesNFT)
+		})
+	}
+}
+
+func TestNetworkThatMovesToItsSiblingsStorePassesAnOlderPodButNotANewerOne(t *testing.T) {
+	Each(t, func(n *Node) {
+		older, pod, newer := n.Pod("older"), n.Pod("a", 80, 81), n.Pod("newer")
+		n.Add(older, web, DualStack)
+		n.Install(Broken)
+		n.Add(pod, web, DualStack)
+		n.Install(map[Store]Sbin{Legacy: LegacyDefault, IptablesNFT: NFTDefault}[n.Store])
+		n.Add(newer, web, DualStack)
+		n.Add(pod, joinBack(n, pod, "")...)
+		expectWeb(n, "newer:80")
+		n.Del(newer, web, DualStack)
+		expectWeb(n, "a:80")
+	}, Legacy, IptablesNFT)
 }
 
 func TestSecondNetworkPassesADeadPodButNotANewerOne(t *testing.T) {

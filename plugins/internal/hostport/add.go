@@ -1,7 +1,6 @@
 package hostport
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -44,8 +43,19 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 	if err != nil {
 		return err
 	}
-	stuck := m.resolveConflicts(ctx, store, plans, w.link, w.conflicts)
-	if err := m.removeOrFenceStaleRules(ctx, store, a, append(stuck, w.strays...), began); err != nil {
+	if m.moveSiblings(ctx, store, plans, w.conflicts) {
+		// In one store, this attachment can be given its place among them.
+		var again *written
+		if again, err = m.addUnderLock(ctx, m.backend(store), a, plans, netns); err == nil {
+			again.replaced = append(again.replaced, w.replaced...)
+			w = again
+		}
+	}
+	if err == nil {
+		stuck := m.resolveConflicts(ctx, store, plans, w.link, w.conflicts)
+		err = m.removeOrFenceStaleRules(ctx, store, a, append(stuck, w.strays...), began)
+	}
+	if err != nil {
 		if unlock, busy := m.State.Lock(ctx, a.ID.Lock()); busy == nil {
 			defer unlock()
 			m.undo(ctx, m.backend(store), a, nil, w)
@@ -94,7 +104,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	record.Outcome, record.Store, record.Guarded, record.Netns.Link = Added, backend.Store(), w.guarded, w.link
 	if len(w.siblings) == len(plans) {
 		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
-			record.Rank = cmp.Or(sibling.Rank, sibling.Uptime)
+			record.Rank = sibling.rank()
 		}
 	}
 	_ = m.records().Put(a.ID, record) // it logs

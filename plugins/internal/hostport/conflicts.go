@@ -59,12 +59,14 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		for _, other := range conflicts {
 			shared := ours.Overlapping(other.Forwards)
 			isSibling := other.Owner.Container.Names(plan.ID.Container)
-			if other.Family != plan.Family || len(shared) == 0 || isSibling && (other.Store == store || !m.isDead(other)) {
+			if other.Family != plan.Family || len(shared) == 0 || isSibling && (other.Store == store || m.hasMoved(other, store)) {
 				continue
 			}
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
 			if other.Store == store {
 				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
+			} else if isSibling && !m.isDead(other) {
+				log.Warn("this container has these ports on another network too, in another store; the kernel decides which gets the traffic")
 			} else if dead, err := m.evict(ctx, other, link); err != nil && dead {
 				logging.Failure(log, err).Warn("a dead container has these ports in another store, and its rules could not be removed")
 				stuck = append(stuck, other)
@@ -76,6 +78,12 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		}
 	}
 	return stuck
+}
+
+// hasMoved reports whether the entry was left behind by a running pod whose rules are now in the store.
+func (m *Manager) hasMoved(entry Entry, store Store) bool {
+	record := m.recordOwning(entry)
+	return record != nil && record.Store == store && !m.isDead(entry)
 }
 
 // isDead reports whether the entry has a record, and the interface in that is gone.

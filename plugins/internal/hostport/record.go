@@ -56,6 +56,9 @@ func Uptime() time.Duration {
 	return time.Duration(now.Nano())
 }
 
+// rank is higher for the newer of two pods.
+func (r Record) rank() time.Duration { return cmp.Or(r.Rank, r.Uptime) }
+
 // addresses are those that the attachment's rules lead to.
 func (r Record) addresses() []netip.Addr {
 	addresses := AddressesOf(r.Request.Addresses)
