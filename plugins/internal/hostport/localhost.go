@@ -2,14 +2,12 @@ package hostport
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -84,8 +82,8 @@ func (r *Record) GuardFault(guards Guards, plan Plan) string {
 }
 
 func (m *Manager) guard(ctx context.Context, backend Backend, links []string) error {
-	guards, err := backend.Guards(ctx)
-	if err != nil || len(slices.DeleteFunc(slices.Clone(links), guards.Has)) == 0 {
+	guards, links, err := unguarded(ctx, backend, links)
+	if err != nil || len(links) == 0 {
 		return err
 	}
 	unlock, err := m.State.Lock(ctx, state.NodeLock)
@@ -93,17 +91,30 @@ func (m *Manager) guard(ctx context.Context, backend Backend, links []string) er
 		return err
 	}
 	defer unlock()
+	var failures failures
 	for range retry.Attempts(ctx) {
-		if guards, err = backend.Guards(ctx); err != nil {
+		if guards, links, err = unguarded(ctx, backend, links); err != nil || len(links) == 0 {
 			return err
 		}
-		if links = slices.DeleteFunc(slices.Clone(links), guards.Has); len(links) == 0 {
-			return nil
-		}
 		// Where each pod has an interface of its own, guards would otherwise pile up.
-		if err = m.commit(ctx, backend, guards.Add(links, LinkExists)); !errors.Is(err, netfilter.ErrChanged) {
+		transaction := guards.Add(links, LinkExists)
+		if err = m.commit(ctx, backend, transaction); err == nil {
+			if _, links, err = unguarded(ctx, backend, links); err == nil && len(links) > 0 {
+				err = notApplied(backend, "there is no loopback guard on "+links[0])
+			}
+		}
+		if cause.Is(err, cause.KernelUnsupported) || !failures.worthRetrying(transaction, err) {
 			break
 		}
 	}
 	return err
+}
+
+// unguarded returns the store's guards, and those of the interfaces that have none.
+func unguarded(ctx context.Context, backend Backend, links []string) (Guards, []string, error) {
+	guards, err := backend.Guards(ctx)
+	if err != nil {
+		return nil, links, err
+	}
+	return guards, slices.DeleteFunc(slices.Clone(links), guards.Has), nil
 }
