@@ -50,7 +50,10 @@ func (q Queue[T]) CatchUp(ctx context.Context, budget time.Duration) {
 		}
 	}
 	if resting = resting && budget < 2*overran; !resting && overran < mostBudget/2 {
-		budget = max(budget, min(4*overran, mostBudget))
+		// The last step goes all the way, since a teardown that overruns half of the most counts as hung.
+		if budget = max(budget, 4*overran); budget >= mostBudget/2 {
+			budget = mostBudget
+		}
 	}
 	ctx, cancel := context.WithTimeout(ctx, budget)
 	defer cancel()

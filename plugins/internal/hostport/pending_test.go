@@ -82,21 +82,28 @@ func TestFailingTeardownsTakeTurns(t *testing.T) {
 }
 
 func TestATeardownThatTimesOutRestsAndThenGetsLongerUntilItCountsAsHung(t *testing.T) {
-	testbed.Run(t, func(n *testbed.Node) {
-		synctest.Test(n.T, func(t *testing.T) {
-			q := openQueue(n, cause.New(cause.CommandTimeout, "hung"))
-			q.leave(n, "web", "db")
-			q.Do = func(ctx context.Context, _ ID, _ *string) error { <-ctx.Done(); return q.failure }
-			var costs []time.Duration
-			for _, pause := range []time.Duration{0, 1, restAfterTimeout, 1, restAfterTimeout, restAfterTimeout, restAfterTimeout} {
-				time.Sleep(pause)
-				began := time.Now()
-				q.CatchUp(t.Context(), leastBudget)
-				costs = append(costs, time.Since(began))
-			}
-			testbed.Equal(n, "what each call spent", fmt.Sprint(costs), "[500ms 0s 2s 0s 8s 500ms 500ms]")
+	for budget, want := range map[time.Duration]string{
+		leastBudget: "[500ms 0s 2s 0s 8s 500ms 500ms]",
+		time.Second: "[1s 0s 8s 0s 1s 1s 1s]",
+	} {
+		t.Run(budget.String(), func(t *testing.T) {
+			testbed.Run(t, func(n *testbed.Node) {
+				synctest.Test(n.T, func(t *testing.T) {
+					q := openQueue(n, cause.New(cause.CommandTimeout, "hung"))
+					q.leave(n, "web", "db")
+					q.Do = func(ctx context.Context, _ ID, _ *string) error { <-ctx.Done(); return q.failure }
+					var costs []time.Duration
+					for _, pause := range []time.Duration{0, 1, restAfterTimeout, 1, restAfterTimeout, restAfterTimeout, restAfterTimeout} {
+						time.Sleep(pause)
+						began := time.Now()
+						q.CatchUp(t.Context(), budget)
+						costs = append(costs, time.Since(began))
+					}
+					testbed.Equal(n, "what each call spent", fmt.Sprint(costs), want)
+				})
+			})
 		})
-	})
+	}
 }
 
 func TestATeardownThatWasCancelledIsNotActedOn(t *testing.T) {
