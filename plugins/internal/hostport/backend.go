@@ -99,6 +99,8 @@ type Entry struct {
 	Conditional bool
 	// Unrecorded is true if the ADD could not write its record, so that any record is outdated.
 	Unrecorded bool
+	// NoHandles is true if the rules were read without handles, so that a program must remove them.
+	NoHandles bool
 	// Ref tells the Ruleset which of its rules these are.
 	Ref int
 }

@@ -134,8 +134,8 @@ func (m *Manager) removeIn(ctx context.Context, backend Backend, family xtables.
 		if transaction, err = rules.Prepare(Change{Remove: selected}); err != nil {
 			break
 		}
-		// Only there does a program remove the rules, and its exit status proves nothing.
-		if err = m.commit(ctx, backend, transaction); err == nil && backend.Store() == Legacy {
+		// The kernel acknowledges a removal by handle. A program's exit status proves nothing.
+		if err = m.commit(ctx, backend, transaction); err == nil && selected[0].NoHandles {
 			err = verifyGone(ctx, backend, family, query, selects)
 		}
 		if !failures.worthRetrying(transaction, err) {

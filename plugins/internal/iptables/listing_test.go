@@ -1,14 +1,18 @@
 package iptables
 
 import (
+	"context"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 var foreignRules = []string{
@@ -48,6 +52,27 @@ func TestBothReadersGiveTheSameAnswer(t *testing.T) {
 			}
 		}
 	}, testbed.Legacy, testbed.IptablesNFT)
+}
+
+// undumpable is a table that opens, but whose chains the kernel does not give.
+type undumpable struct{ netfilter.Table }
+
+func (undumpable) Chain(context.Context, string) (*netfilter.Chain, error) { return nil, unix.ENOBUFS }
+
+func TestChainsThatCannotBeDumpedAreListedAndRemovedByTheProgram(t *testing.T) {
+	testbed.On(t, testbed.IptablesNFT, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		n.Add(pod, testbed.Map(8080, 80))
+		rules, err := backendOn(n).readOrList(n.Context(), undumpable{}, xtables.IPv4, hostport.Query{All: true})
+		n.Must(err)
+		testbed.Equal(n, "forwards", len(hostport.ForwardsOf(rules.Entries())), 1)
+		testbed.Equal(n, "needs a program", rules.Entries()[0].NoHandles, true)
+
+		removal, err := rules.Prepare(hostport.Change{Remove: rules.Entries()})
+		n.Must(err)
+		n.Must(removal.Commit(n.Context()))
+		n.Client.Expect(testbed.TCP(8080), testbed.Nobody)
+	})
 }
 
 func expectSameTable(n *testbed.Node, direct, listed netfilter.Table) {

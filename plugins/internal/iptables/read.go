@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 
@@ -52,6 +53,21 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
+	return b.readOrList(ctx, table, family, query)
+}
+
+// readOrList turns to the second reader if a chain cannot be had. In nft mode, chains are read one by one after the table is opened.
+func (b Backend) readOrList(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
+	rules, err := b.read(ctx, table, family, query)
+	if err != nil && ctx.Err() == nil && !errors.Is(err, netfilter.ErrChanged) {
+		if listed, listErr := b.listTable(ctx, family, "nat"); listErr == nil {
+			return b.read(ctx, listed, family, query)
+		}
+	}
+	return rules, err
+}
+
+func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (_ hostport.Ruleset, err error) {
 	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*netfilter.Chain{}, present: map[sharedRule]bool{}}
 	if r.dnat, err = table.Chain(ctx, dnatChain); err != nil {
 		return nil, err
@@ -60,6 +76,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
+	_, hasHandles := table.(netfilter.NFT)
 	for _, owned := range candidates {
 		chain, err := table.Chain(ctx, owned.name)
 		if err != nil {
@@ -73,7 +90,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 			continue // nothing of the attachment's is left
 		}
 		entry := readEntry(owned, chain.Rules)
-		entry.Store, entry.Family, entry.Ref = b.Store(), family, len(r.chains)
+		entry.Store, entry.Family, entry.NoHandles, entry.Ref = b.Store(), family, !hasHandles, len(r.chains)
 		r.entries, r.chains = append(r.entries, entry), append(r.chains, owned)
 	}
 	return r, nil
