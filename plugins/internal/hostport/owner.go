@@ -2,9 +2,10 @@ package hostport
 
 import (
 	"crypto/sha256"
-	"crypto/sha512"
 	"fmt"
 	"strings"
+
+	"github.com/containernetworking/plugins/pkg/utils"
 )
 
 // RuleID is a name as a rule holds it: the name itself, or "#" and the start of
@@ -53,7 +54,7 @@ type Owner struct {
 // ChainHash is the part of an iptables chain's name that stock portmap and the
 // other reference plugins derive from the network and the container.
 func ChainHash(id ID) string {
-	return fmt.Sprintf("%x", sha512.Sum512([]byte(id.Network+id.Container)))
+	return utils.MustFormatHashWithPrefix(utils.MaxHashLen, "", id.Network+id.Container)
 }
 
 // MayBe reports whether the rules name the container, and no other network or interface.
