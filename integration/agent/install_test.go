@@ -128,6 +128,20 @@ func TestWithoutInstallItOnlyReports(t *testing.T) {
 	})
 }
 
+func TestAnotherProgramUnderOurNameIsNotAnInstall(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		d := n.DeployStock()
+		n.Command(append([]string{"install"}, folders...)...).OK()
+		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir + "/portmap-shim")
+		a := startOnDeployment(d).AwaitReady()
+		testbed.Equal(n, "installed", a.Metric("installed"), 0)
+
+		// Another release protects the node too.
+		n.Sh("cp " + testbed.Shim + " /opt/other; echo older >>/opt/other; mv /opt/other " + binDir + "/portmap-shim")
+		a.AwaitMetric(1, "installed")
+	})
+}
+
 func TestASecondRuntimeOnStockCountsForTheMetricButNotForReadiness(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		const k3sConf, k3sBin = "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"

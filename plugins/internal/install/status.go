@@ -10,6 +10,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/netconf"
 )
 
 // Status says how far the plugins are installed in the layouts that Install works on.
@@ -71,6 +72,8 @@ func whyUnprotected(layouts []layout.Layout) string {
 					return list.Path + " has stock portmap"
 				case l.For(list).MissingFrom(p.Type) != nil:
 					return list.Path + " names " + p.Type + ", which its runtime cannot find"
+				case p.Inner().Type == netconf.Shim && !l.For(list).FindsShim(netconf.Shim):
+					return list.Path + " names " + netconf.Shim + ", but its runtime does not find our plugin under that name"
 				default:
 					reason = ""
 				}

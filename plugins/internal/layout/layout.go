@@ -86,8 +86,13 @@ func (l Layout) SubnetReader(list netconf.List, pluginType string) string {
 
 // RunsStock reports whether a type is stock's, and does not lead every runtime to portmap-shim.
 func (l Layout) RunsStock(pluginType string) bool {
-	return pluginType == netconf.Stock && slices.ContainsFunc(l.SearchPaths(), func(dirs []string) bool {
-		path, _ := netconf.Find(netconf.Stock, dirs)
+	return pluginType == netconf.Stock && !l.FindsShim(pluginType)
+}
+
+// FindsShim reports whether a type leads every runtime to some release of portmap-shim.
+func (l Layout) FindsShim(pluginType string) bool {
+	return !slices.ContainsFunc(l.SearchPaths(), func(dirs []string) bool {
+		path, _ := netconf.Find(pluginType, dirs)
 		return !netconf.IsShim(path)
 	})
 }
