@@ -162,6 +162,11 @@ func TestDoctorFindsAPodWithNoAddressForItsPorts(t *testing.T) {
 			testbed.Env("CAP_ARGS", `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}`)).OK()
 		doctor(n).finds("error", "no-pod-address", "shop/front", "prevResult")
 		n.Contains(n.Command("explain", "8080").Stdout, "no-mapping", "prevResult has no address")
+
+		// After a reboot the file is still there, and its path may be another pod's.
+		n.Sh("touch --date 2001-01-01 /var/lib/cni/results/*")
+		doctor(n).lacks("no-pod-address")
+		n.Lacks(n.Command("explain", "8080").Stdout, "prevResult has no address")
 	})
 }
 

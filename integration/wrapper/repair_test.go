@@ -41,6 +41,23 @@ func TestAClockSetBackDoesNotHideTheNextOwnerOfAnAddress(t *testing.T) {
 	})
 }
 
+func TestAClockSetForwardDoesNotHideTheNextOwnerOfAnAddress(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		pod := n.Pod("a")
+		leaveFirewallPending(n, pod)
+		pod.Kill()
+		// Only the runtime's cache knows the next owner, and its file seems older than the boot.
+		next := n.Successor("b", pod)
+		cached := "/var/lib/cni/results/pods-" + next.ID + "-eth0"
+		n.WriteFile(cached, `{"kind": "cniCacheV1", "containerId": "`+next.ID+`", "ifName": "eth0", "networkName": "pods",
+			"netns": "`+next.Netns+`", "result": {"cniVersion": "1.1.0", "ips": [{"address": "`+next.IPv4+`/16"}]}}`, 0o600)
+		n.Sh("touch --date 2001-01-01 " + cached)
+		n.Command("repair").OK()
+		n.Contains(n.Rules(), "-A CNI-FORWARD -s "+pod.IPv4+"/32 -j ACCEPT")
+		testbed.Equal(n, "pending teardowns", pending(n), 0)
+	})
+}
+
 func TestRepairSweepsTheLinksOfKilledCalls(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		adding := n.Start(testbed.Add, n.Ghost("a"), script(n, "touch /run/started; "+testbed.HungCommand)...)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // CacheDir is where libcni keeps a file for each attachment.
@@ -31,7 +32,10 @@ type CachedAttachment struct {
 	Result    config.Result
 	Addresses []netip.Prefix
 	Added     time.Time
-	// Runs is true if there is a file at Netns.
+	// HasNetns is true if there is a file at Netns.
+	HasNetns bool
+	// Runs also requires that the ADD was in this boot. A clock that was set forward
+	// makes it false of a running pod, so nothing may be removed because of it.
 	Runs bool
 
 	capabilityArgs map[string]any
@@ -48,6 +52,7 @@ func ReadCache(host mountns.Namespace) (attachments []CachedAttachment) {
 
 func readCache(dir string) (attachments []CachedAttachment) {
 	all, _ := libcni.NewCNIConfigWithCacheDir(nil, filepath.Dir(dir), nil).GetCachedAttachments("")
+	booted := time.Now().Add(-hostport.Uptime())
 	for _, cached := range all {
 		var args []string
 		for _, pair := range cached.CniArgs {
@@ -62,7 +67,8 @@ func readCache(dir string) (attachments []CachedAttachment) {
 			a.Netns = cmp.Or(a.Netns, link.Sandbox) // older runtimes name it only there
 		}
 		_, err := os.Stat(a.Netns)
-		a.Pod, a.Addresses, a.Runs = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
+		a.Pod, a.Addresses, a.HasNetns = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
+		a.Runs = a.HasNetns && !a.Added.Before(booted)
 		attachments = append(attachments, a)
 	}
 	return attachments
