@@ -29,3 +29,18 @@ func TestDelRemovesTheRulesBesideAListOfMillions(t *testing.T) {
 		}
 	})
 }
+
+func TestWrappedDelSucceedsBesideAListOfMillions(t *testing.T) {
+	Run(t, func(n *Node) {
+		web := n.Ghost("web")
+		list := "[" + strings.Repeat("{},", 8<<20) + "{}]"
+		for _, place := range []string{`"args": {"a": LIST}`, `"prevResult": {"ips": LIST}`, `"runtimeConfig": {"portMappings": LIST}`} {
+			request := Stdin(`{"cniVersion": "1.0.0", "name": "pods", "type": "iptables-shim", "teardownTimeout": "2m", "delegate": {"type": "loopback"}, ` +
+				strings.Replace(place, "LIST", list, 1) + "}")
+
+			reply := n.Call(Del, web, Plugin(Wrapper), request, Via("prlimit", "--data=419430400"))
+
+			Equal(n, "exit status with "+place, reply.Exit, 0)
+		}
+	})
+}
