@@ -124,6 +124,9 @@ func (s *soak) run(w weather, calls ...*call) {
 		if c.kind == repairKind && (doomed[i] || !under.ideal()) {
 			s.allowForHalfARepair(doomed[i] || under.broken)
 		}
+		if c.kind == string(testbed.Add) && (doomed[i] || !under.alone || !under.canRemove()) {
+			s.allowForHalfAMove(c.subject)
+		}
 	}
 	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
 	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.oneIn(2) {
@@ -148,6 +151,19 @@ func (s *soak) allowForHalfARepair(cutShort bool) {
 	for _, a := range s.attachments {
 		a.strays = a.strays || a.flushed && cutShort
 		a.unranked = slices.ContainsFunc(outOfOrder, func(newer *attachment) bool { return newer.turn >= a.turn })
+	}
+}
+
+// allowForHalfAMove follows an ADD that may have copied its container's other
+// networks to its own store, and had no chance to remove them from theirs.
+func (s *soak) allowForHalfAMove(added *attachment) {
+	for _, sibling := range s.ofContainer(added.id) {
+		isIn := func(store testbed.Store) bool {
+			return slices.ContainsFunc(s.list(store).Forwards, func(f testbed.ListedForward) bool { return s.owner(f.Of) == sibling })
+		}
+		if sibling != added && s.Store != testbed.Nftables && isIn(testbed.Nftables) && isIn(s.Store) {
+			sibling.strays = true
+		}
 	}
 }
 

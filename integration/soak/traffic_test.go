@@ -2,6 +2,7 @@ package soak
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -62,6 +63,8 @@ func (s *soak) expectAnswer(from *wire.Netns, probe wire.Probe) {
 	rules := s.firstRules(probe)
 	for _, f := range rules {
 		switch owner := s.owner(f.Of); {
+		case owner.byStock && s.isFenced(f.Of.Address):
+			return // stock lifts no fence, and its pod may have the very ports of the address's last owner
 		case s.isCurrent(f) && (probe.Protocol == "udp" || s.hasWayBack(owner, probe)):
 			want = append(want, netip.AddrPortFrom(f.Of.Address, uint16(f.Container)))
 		case owner.stage != deleted || !owner.provablyGone():
@@ -85,6 +88,11 @@ func (s *soak) expectAnswer(from *wire.Netns, probe wire.Probe) {
 	if !arrived(outcome) {
 		s.Fatalf("a packet from %s to %s %s; want an answer from one of %v", from.Path, probe, outcome, want)
 	}
+}
+
+func (s *soak) isFenced(address netip.Addr) bool {
+	family := map[bool]string{true: "ip", false: "ip6"}[address.Is4()]
+	return s.TrySh(fmt.Sprintf("nft get element %s portmap_shim_fence pods { %s }", family, address)).Exit == 0
 }
 
 func (s *soak) hasWayBack(a *attachment, probe wire.Probe) bool {
