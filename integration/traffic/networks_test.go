@@ -129,6 +129,32 @@ func TestPortsStayWithTheFirstNetworkWhenTheSecondGoesToAnotherStore(t *testing.
 	}
 }
 
+func TestTwoNetworksKeepTheirOrderWhenTheyMoveToAThirdsStore(t *testing.T) {
+	for name, test := range map[string]struct{ routes, wantIPv4, wantIPv6 string }{
+		"the first has the ports":        {"", "a:80", "a:80"},
+		"the second has them in IPv4":    {`{"dst": "0.0.0.0/0"}`, "a:81", "a:80"},
+		"the second has them everywhere": {`{"dst": "0.0.0.0/0"}, {"dst": "::/0"}`, "a:81", "a:81"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			Each(t, func(n *Node) {
+				pod := n.Pod("a", 80, 81, 82)
+				n.Install(Broken)
+				n.Add(pod, web, DualStack)
+				n.Add(pod, joinBack(n, pod, test.routes)...)
+				n.Install(map[Store]Sbin{Legacy: LegacyDefault, IptablesNFT: NFTDefault}[n.Store])
+				n.Sh("ip link add third master br1 up type veth peer eth2 netns a; ip -n a link set eth2 up; ip -n a address add 10.77.0.3/32 dev eth2")
+				n.Add(pod, Map(8080, 82), Env("CNI_IFNAME", "eth2"), Config(fmt.Sprintf(`"name": "third", "prevResult": {"cniVersion": "1.1.0",
+					"interfaces": [{"name": "eth2", "sandbox": %q}], "ips": [{"interface": 0, "address": "10.77.0.3/24"}]}`, pod.Netns)))
+
+				Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
+				n.Client.Expect(TCP(8080).At(NodeV4), test.wantIPv4)
+				n.Client.Expect(TCP(8080).At(NodeV6), test.wantIPv6)
+				Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+			}, Legacy, IptablesNFT)
+		})
+	}
+}
+
 func TestNetworkThatMovesToItsSiblingsStorePassesAnOlderPodButNotANewerOne(t *testing.T) {
 	Each(t, func(n *Node) {
 		older, pod, newer := n.Pod("older"), n.Pod("a", 80, 81), n.Pod("newer")

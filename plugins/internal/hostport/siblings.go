@@ -2,15 +2,12 @@ package hostport
 
 import (
 	"cmp"
-	"context"
 	"net/netip"
 	"slices"
 	"sync"
-
-	"github.com/sirupsen/logrus"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
 // Runtimes send a container's ports again for each network that it joins. Replies
@@ -48,57 +45,6 @@ func (m *Manager) place(plan Plan, record *Record, entries []Entry) Insertion {
 	return insertion
 }
 
-// moveSiblings brings the container's other attachments that have the plans' ports into the
-// store, since nothing orders rules in different stores. It reports whether it moved any.
-func (m *Manager) moveSiblings(ctx context.Context, store Store, plans []Plan, conflicts []Entry) (moved bool) {
-	for _, entry := range conflicts {
-		if entry.Store == store || !entry.Owner.Container.Names(plans[0].ID.Container) || len(IndexOf(forwardsIn(plans)).Overlapping(entry.Forwards)) == 0 {
-			continue
-		}
-		sibling := m.recordOwning(entry)
-		if sibling == nil || entry.Unrecorded || sibling.Store != entry.Store || sibling.Request.Options.Engine != "" || sibling.Netns.Liveness(m.Host).Life != Alive {
-			continue
-		}
-		log := m.Log.WithFields(logrus.Fields{"otherNetwork": sibling.Request.ID.Network, "otherStore": entry.Store})
-		if err := m.move(ctx, sibling, store); err != nil {
-			logging.Failure(log, err).Warnf("the rules of this container's other network could not be moved to %s", store)
-			continue
-		}
-		log.Infof("the rules of this container's other network have moved to %s", store)
-		moved = true
-	}
-	return moved
-}
-
-// move writes a running pod's rules in another store, ahead of older pods' only, and then removes them from their own.
-func (m *Manager) move(ctx context.Context, record *Record, store Store) error {
-	o := Observed{ID: record.Request.ID, Record: record}
-	r := Restoration{Store: store, Attachments: []Observed{o}, Yielding: map[Owner]bool{}}
-	var strays []Entry
-	for _, plan := range record.Request.Plans() {
-		rules, err := m.backend(store).Read(ctx, plan.Family, Query{Ports: plan.Mappings.ports()})
-		if err != nil {
-			return err
-		}
-		for _, entry := range rules.Entries() {
-			other := m.recordOwning(entry)
-			r.Yielding[entry.Owner] = other == nil || other.rank() < record.rank() || other.Netns.IsEarlierBoot()
-		}
-		r.Groups, strays = append(r.Groups, []Plan{plan}), append(strays, Entry{Store: record.Store, Family: plan.Family})
-	}
-	if err := m.Restore(ctx, r)[0]; err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, evictionLimit)
-	defer cancel()
-	moved := *record
-	moved.Store = store
-	if err := m.RemoveStrays(ctx, Observed{ID: o.ID, Record: &moved}, strays); err != nil {
-		logging.Failure(m.Log.WithField("store", record.Store), err).Warn("this pod's earlier rules could not be removed; repair or DEL will remove them")
-	}
-	return nil
-}
-
 // CompareSiblings is negative if a, and not b, gets a port that two attachments of one container have.
 func CompareSiblings(a, b *Record, family xtables.Family) int {
 	laterFirst := cmp.Compare(cmp.Or(b.Joined, b.Uptime), cmp.Or(a.Joined, a.Uptime))
@@ -110,4 +56,19 @@ func CompareSiblings(a, b *Record, family xtables.Family) int {
 		return laterFirst
 	}
 	return -laterFirst
+}
+
+// RankAmong is how new an attachment counts as. It is no newer than a sibling that it stands behind.
+func (r *Record) RankAmong(records []*Record, family xtables.Family) time.Duration {
+	rank := r.rank()
+	for _, other := range records {
+		if r.isSiblingOf(other) && CompareSiblings(other, r, family) < 0 && len(IndexOf(other.Request.Forwards()).Overlapping(r.Request.Forwards())) > 0 {
+			rank = min(rank, other.rank())
+		}
+	}
+	return rank
+}
+
+func (r *Record) isSiblingOf(other *Record) bool {
+	return r.Request.ID.Container == other.Request.ID.Container && r.Request.ID != other.Request.ID
 }

@@ -73,14 +73,13 @@ func (inv *Inventory) precedence(a, b *AttachmentState, family xtables.Family) i
 	return order
 }
 
-// rank is how new an attachment counts as. It is no newer than a sibling that it stands behind.
+// rank is higher for the newer of two attachments.
 func (inv *Inventory) rank(a *AttachmentState, family xtables.Family) time.Duration {
-	rank := cmp.Or(a.Record.Rank, a.Record.Uptime)
+	var siblings []*hostport.Record
 	for _, sibling := range inv.byContainer(a.ID) {
-		if sibling != a && sibling.isRestorable() && hostport.CompareSiblings(sibling.Record, a.Record, family) < 0 &&
-			len(hostport.IndexOf(sibling.Record.Request.Forwards()).Overlapping(a.Record.Request.Forwards())) > 0 {
-			rank = min(rank, cmp.Or(sibling.Record.Rank, sibling.Record.Uptime))
+		if sibling != a && sibling.isRestorable() {
+			siblings = append(siblings, sibling.Record)
 		}
 	}
-	return rank
+	return a.Record.RankAmong(siblings, family)
 }
