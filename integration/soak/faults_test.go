@@ -124,7 +124,7 @@ func (s *soak) run(w weather, calls ...*call) {
 		if c.kind == repairKind && (doomed[i] || !under.ideal()) {
 			s.allowForHalfARepair(doomed[i] || under.broken)
 		}
-		if c.kind == string(testbed.Add) && (doomed[i] || !under.alone || !under.canRemove()) {
+		if c.kind == string(testbed.Add) && (doomed[i] || !under.ideal()) {
 			s.allowForHalfAMove(c.subject)
 		}
 	}

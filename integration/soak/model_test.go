@@ -89,6 +89,8 @@ type attachment struct {
 	flushed bool
 	// unranked is true while repair may not have put the rules in their order.
 	unranked bool
+	// moved is true if a sibling's ADD may have brought its rules to another store.
+	moved bool
 	// strays is true while earlier rules may be left.
 	strays bool
 	// unannounced is true while it may have left rules that no DEL has named.
@@ -221,6 +223,7 @@ func (m *model) adding(a *attachment) {
 	a.stage, a.recorded = unsure, false
 	a.turn, a.rank, a.lastTurn = m.turn, m.turn, m.turn
 	for _, sibling := range m.ofContainer(a.id) {
+		sibling.moved = sibling != a
 		switch {
 		case sibling == a || sibling.hasEnded() && !sibling.lingers:
 		case sibling.strays || sibling.unranked || !sibling.isLive():

@@ -195,3 +195,18 @@ func TestSecondNetworkLeavesThePortsWithAnAttachmentThatStockAdded(t *testing.T)
 		expectWeb(n, "a:80")
 	})
 }
+
+func TestNetworkThatMovesToItsSiblingsStorePassesANewerPodsLeftover(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		older, pod, newer := n.Pod("older"), n.Pod("a", 80, 81), n.Pod("newer")
+		n.Add(newer, web, DualStack)
+		n.Add(older, web, DualStack)
+		n.Install(Broken)
+		n.Add(pod, web, DualStack)
+		// Its rules for 8080 cannot be removed, and stay behind the older pod's.
+		n.Add(newer, Map(9090, 80), DualStack)
+		n.Install(LegacyDefault)
+		n.Add(pod, joinBack(n, pod, "")...)
+		expectWeb(n, "a:80")
+	})
+}
