@@ -72,6 +72,44 @@ func TestTheNextOwnersOwnMappingsPassTheFenceUntilItIsDeleted(t *testing.T) {
 	})
 }
 
+func TestTheNextOwnersMappingPassesTheFenceWithoutItsRecord(t *testing.T) {
+	for name, damage := range map[string]string{"missing": "rm", "damaged": "truncate --size 9"} {
+		t.Run(name, func(t *testing.T) {
+			On(t, Legacy, func(n *Node) {
+				old := n.Pod("old")
+				leaveStuck(n, old, DualStack, port80, Map(8081, 80))
+				heir := n.Successor("heir", old)
+				n.Add(heir, DualStack, port80)
+				n.Sh(damage + " " + DataDir + "/records/*" + heir.ID + "*")
+
+				n.Command("repair")
+				n.Client.Expect(TCP(8080), "heir:80")
+				n.Client.Expect(TCP(8080).At(NodeV6), "heir:80")
+				n.Client.Expect(TCP(8081), Nobody)
+
+				n.Del(heir, DualStack, port80)
+				n.Client.Expect(TCP(8080), Nobody)
+			})
+		})
+	}
+}
+
+func TestOneRepairRestoresAPodAndRemovesItsEarlierRules(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, port80)
+		n.Install(Broken)
+		n.Add(pod, Map(8081, 80))
+		n.Sh("nft flush ruleset")
+		n.Install(LegacyDefault)
+
+		n.Command("repair").OK()
+		n.Client.Expect(TCP(8081), "a:80")
+		n.Client.Expect(TCP(8080), Nobody)
+		expectNoFence(n)
+	})
+}
+
 func TestAReplacementPodBeatsAStuckRuleWhicheverStoreCameFirst(t *testing.T) {
 	table(t, Legacy, map[string]Option{"nftables": Config(`"backend": "nftables"`), "iptables-nft": Config(`"iptablesMode": "nft"`)}, func(n *Node, store Option) {
 		n.Add(n.Ghost("first"), Map(7000, 80), DualStack, store)

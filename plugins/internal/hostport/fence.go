@@ -3,6 +3,7 @@ package hostport
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -79,7 +80,7 @@ func unwanted(forwards, wanted []Forward) []Forward {
 }
 
 // wantedFences returns the fences that the addresses need. An attachment that is being added counts without its record.
-func (m *Manager) wantedFences(addresses []netip.Addr, adding Attachment) map[netip.Addr]Fence {
+func (m *Manager) wantedFences(ctx context.Context, addresses []netip.Addr, adding Attachment) map[netip.Addr]Fence {
 	stale, wanted := map[netip.Addr][]Forward{}, map[netip.Addr][]Forward{}
 	note := func(byAddress map[netip.Addr][]Forward, forwards []Forward) {
 		for _, f := range forwards {
@@ -104,11 +105,23 @@ func (m *Manager) wantedFences(addresses []netip.Addr, adding Attachment) map[ne
 		return nil
 	}
 	note(wanted, adding.Forwards())
+	known := slices.Collect(maps.Keys(deleting))
 	for _, file := range records {
+		if file.Err != nil {
+			continue
+		}
+		known = append(known, file.Key)
 		if file.Key != adding.ID && !deleting[file.Key] && file.Value.Netns.Liveness(m.Host).Life != Dead {
 			note(wanted, file.Value.Request.Forwards())
 		}
 	}
+	var unclaimed []Forward
+	for address, forwards := range stale {
+		if wanted[address] == nil && !adding.has(address) {
+			unclaimed = append(unclaimed, forwards...)
+		}
+	}
+	note(wanted, m.unrecordedTwins(ctx, unclaimed, known))
 	fences := map[netip.Addr]Fence{}
 	for _, address := range addresses {
 		if len(stale[address]) > 0 {
@@ -116,6 +129,29 @@ func (m *Manager) wantedFences(addresses []netip.Addr, adding Attachment) map[ne
 		}
 	}
 	return fences
+}
+
+// unrecordedTwins returns the forwards in nftables that have a stale one's port and address, and
+// none of the known owners. The address's next pod may have lost its record, or never had one.
+func (m *Manager) unrecordedTwins(ctx context.Context, stale []Forward, known []ID) (twins []Forward) {
+	var ports PortSet
+	targets, families := map[netip.Addr]bool{}, map[xtables.Family]bool{}
+	for _, f := range stale {
+		ports.Add(f.Port)
+		targets[f.Target.Addr()], families[xtables.FamilyOf(f.Target.Addr())] = true, true
+	}
+	for family := range families {
+		rules, err := m.backend(Nftables).Read(ctx, family, Query{Ports: &ports})
+		if err != nil {
+			continue // the fence is in the same store, and reports it
+		}
+		for _, entry := range rules.Entries() {
+			if len(entry.Forwards) > 0 && targets[entry.Forwards[0].Target.Addr()] && !slices.ContainsFunc(known, entry.Owner.MayBe) {
+				twins = append(twins, entry.Forwards...)
+			}
+		}
+	}
+	return twins
 }
 
 func (m *Manager) fencer() (Fencer, error) {
@@ -171,7 +207,7 @@ func (m *Manager) planFences(ctx context.Context, addresses []netip.Addr, adding
 		failure = errors.Join(failure, err)
 	}
 	addresses = slices.Compact(slices.SortedFunc(slices.Values(addresses), netip.Addr.Compare))
-	wanted := m.wantedFences(addresses, adding)
+	wanted := m.wantedFences(ctx, addresses, adding)
 	for _, family := range xtables.Families() {
 		var raise []Fence
 		var lift []netip.Addr

@@ -46,7 +46,7 @@ func (m *Manager) MakeWayFor(ctx context.Context, a Attachment) error {
 	hurried, cancel := context.WithTimeout(ctx, IdleBudget)
 	defer cancel()
 	m.clearAddresses(hurried, a.ID, AddressesOf(a.Addresses), began)
-	for address, fence := range m.wantedFences(AddressesOf(a.Addresses), a) {
+	for address, fence := range m.wantedFences(ctx, AddressesOf(a.Addresses), a) {
 		if len(fence.Wanted) > 0 {
 			return tryAgain(cause.New(cause.StaleState, fmt.Sprintf("the stale rules for %s, which lead to %s, could not be removed", Brief(fence.Wanted), address)))
 		}
@@ -148,7 +148,7 @@ func (m *Manager) finishNow(ctx context.Context, file *PendingTeardown) error {
 // go that lead to the attachment, or are among the forwards that may be ahead of its own.
 func (m *Manager) fenceAddresses(ctx context.Context, a Attachment, addresses []netip.Addr, ahead []Forward) error {
 	// A fence whose teardown an earlier release has finished could only stop a mapping.
-	if len(m.wantedFences(addresses, a)) == 0 && (len(a.Mappings) == 0 || !slices.ContainsFunc(addresses, m.isFenced)) {
+	if len(m.wantedFences(ctx, addresses, a)) == 0 && (len(a.Mappings) == 0 || !slices.ContainsFunc(addresses, m.isFenced)) {
 		return nil
 	}
 	_, failure := m.updateFences(ctx, addresses, a)
@@ -156,7 +156,7 @@ func (m *Manager) fenceAddresses(ctx context.Context, a Attachment, addresses []
 		return nil
 	}
 	harmful := func() (forwards []Forward) {
-		for _, fence := range m.wantedFences(addresses, a) {
+		for _, fence := range m.wantedFences(ctx, addresses, a) {
 			if !a.has(fence.Address) {
 				fence.Stale = IndexOf(ahead).Overlapping(fence.Stale)
 			}

@@ -39,7 +39,8 @@ func (p pass) remove(ctx context.Context) {
 		case a.Damage.Strays != nil:
 			p.do(ctx, Action{Kind: Remove, Owner: a.Owner, What: "the earlier rules in " + string(a.Damage.Strays[0].Store), Why: "its last ADD wrote to " + string(a.Record.Store)},
 				func(ctx context.Context) error { return a.Dir.Ports.RemoveStrays(ctx, a.Observed, a.Damage.Strays) })
-		case a.Record != nil && a.Record.Strays != nil && p.inv.Err == nil:
+		case a.Record != nil && a.Record.Strays != nil && p.inv.Err == nil &&
+			!slices.ContainsFunc(a.Entries, func(e hostport.Entry) bool { return e.Store != a.Record.Store }):
 			p.do(ctx, Action{Kind: Remove, Owner: a.Owner, What: "the fence for its earlier rules", Why: "they are gone"},
 				func(ctx context.Context) error { return a.Dir.Ports.RemoveStrays(ctx, a.Observed, nil) })
 		}

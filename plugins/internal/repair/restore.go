@@ -22,7 +22,7 @@ func (p *pass) awaitDels(ctx context.Context) {
 }
 
 // restore writes again the rules that running pods have lost, with one transaction for each store and family.
-func (p pass) restore(ctx context.Context) {
+func (p *pass) restore(ctx context.Context) {
 	damaged := slices.DeleteFunc(slices.Clone(p.inv.Attachments), func(a *inventory.AttachmentState) bool { return !a.Damage.NeedsRestore() })
 	type place struct {
 		dir   *inventory.DataDir
