@@ -103,7 +103,7 @@ func (s *soak) shadowOf(a *attachment, store testbed.Store, address netip.Addr) 
 			if i := slices.IndexFunc(ahead, func(other testbed.ListedForward) bool { return contest(f.Port, other.Port) }); i >= 0 {
 				return fmt.Sprintf("are behind those of %s on port %d", s.owner(ahead[i].Of), f.Host)
 			}
-		case a.moved && s.Store != testbed.Nftables && owner.container != a.container && owner.contests(a):
+		case a.moved && owner.container != a.container && owner.contests(a):
 			// It went behind this newer pod, and so behind any older one that stands ahead of that.
 			ahead = slices.DeleteFunc(ahead, func(other testbed.ListedForward) bool { return other.Of.Container != a.id })
 		}

@@ -52,6 +52,8 @@ type container struct {
 	lastTurn int
 	// muddled is true once the node may have lost track of which of its attachments came first.
 	muddled bool
+	// moved is true once an ADD may have brought its other attachments' rules to another store.
+	moved bool
 }
 
 type attachment struct {
@@ -89,8 +91,6 @@ type attachment struct {
 	flushed bool
 	// unranked is true while repair may not have put the rules in their order.
 	unranked bool
-	// moved is true if a sibling's ADD may have brought its rules to another store.
-	moved bool
 	// strays is true while earlier rules may be left.
 	strays bool
 	// unannounced is true while it may have left rules that no DEL has named.
@@ -190,6 +190,8 @@ type model struct {
 	names int
 	// halfRepaired is true if a repair since the last reload may have left work.
 	halfRepaired bool
+	// hasTwoStores is true if ADD falls back from one store to another.
+	hasTwoStores bool
 }
 
 func (m *model) those(wanted func(*attachment) bool) []*attachment {
@@ -223,7 +225,7 @@ func (m *model) adding(a *attachment) {
 	a.stage, a.recorded = unsure, false
 	a.turn, a.rank, a.lastTurn = m.turn, m.turn, m.turn
 	for _, sibling := range m.ofContainer(a.id) {
-		sibling.moved = sibling != a
+		a.moved = a.moved || sibling != a && m.hasTwoStores
 		switch {
 		case sibling == a || sibling.hasEnded() && !sibling.lingers:
 		case sibling.strays || sibling.unranked || !sibling.isLive():

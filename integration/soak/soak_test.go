@@ -59,6 +59,7 @@ func newSoak(n *testbed.Node, seed int) *soak {
 	for _, r := range []role{primary, secondLink, secondNetwork} {
 		s.node.AddBridge(r.bridge)
 	}
+	s.hasTwoStores = s.Store != testbed.Nftables
 	s.prepareFaults()
 	return s
 }

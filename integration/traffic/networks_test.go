@@ -210,3 +210,18 @@ func TestNetworkThatMovesToItsSiblingsStorePassesANewerPodsLeftover(t *testing.T
 		expectWeb(n, "a:80")
 	})
 }
+
+func TestSecondNetworkPassesAnOlderPodThoughARuleAheadGoesMeanwhile(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(n.Pod("older"), web)
+		n.Add(pod, web)
+		n.Add(n.Ghost("leaving"), Map(7000, 80))
+		filterRestore(n, fmt.Sprintf("{ mkdir /run/once 2>/dev/null && %s/%s -t nat -D CNI-HOSTPORT-DNAT 1; cat; }", ToolDir, n.Store))
+		n.Add(pod, joinBack(n, pod, "")...)
+		n.Sh("test -d /run/once")
+
+		n.Del(pod, web)
+		n.Client.Expect(TCP(8080), "a:81")
+	}, Legacy, IptablesNFT)
+}

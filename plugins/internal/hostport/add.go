@@ -2,7 +2,6 @@ package hostport
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -162,9 +161,8 @@ func readBack(ctx context.Context, backend Backend, query Query, insertion Inser
 		return err
 	}
 	if insertion.Behind != nil {
-		// iptables inserts by number, and another pod's ADD may have moved the sibling.
-		sibling := slices.IndexFunc(rules.Entries(), Observed{RuleOwner: insertion.Behind.Owner}.Owns)
-		if sibling > slices.IndexFunc(rules.Entries(), plan.owns) {
+		// iptables inserts by number, and another pod's ADD or DEL may have moved the sibling.
+		if !standsNextTo(rules.Entries(), plan, insertion.Behind.Owner) {
 			return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
 		}
 		w.siblings = append(w.siblings, *insertion.Behind)

@@ -45,6 +45,18 @@ func (m *Manager) place(plan Plan, record *Record, entries []Entry) Insertion {
 	return insertion
 }
 
+// standsNextTo reports whether a plan's rules are behind the sibling's, with no other pod's for its ports in between.
+func standsNextTo(entries []Entry, plan Plan, sibling Owner) bool {
+	from, to := slices.IndexFunc(entries, Observed{RuleOwner: sibling}.Owns), slices.IndexFunc(entries, plan.owns)
+	if from < 0 || from > to {
+		return from < 0
+	}
+	ports := IndexOf(plan.Forwards)
+	return !slices.ContainsFunc(entries[from:to], func(e Entry) bool {
+		return !e.Owner.Container.Names(plan.ID.Container) && len(ports.Overlapping(e.Forwards)) > 0
+	})
+}
+
 // CompareSiblings is negative if a, and not b, gets a port that two attachments of one container have.
 func CompareSiblings(a, b *Record, family xtables.Family) int {
 	laterFirst := cmp.Compare(cmp.Or(b.Joined, b.Uptime), cmp.Or(a.Joined, a.Uptime))
