@@ -132,7 +132,7 @@ func (a *attachment) contests(b *attachment) bool {
 // one has the default route.
 func (a *attachment) outranks(b *attachment, family netip.Addr) bool {
 	switch {
-	case b.revenant && b.disguised:
+	case b.disguised && (b.revenant || b.hasEnded()): // a DEL that cannot remove them leaves them in their place
 		return false
 	case a.container != b.container:
 		return a.rank > b.lastTurn

@@ -19,6 +19,15 @@ func joinBack(n *Node, pod *Pod, routes string) []Option {
 		"ips": [{"interface": 0, "address": "10.77.0.2/24"}, {"interface": 0, "address": "fd00:77::2/64"}]}`, pod.Netns, routes))}
 }
 
+// joinThird follows joinBack, and gives the pod one more interface, with IPv4 alone.
+func joinThird(n *Node, pod *Pod) []Option {
+	n.Helper()
+	n.Sh(fmt.Sprintf(`ip link add third master br1 up type veth peer eth2 netns %s
+		ip -n %[1]s link set eth2 up; ip -n %[1]s address add 10.77.0.3/32 dev eth2`, pod.Name))
+	return []Option{Map(8080, 82), Env("CNI_IFNAME", "eth2"), Config(fmt.Sprintf(`"name": "third", "prevResult": {"cniVersion": "1.1.0",
+		"interfaces": [{"name": "eth2", "sandbox": %q}], "ips": [{"interface": 0, "address": "10.77.0.3/24"}]}`, pod.Netns))}
+}
+
 func TestPortsStayWithTheFirstNetworkUntilItIsLeft(t *testing.T) {
 	Each(t, func(n *Node) {
 		pod := n.Pod("a", 80, 81)
@@ -92,6 +101,18 @@ func TestLostNetworkInAnotherStoreDoesNotKeepThePorts(t *testing.T) {
 	})
 }
 
+func TestLostNetworkGivesWayWhenAThirdIsJoined(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81, 82)
+		n.Add(pod, web, DualStack)
+		n.Add(pod, joinBack(n, pod, `{"dst": "0.0.0.0/0"}, {"dst": "::/0"}`)...)
+		n.Sh("ip link delete back")
+
+		n.Add(pod, joinThird(n, pod)...)
+		expectWeb(n, "a:80")
+	})
+}
+
 func TestPortsStayWithTheFirstNetworkWhenTheSecondGoesToAnotherStore(t *testing.T) {
 	for name, test := range map[string]struct {
 		breaksFirst  bool
@@ -142,9 +163,7 @@ func TestTwoNetworksKeepTheirOrderWhenTheyMoveToAThirdsStore(t *testing.T) {
 				n.Add(pod, web, DualStack)
 				n.Add(pod, joinBack(n, pod, test.routes)...)
 				n.Install(map[Store]Sbin{Legacy: LegacyDefault, IptablesNFT: NFTDefault}[n.Store])
-				n.Sh("ip link add third master br1 up type veth peer eth2 netns a; ip -n a link set eth2 up; ip -n a address add 10.77.0.3/32 dev eth2")
-				n.Add(pod, Map(8080, 82), Env("CNI_IFNAME", "eth2"), Config(fmt.Sprintf(`"name": "third", "prevResult": {"cniVersion": "1.1.0",
-					"interfaces": [{"name": "eth2", "sandbox": %q}], "ips": [{"interface": 0, "address": "10.77.0.3/24"}]}`, pod.Netns)))
+				n.Add(pod, joinThird(n, pod)...)
 
 				Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
 				n.Client.Expect(TCP(8080).At(NodeV4), test.wantIPv4)

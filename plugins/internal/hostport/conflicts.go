@@ -49,7 +49,8 @@ func (m *Manager) cleanOtherStores(ctx context.Context, store Store, a Attachmen
 
 // resolveConflicts deals with other pods' rules for the same ports. In the same
 // store ours are ahead of them. Between stores the kernel sets the order, so a
-// dead pod's rules must go. It returns those that could not.
+// dead pod's rules must go. It returns those that could not. A dead sibling's
+// must go in any store, since ours may stand behind a live one that is behind them.
 func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Plan, link *PodLink, conflicts []Entry) (stuck []Entry) {
 	if len(conflicts) == 0 {
 		return nil
@@ -59,31 +60,33 @@ func (m *Manager) resolveConflicts(ctx context.Context, store Store, plans []Pla
 		for _, other := range conflicts {
 			shared := ours.Overlapping(other.Forwards)
 			isSibling := other.Owner.Container.Names(plan.ID.Container)
-			if other.Family != plan.Family || len(shared) == 0 || isSibling && (other.Store == store || m.hasMoved(other, store)) {
+			if other.Family != plan.Family || len(shared) == 0 || isSibling && m.livesIn(other, store) {
 				continue
 			}
 			log := m.Log.WithFields(logrus.Fields{"ports": Brief(shared), "otherContainer": other.Owner.Container, "otherStore": other.Store})
-			if other.Store == store {
+			if other.Store == store && !isSibling {
 				log.Warn("another container has these ports too; this one is newer, and gets the traffic")
 			} else if isSibling && !m.isDead(other) {
 				log.Warn("this container has these ports on another network too, in another store; the kernel decides which gets the traffic")
 			} else if dead, err := m.evict(ctx, other, link); err != nil && dead {
-				logging.Failure(log, err).Warn("a dead container has these ports in another store, and its rules could not be removed")
-				stuck = append(stuck, other)
+				logging.Failure(log, err).Warnf("a dead attachment has these ports in %s, and its rules could not be removed", other.Store)
+				if other.Store != store {
+					stuck = append(stuck, other)
+				}
 			} else if err != nil {
 				logging.Failure(log, err).Warn("another container has these ports in another store, and may get the traffic")
 			} else {
-				log.Info("a dead container had these ports in another store; its rules are gone")
+				log.Infof("a dead attachment had these ports in %s; its rules are gone", other.Store)
 			}
 		}
 	}
 	return stuck
 }
 
-// hasMoved reports whether the entry was left behind by a running pod whose rules are now in the store.
-func (m *Manager) hasMoved(entry Entry, store Store) bool {
+// livesIn reports whether the entry's attachment is not known to be dead, and has its rules in the store or has moved there.
+func (m *Manager) livesIn(entry Entry, store Store) bool {
 	record := m.recordOwning(entry)
-	return record != nil && record.Store == store && !m.isDead(entry)
+	return (entry.Store == store || record != nil && record.Store == store) && !m.isDead(entry)
 }
 
 // isDead reports whether the entry has a record, and the interface in that is gone.
