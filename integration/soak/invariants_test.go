@@ -97,7 +97,7 @@ func (s *soak) shadowOf(a *attachment, store testbed.Store, address netip.Addr) 
 	for _, f := range s.kernel.Forwards {
 		switch owner := s.owner(f.Of); {
 		case a.unranked || a.byStock || f.Of.Store != store || f.Of.Address.Is4() != address.Is4():
-		case a.outranks(owner, address):
+		case a.outranks(owner, address) && !slices.Contains(a.stuckBehind, owner.id):
 			ahead = append(ahead, f)
 		case owner == a:
 			if i := slices.IndexFunc(ahead, func(other testbed.ListedForward) bool { return contest(f.Port, other.Port) }); i >= 0 {
@@ -105,6 +105,11 @@ func (s *soak) shadowOf(a *attachment, store testbed.Store, address netip.Addr) 
 			}
 		case a.moved && owner.container != a.container && owner.contests(a):
 			// It went behind this newer pod, and so behind any older one that stands ahead of that.
+			for _, other := range ahead {
+				if other.Of.Container != a.id {
+					a.stuckBehind = append(a.stuckBehind, other.Of.Container)
+				}
+			}
 			ahead = slices.DeleteFunc(ahead, func(other testbed.ListedForward) bool { return other.Of.Container != a.id })
 		}
 	}

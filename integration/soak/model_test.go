@@ -54,6 +54,8 @@ type container struct {
 	muddled bool
 	// moved is true once an ADD may have brought its other attachments' rules to another store.
 	moved bool
+	// stuckBehind are older pods that stood ahead of a newer one which those rules could not pass.
+	stuckBehind []string
 }
 
 type attachment struct {
