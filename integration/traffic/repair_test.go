@@ -214,3 +214,26 @@ func TestDeadRecordDoesNotClaimTheRulesThatStockWroteForTheRestartedContainer(t 
 		n.Client.Expect(TCP(8081), "c:80")
 	})
 }
+
+func TestRepairOrdersRulesThatAKilledRepairLeftInAnotherStore(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		older, newer := n.Pod("older"), n.Pod("newer")
+		n.Add(older, web, DualStack)
+		n.Add(newer, web, DualStack)
+		n.Sh("cp -a " + DataDir + "/records /run/records")
+		n.ReloadFirewall()
+		n.Install(Broken)
+		repair(n)
+		// A kill before the records were written would have left these.
+		n.Sh("cp /run/records/* " + DataDir + "/records")
+		n.Sh(`for family in ip ip6; do
+			rules=$(for id in ` + older.ID + " " + newer.ID + `; do
+				nft list chain $family cni_hostport hostports | sed -n "/$id/s/^/add rule $family cni_hostport hostports/p"; done)
+			printf 'flush chain %s cni_hostport hostports\n%s\n' $family "$rules" | nft -f -; done`)
+		expectWeb(n, "older:80")
+
+		repair(n)
+		expectWeb(n, "newer:80")
+		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+	})
+}

@@ -34,6 +34,7 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 	if !a.isRestorable() {
 		return
 	}
+	inv.followRules(a)
 	d := Damage{Strays: a.strays()}
 	for _, plan := range a.Record.Request.Plans() {
 		if inv.table(a.Record.Store, plan.Family) == nil {
@@ -57,6 +58,24 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 	}
 	if (d.Fault != "" || d.Strays != nil) && !a.isChanging() {
 		a.Damage = d
+	}
+}
+
+// followRules corrects the record's store if all the rules are whole in another. A
+// repair or an ADD that was killed while it moved them has not said so in the record.
+func (inv *Inventory) followRules(a *AttachmentState) {
+	if len(a.Entries) == 0 || a.Entries[0].Store == a.Record.Store || inv.Err != nil {
+		return
+	}
+	record := *a.Record
+	record.Store = a.Entries[0].Store
+	isElsewhere := func(e hostport.Entry) bool { return e.Store != record.Store }
+	isFaulty := func(plan hostport.Plan) bool {
+		fault, err := inv.faultOf(a, plan)
+		return fault != "" || err != nil
+	}
+	if !slices.ContainsFunc(a.Entries, isElsewhere) && !slices.ContainsFunc(record.Request.Plans(), isFaulty) {
+		a.Record = &record
 	}
 }
 
