@@ -244,3 +244,19 @@ func TestSecondNetworkPassesAnOlderPodThoughARuleAheadGoesMeanwhile(t *testing.T
 		n.Client.Expect(TCP(8080), "a:81")
 	}, Legacy, IptablesNFT)
 }
+
+func TestSecondNetworkIsAsNewAsItsAddInAFamilyThatTheFirstLacks(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web)
+		n.Add(n.Pod("b"), web, DualStack)
+		n.Add(pod, joinBack(n, pod, "")...)
+		n.Sh("ip -n " + pod.Name + " route replace default via fd00:77::1")
+		n.Client.Expect(TCP(8080).At(NodeV6), "a:81")
+		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		n.ReloadFirewall()
+		repair(n)
+		n.Client.Expect(TCP(8080), "b:80")
+		n.Client.Expect(TCP(8080).At(NodeV6), "a:81")
+	})
+}

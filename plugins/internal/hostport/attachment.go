@@ -102,6 +102,10 @@ func (a Attachment) Plans() (plans []Plan) {
 // Forwards returns those of all its plans.
 func (a Attachment) Forwards() []Forward { return forwardsIn(a.Plans()) }
 
+func (a Attachment) forwardsFor(family xtables.Family) []Forward {
+	return forwardsIn(slices.DeleteFunc(a.Plans(), func(plan Plan) bool { return plan.Family != family }))
+}
+
 // Conditions returns the network's conditions for the family, and their key.
 func (p Plan) Conditions() (words []string, key string) {
 	if p.Family == xtables.IPv6 {

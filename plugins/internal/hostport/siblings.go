@@ -74,7 +74,7 @@ func CompareSiblings(a, b *Record, family xtables.Family) int {
 func (r *Record) RankAmong(records []*Record, family xtables.Family) time.Duration {
 	rank := r.rank()
 	for _, other := range records {
-		if r.isSiblingOf(other) && CompareSiblings(other, r, family) < 0 && len(IndexOf(other.Request.Forwards()).Overlapping(r.Request.Forwards())) > 0 {
+		if r.isSiblingOf(other) && CompareSiblings(other, r, family) < 0 && len(IndexOf(other.Request.forwardsFor(family)).Overlapping(r.Request.forwardsFor(family))) > 0 {
 			rank = min(rank, other.rank())
 		}
 	}
