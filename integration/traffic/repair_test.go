@@ -96,6 +96,23 @@ func TestRunningPodWhoseRecordIsLostKeepsItsPortFromARestoredOne(t *testing.T) {
 	})
 }
 
+func TestPodWhoseRecordIsLostKeepsItsPlaceBetweenRestoredOnes(t *testing.T) {
+	Each(t, func(n *Node) {
+		middle := n.Pod("middle")
+		n.Add(n.Pod("older"), web, Map(8081, 80), Map(8082, 80))
+		n.Add(middle, web, Map(8081, 80))
+		n.Add(n.Pod("newer"), web)
+		load := saveRules(n)
+		n.Add(n.Pod("newest"), Map(8082, 80))
+		n.Sh("rm " + DataDir + "/records/*" + middle.ID + "*")
+		load()
+		repair(n)
+		n.Client.Expect(TCP(8080), "newer:80")
+		n.Client.Expect(TCP(8081), "middle:80")
+		n.Client.Expect(TCP(8082), "newest:80")
+	})
+}
+
 func TestSavedRulesDoNotReachTheNextOwnerOfTheAddress(t *testing.T) {
 	Each(t, func(n *Node) {
 		deleted := n.Pod("deleted")

@@ -102,3 +102,22 @@ func TestDelEndsTheFlowsOfRulesThatAKilledDelRemoved(t *testing.T) {
 		n.Client.Expect(flow, testbed.Nobody)
 	})
 }
+
+func TestRepairKeepsAPodAheadOfAnOlderOneWhoseCallIsRunning(t *testing.T) {
+	testbed.On(t, testbed.Nftables, func(n *testbed.Node) {
+		older := n.Pod("older")
+		n.Add(older, testbed.Map(8080, 80))
+		n.Add(n.Pod("newer"), testbed.Map(8080, 80), testbed.Map(8081, 80))
+		n.Sh("(echo flush ruleset; nft list ruleset) >/run/saved")
+		n.Add(n.Pod("newest"), testbed.Map(8081, 80))
+		n.Sh("nft -f /run/saved")
+		unlock, err := openManager(n).State.Lock(n.Context(), udpAttachment(older).ID.Lock())
+		n.Must(err)
+		defer unlock()
+
+		n.Command("repair").OK()
+
+		n.Client.Expect(testbed.TCP(8080), "newer:80")
+		n.Client.Expect(testbed.TCP(8081), "newest:80")
+	})
+}

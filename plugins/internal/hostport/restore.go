@@ -75,18 +75,23 @@ func (m *Manager) rewrite(ctx context.Context, backend Backend, groups [][]Plan,
 	nodeLock := nodeLock{dir: m.State}
 	defer nodeLock.release()
 	var failures failures
+	var places *placement
 	for range retry.Attempts(ctx) {
 		var rules Ruleset
 		if rules, err = readForWriting(ctx, &nodeLock, backend, Query{All: true}, plans...); err != nil {
 			return err
 		}
+		// A later read may show the order that a lost race left.
+		if places == nil {
+			places = newPlacement(groups, yielding, rules.Entries())
+		}
 		var transaction Transaction
-		if transaction, err = rules.Prepare(placeGroups(rules.Entries(), groups, yielding)); err != nil {
+		if transaction, err = rules.Prepare(places.change(rules.Entries())); err != nil {
 			return err
 		}
 		if err = m.commit(ctx, backend, transaction); err == nil {
 			nodeLock.release()
-			err = m.settle(ctx, backend, groups, yielding)
+			err = m.settle(ctx, backend, plans, places)
 		}
 		if !failures.worthRetrying(transaction, err) {
 			break
@@ -96,15 +101,14 @@ func (m *Manager) rewrite(ctx context.Context, backend Backend, groups [][]Plan,
 }
 
 // settle reads restored rules back, and removes the flows that began without them or under another order.
-func (m *Manager) settle(ctx context.Context, backend Backend, groups [][]Plan, yielding map[Owner]bool) error {
-	plans := slices.Concat(groups...)
+func (m *Manager) settle(ctx context.Context, backend Backend, plans []Plan, places *placement) error {
 	rules, err := backend.Read(ctx, plans[0].Family, Query{All: true})
 	if err != nil {
 		return err
 	}
 	entries := rules.Entries()
-	owners, own := ownersAmong(plans, entries), map[ID][]Entry{}
-	for i, id := range owners {
+	own := map[ID][]Entry{}
+	for i, id := range ownersAmong(plans, entries) {
 		own[id] = append(own[id], entries[i])
 	}
 	for _, plan := range plans {
@@ -113,59 +117,11 @@ func (m *Manager) settle(ctx context.Context, backend Backend, groups [][]Plan, 
 		}
 	}
 	// A pod that was added between the read and the commit may have been passed.
-	byPort := IndexEntries(entries)
-	for i, entry := range entries {
-		if owners[i] == (ID{}) && !yielding[entry.Owner] && slices.ContainsFunc(byPort.Overlapping(entry.Forwards), func(j int) bool { return j < i && owners[j] != ID{} }) {
-			return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
-		}
+	if !places.holdsIn(entries) {
+		return cause.Wrap(cause.LockTimeout, netfilter.ErrChanged)
 	}
 	m.purgeFlows([]Plan{{Family: plans[0].Family, Forwards: effectiveForwards(entries, plans)}}, nil)
 	return nil
-}
-
-// ownersAmong returns the ID of each entry's plan, or the zero ID.
-func ownersAmong(plans []Plan, entries []Entry) []ID {
-	var index OwnerIndex[Attachment]
-	for _, plan := range plans {
-		index.Add(Observed{ID: plan.ID}, plan.Attachment)
-	}
-	owners := make([]ID, len(entries))
-	for i, entry := range entries {
-		for _, a := range index.Find(entry.Owner) {
-			if a.owns(entry) {
-				owners[i] = a.ID
-			}
-		}
-	}
-	return owners
-}
-
-// placeGroups puts each group behind all other rules, where it can take no port
-// from a newer pod. Only a group that must pass a yielding entry goes further ahead.
-func placeGroups(entries []Entry, groups [][]Plan, yielding map[Owner]bool) (change Change) {
-	var others []Entry
-	for i, id := range ownersAmong(slices.Concat(groups...), entries) {
-		if id == (ID{}) {
-			others = append(others, entries[i])
-		} else {
-			change.Remove = append(change.Remove, entries[i])
-		}
-	}
-	byPort := IndexEntries(others)
-	for _, group := range groups {
-		place := Insertion{Last: true}
-		for _, i := range byPort.Overlapping(forwardsIn(group)) {
-			if yielding[others[i].Owner] {
-				place.Last = false
-			} else {
-				place.Behind = &others[i]
-			}
-		}
-		for _, place.Plan = range group {
-			change.Insert = append(change.Insert, place)
-		}
-	}
-	return change
 }
 
 func forwardsIn(plans []Plan) (forwards []Forward) {

@@ -73,7 +73,7 @@ func TestPodsThatShareAPortAreRestoredTogetherNewestFirst(t *testing.T) {
 		"b12 a2 c1":     "cba",
 		"b1 a2 c1":      "cb",
 		"s1 a1 c1":      "ca",
-		"a12 s2 c1":     "ca, ahead of s",
+		"a12 s2 c1":     "ca",
 		"x1 c1":         "c, ahead of x",
 		"b12 a23 d4 c1": "cba",
 	} {

@@ -55,14 +55,6 @@ func (inv *Inventory) Restoration(store hostport.Store, damaged []*AttachmentSta
 			}
 		}
 	}
-	// Rules of unknown age keep their place behind those that are written again.
-	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
-		for _, entry := range shadow.Attachment.Entries {
-			if shadow.Certain && written[shadow.By] && !shadow.Attachment.livesIn(store) {
-				r.Yielding[entry.Owner] = true
-			}
-		}
-	}
 	return r
 }
 
