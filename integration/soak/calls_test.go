@@ -68,6 +68,7 @@ func (s *soak) addSibling(of *attachment) *call {
 	if of == nil || !of.takesADD() || slices.ContainsFunc(s.ofContainer(of.id), func(a *attachment) bool { return a.role == role || a.byStock || s.saved[a].byStock }) {
 		return nil
 	}
+	of.twoLinks = of.twoLinks || role == secondLink
 	a := &attachment{role: role, container: of.container, ports: of.ports}
 	if s.oneIn(3) {
 		a.ports = s.anyPorts()

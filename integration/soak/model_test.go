@@ -48,6 +48,8 @@ type container struct {
 	netns *wire.Netns
 	// pathless is true if the namespace's path was unmounted under the running container.
 	pathless bool
+	// twoLinks is true once it has had two interfaces on one network.
+	twoLinks bool
 	// lastTurn is that of the last ADD of any of its attachments.
 	lastTurn int
 	// muddled is true once the node may have lost track of which of its attachments came first.

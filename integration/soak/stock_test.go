@@ -54,10 +54,10 @@ func (s *soak) stockAdd() *call {
 	return c
 }
 
-// stockDel picks a pod that stock can remove: one with a single attachment,
-// which is not a second interface on a network, whose chain has a name of our own.
+// stockDel picks a pod that stock can remove: one with a single attachment. Of two
+// interfaces on one network, whichever was written second keeps a chain with a name of our own.
 func (s *soak) stockDel() *call {
-	a := oneOf(s, s.those(func(a *attachment) bool { return a.isLive() && a.role != secondLink && len(s.ofContainer(a.id)) == 1 }))
+	a := oneOf(s, s.those(func(a *attachment) bool { return a.isLive() && !a.twoLinks && len(s.ofContainer(a.id)) == 1 }))
 	if a == nil {
 		return nil
 	}
