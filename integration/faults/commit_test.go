@@ -20,13 +20,22 @@ func statOf(n *Node, process *Process) (state string, kernelTime int) {
 	return fields[2], kernelTime
 }
 
+// startLongCommit takes seconds with a batch that is small enough for an ordinary user to send. To name
+// an anonymous set, the kernel parses the number in each other set's name, and holds its commit lock meanwhile.
+func startLongCommit(n *Node) *Process {
+	n.Sh(`nft 'add table ip slow; add chain ip slow c'
+		for batch in $(seq 10 25); do
+			seq -f "add set ip slow __set$batch%03g` + strings.Repeat("0", 200) + ` { type mark; }" 400 | nft -f -
+		done`)
+	n.WriteFile("/run/slow.nft", strings.Repeat("add rule ip slow c tcp dport { 1, 3 }\n", 400), 0o600)
+	return n.Spawn([]string{"nft", "-f", "/run/slow.nft"})
+}
+
 func TestDelDoesNotWaitForAnotherProgramsLongCommit(t *testing.T) {
 	On(t, Nftables, func(n *Node) {
 		web := n.Ghost("web")
 		n.Add(web, port80)
-		// The kernel takes quadratic time to name these sets, and holds its commit lock meanwhile.
-		n.WriteFile("/run/slow.nft", "add table ip slow; add chain ip slow c\n"+strings.Repeat("add rule ip slow c tcp dport { 1, 3 }\n", 5000), 0o600)
-		other := n.Spawn([]string{"nft", "-f", "/run/slow.nft"})
+		other := startLongCommit(n)
 		eventually(n, "the commit begins", func() bool { _, kernelTime := statOf(n, other); return kernelTime > 15 })
 
 		reply := n.Del(web, Config(`"teardownTimeout": "500ms"`))
