@@ -254,3 +254,24 @@ func TestRepairOrdersRulesThatAKilledRepairLeftInAnotherStore(t *testing.T) {
 		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
 	})
 }
+
+func TestRepairKeepsTheOnlyRightRulesAfterAMoveThatWasKilledBetweenTheFamilies(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, Map(9090, 80), DualStack)
+		n.Install(Broken)
+		// The rules for 9090 cannot be removed, and stay in iptables.
+		n.Add(pod, web, DualStack)
+		n.Install(LegacyDefault)
+		n.WriteFile("/usr/sbin/ip6tables-restore", "#!/bin/sh\ncase $(cat) in *8080*) kill -KILL $PPID;; esac\n"+
+			`[ "$1" != --version ] || exec `+ToolDir+"/ip6tables-legacy-restore --version\n", 0o755)
+		onlyIPv4 := Config(fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "ips": [{"address": "%s/24"}]}`, pod.IPv4))
+		Equal(n, "exit status", n.Call(Add, pod, append(joinBack(n, pod, ""), onlyIPv4)...).Exit, -1)
+		n.Install(LegacyDefault)
+		expectWeb(n, "a:80")
+
+		repair(n)
+		expectWeb(n, "a:80")
+		Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
+	})
+}

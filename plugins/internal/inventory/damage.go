@@ -47,6 +47,8 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 		}
 		if fault != "" {
 			d.Plans, d.Missing = append(d.Plans, plan), append(d.Missing, missingFrom(a.Entries, plan)...)
+			// Until these are right, those in another store may be what keeps the ports open.
+			d.Strays = slices.DeleteFunc(d.Strays, func(e hostport.Entry) bool { return e.Family == plan.Family })
 			shared, _ := inv.table(a.Record.Store, plan.Family).MissingShared(plan)
 			d.MayBeDeleting = len(a.Entries) == 0 && len(shared) == 0
 		} else if guards := inv.guards[a.Record.Store]; guards != nil {
@@ -56,7 +58,7 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 			d.Fault = fmt.Sprintf("its %s rules %s", plan.Family, fault)
 		}
 	}
-	if (d.Fault != "" || d.Strays != nil) && !a.isChanging() {
+	if (d.Fault != "" || len(d.Strays) > 0) && !a.isChanging() {
 		a.Damage = d
 	}
 }
@@ -79,12 +81,16 @@ func (inv *Inventory) followRules(a *AttachmentState) {
 	}
 }
 
-// faultOf is empty if any store carries the plan out.
+// faultOf judges the rules in the record's store. If that has none, any store may carry the plan out.
 func (inv *Inventory) faultOf(a *AttachmentState, plan hostport.Plan) (fault string, err error) {
 	fault, _ = plan.Fault(nil, nil)
 	for _, t := range inv.tables {
 		own := slices.DeleteFunc(slices.Clone(a.Entries), func(e hostport.Entry) bool { return e.Store != t.store || e.Family != t.family })
-		if t.family == plan.Family && len(own) > 0 && fault != "" && err == nil {
+		switch {
+		case t.family != plan.Family || len(own) == 0:
+		case t.store == a.Record.Store:
+			return plan.Fault(t.Ruleset, own)
+		case fault != "" && err == nil:
 			fault, err = plan.Fault(t.Ruleset, own)
 		}
 	}

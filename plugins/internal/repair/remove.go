@@ -36,7 +36,7 @@ func (p pass) remove(ctx context.Context) {
 			gone = append(gone, a)
 		case a.Liveness.Life == hostport.Unknown:
 			p.report(Action{Kind: Keep, Owner: a.Owner, What: leftOf(a), Why: fmt.Sprintf("%s; if it is gone, use --remove %s", a.Liveness.Reason, a.Owner.ShortContainer())})
-		case a.Damage.Strays != nil:
+		case len(a.Damage.Strays) > 0:
 			p.do(ctx, Action{Kind: Remove, Owner: a.Owner, What: "the earlier rules in " + string(a.Damage.Strays[0].Store), Why: "its last ADD wrote to " + string(a.Record.Store)},
 				func(ctx context.Context) error { return a.Dir.Ports.RemoveStrays(ctx, a.Observed, a.Damage.Strays) })
 		case a.Record != nil && a.Record.Strays != nil && p.inv.Err == nil &&
