@@ -60,7 +60,7 @@ func opensOn(port testbed.Port, to netip.Addr) bool {
 type flow struct {
 	begunBy *attachment
 	reply   packet
-	// contested is true once another attachment's ADD has mapped its port.
+	// contested is true once an ADD has come while another attachment maps its port.
 	contested bool
 }
 
@@ -117,11 +117,22 @@ func (m *model) added(a *attachment) {
 		a.firstTurn = m.turn
 	}
 	for _, f := range m.flows {
-		f.contested = f.contested || a != f.begunBy && a.maps(f.reply) != nil
-		if f.begunBy != nil && f.begunBy.stage != running && a.asksFor(f.reply) != nil {
+		f.contested = f.contested || slices.ContainsFunc(m.attachments, func(other *attachment) bool {
+			return other != f.begunBy && other.stage != removed && other.maps(f.reply) != nil
+		})
+		if f.begunBy != nil && f.begunBy.stage != running && a.asksFor(f.reply) != nil && (f.fromHostPort() || !m.looksAlive(f, a)) {
 			f.begunBy = nil
 		}
 	}
+}
+
+// looksAlive reports whether a dead pod's flow comes from an address that a running pod had
+// before this ADD. Conntrack does not say when a flow began, so it may be that pod's request.
+func (m *model) looksAlive(f *flow, adding *attachment) bool {
+	return slices.ContainsFunc(m.attachments, func(heir *attachment) bool {
+		return heir.stage == running && heir.clashes(f.begunBy.attach) && heir.link.Reach(f.reply.To.Addr()) != wire.NoAddress &&
+			(heir != adding || heir.firstTurn != m.turn)
+	})
 }
 
 // removed follows whatever must take an attachment's rules and flows away.

@@ -112,3 +112,43 @@ func TestRunningPodsFlowFromTheSamePortNumberSurvives(t *testing.T) {
 		}
 	})
 }
+
+func TestPodKeepsItsFlowFromTheNumberOfAHostPortThatLeadsElsewhere(t *testing.T) {
+	Each(t, func(n *Node) {
+		masqueradeOutbound(n)
+		pod, elsewhere := n.Pod("a"), Map(7946, 80).UDP()
+		n.Add(pod, elsewhere, DualStack)
+		send(n, pod.Place, 9000)
+		n.Add(pod, elsewhere, DualStack)
+		n.Add(n.Pod("other"), elsewhere.On("127.0.0.1"))
+		for _, family := range []string{"ipv4", "ipv6"} {
+			n.Contains(n.Sh("conntrack -L -p udp -f "+family), "sport=7946 dport=9000")
+		}
+	})
+}
+
+func TestFlowGivesWayWhenItsHostPortMovesToAnotherPortOfThePod(t *testing.T) {
+	Each(t, func(n *Node) {
+		masqueradeOutbound(n)
+		pod := n.Pod("a")
+		n.Add(pod, gossip, DualStack)
+		send(n, pod.Place, 9000)
+		n.Add(pod, Map(7946, 80).UDP(), DualStack)
+		expectGossip(n, 9000, "a:80")
+	})
+}
+
+func TestNewPodInheritsNoFlowWithItsAddress(t *testing.T) {
+	for _, containerPort := range []int{80, 7946} {
+		t.Run(fmt.Sprint(containerPort), func(t *testing.T) {
+			Run(t, func(n *Node) {
+				masqueradeOutbound(n)
+				// Before its ADD, whatever came from the address was an earlier pod's.
+				pod := n.Pod("new")
+				send(n, pod.Place, 9000)
+				n.Add(pod, Map(7946, containerPort).UDP(), DualStack)
+				n.Lacks(n.Sh("conntrack -L -p udp -f ipv4; conntrack -L -p udp -f ipv6"), "dport=9000")
+			})
+		})
+	}
+}

@@ -2,6 +2,8 @@ package hostport
 
 import (
 	"context"
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -31,6 +33,8 @@ type written struct {
 	guarded string
 	// link is the pod's interface, if it was found.
 	link *PodLink
+	// arrived are the attachment's addresses that no earlier ADD of it had.
+	arrived []netip.Addr
 }
 
 // Add makes a store forward the attachment's ports, in place of any that it had,
@@ -46,7 +50,7 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 		// In one store, this attachment can be given its place among them.
 		var again *written
 		if again, err = m.addUnderLock(ctx, m.backend(store), a, plans, netns); err == nil {
-			again.replaced = append(again.replaced, w.replaced...)
+			again.replaced, again.arrived = append(again.replaced, w.replaced...), w.arrived
 			w = again
 		}
 	}
@@ -61,7 +65,7 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 		}
 		return err
 	}
-	m.purgeFlows(w.effective, w.replaced)
+	m.purgeFlows(w.effective, w.replaced, w.arrived...)
 	return nil
 }
 
@@ -84,6 +88,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	earlier := m.record(a.ID)
 	record := newRecord(a, netns, earlier)
 	unrecorded := m.records().Put(a.ID, record) != nil
+	w.arrived = slices.DeleteFunc(AddressesOf(a.Addresses), func(address netip.Addr) bool { return earlier != nil && earlier.Request.has(address) })
 
 	for _, plan := range plans {
 		plan.Unrecorded = unrecorded

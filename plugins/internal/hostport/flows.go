@@ -14,10 +14,11 @@ import (
 
 // purgeFlows removes the UDP and SCTP flows that now go to the wrong place. The
 // plans have the forwards that are in force, each port's winner first, and the
-// entries have those that are gone. A failure is only a warning.
-func (m *Manager) purgeFlows(plans []Plan, gone []Entry) {
+// entries have those that are gone. Arrived are addresses that a pod has just
+// been given. A failure is only a warning.
+func (m *Manager) purgeFlows(plans []Plan, gone []Entry, arrived ...netip.Addr) {
 	for _, family := range xtables.Families() {
-		change := flowChange{isLocal: localAddresses{}.has, isUnused: (&PodAddresses{}).Lacks}
+		change := flowChange{arrived: arrived, isLocal: localAddresses{}.has, isUnused: (&PodAddresses{}).Lacks}
 		var added, removed []Forward
 		for _, plan := range plans {
 			if plan.Family == family {
@@ -49,7 +50,9 @@ func (m *Manager) purgeFlows(plans []Plan, gone []Entry) {
 type flowChange struct {
 	added, removed Index
 	// subnet is that of the pod that is being added.
-	subnet            netip.Prefix
+	subnet netip.Prefix
+	// arrived are addresses whose flows can only be an earlier pod's.
+	arrived           []netip.Addr
 	isLocal, isUnused func(netip.Addr) bool
 }
 
@@ -75,10 +78,18 @@ func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
 	port, address, source := Port{Protocol(flow.Protocol), flow.Reply.Dest.Port()}, flow.Reply.Dest.Addr(), flow.Original.Source
 	hadPort := func(f Forward) bool { return f.Target.Addr() == source.Addr() }
 	lostPort, hasPort := slices.ContainsFunc(c.removed[port], hadPort), slices.ContainsFunc(c.added[port], hadPort)
-	wrong := lostPort && !hasPort
-	if now, ok := c.added.Match(port, address); ok {
+	var wrong bool
+	switch now, mapped := c.added.Match(port, address); {
+	case !mapped:
+		wrong = lostPort && !hasPort
+	case slices.Contains(c.arrived, source.Addr()):
+		wrong = true
+	case source.Addr() == now.Target.Addr():
+		// The port's owner keeps its flows, but for one from where the port no longer leads.
+		wrong = source != now.Target && slices.ContainsFunc(c.removed[port], func(f Forward) bool { return f.Target == source })
+	default:
 		// A running pod's request that merely came from this port number is spared.
-		wrong = source != now.Target && (lostPort || hasPort || flow.Original.Dest.Port() == port.Number || c.wasPod(source.Addr()))
+		wrong = lostPort || hasPort || flow.Original.Dest.Port() == port.Number || c.wasPod(source.Addr())
 	}
 	return wrong && c.isLocal(address) && !c.isLocal(flow.Original.Dest.Addr())
 }
