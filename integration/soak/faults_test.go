@@ -252,6 +252,8 @@ func (s *soak) damageFile() {
 		return
 	}
 	a.recorded, a.muddled = false, true
+	// Only the record names the earlier rules that an ADD could not remove.
+	a.unannounced = a.unannounced || a.isLive() && a.strays
 	// Either file may be absent.
 	if _ = os.Truncate(a.file("pending"), length); s.oneIn(2) {
 		s.count("delete record", "%s", a)
