@@ -96,3 +96,27 @@ func TestCheckNoticesThatTheConditionsHaveChanged(t *testing.T) {
 		n.Call(Check, web, Map(8080, 80), from(ClientV4)).OK()
 	})
 }
+
+func TestCheckAndRepairAcceptConditionsThatLetEveryPacketPass(t *testing.T) {
+	Each(t, func(n *Node) {
+		lists := []string{
+			"-s 0/0", "-d 0.0.0.0/0.0.0.0", "-i +", "-m comment --comment note", "-m tcp", "-m tcp --sport 0:65535", "-4",
+			"-m conntrack --ctstate NEW", "-m addrtype --dst-type LOCAL", "-m mark --mark 0/0",
+		}
+		if n.Store == Nftables {
+			lists = []string{
+				"counter", "counter packets 0 bytes 0", "counter counter", "log", "ip saddr 0.0.0.0/0", `iifname "lan*"`, "meta l4proto tcp",
+				"ip protocol tcp", "tcp dport 8080", "tcp dport 0-65535", "tcp dport > 0", "meta mark & 0 == 0",
+			}
+		}
+		web := n.Pod("web")
+		for _, list := range lists {
+			request := with(Map(8080, 80), conditions("conditionsV4", list))
+			n.Add(web, request...)
+			if reply := n.Call(Check, web, request...); reply.Exit != 0 {
+				n.Errorf("CHECK with %q: %s", list, reply.Stdout)
+			}
+			Equal(n, "repair with "+list, n.Command("repair").OK().Stdout, "Nothing needs repair.\n")
+		}
+	})
+}

@@ -253,7 +253,7 @@ func (d *decoder) compare(op uint64, value Attributes) bool {
 		return d.address(&d.Dest, value)
 	case d.loaded == fieldAddresses:
 		return d.address(&d.Source, value[:len(value)/2]) && d.address(&d.Dest, value[len(value)/2:])
-	case d.loaded == fieldMark && bytes.Equal(d.mask, value):
+	case d.loaded == fieldMark && word != 0 && bytes.Equal(d.mask, value):
 		d.MarkBits = word
 	case d.loaded == fieldIn:
 		d.In = linkName(value)

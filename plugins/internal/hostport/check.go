@@ -131,13 +131,24 @@ func difference(plan Plan, own []Entry) string {
 			return fmt.Sprintf("%s is not in the request", f)
 		}
 	}
-	// Conditions can be any match, so only their presence is compared. Stock keeps
-	// its nftables ones in shared chains, and a match on a /0 leaves no trace.
+	// Conditions can be any match, so only their presence is compared.
+	// Stock keeps its nftables ones in shared chains.
 	conditions, key := plan.Conditions()
-	traceless := own[0].Store == Nftables && own[0].IsStock() ||
-		slices.ContainsFunc(conditions, func(word string) bool { return strings.HasSuffix(word, "/0") })
-	if len(conditions) > 0 && !own[0].Conditional && !traceless {
+	traceless := own[0].Store == Nftables && own[0].IsStock() || mayLeaveNoMatch(conditions)
+	if !own[0].Conditional && !traceless {
 		return key + " is not applied"
 	}
 	return ""
+}
+
+// mayLeaveNoMatch is true of conditions that only count, and of those that name every address or interface.
+func mayLeaveNoMatch(conditions []string) bool {
+	onlyCounts := true
+	for word := range strings.FieldsSeq(strings.Join(conditions, " ")) {
+		if _, mask, _ := strings.Cut(word, "/"); word == "+" || mask == "0" || mask == "0.0.0.0" || mask == "::" {
+			return true
+		}
+		onlyCounts = onlyCounts && slices.Contains([]string{"counter", "packets", "bytes", ""}, strings.Trim(word, "0123456789"))
+	}
+	return onlyCounts
 }
