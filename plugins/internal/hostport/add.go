@@ -62,6 +62,8 @@ func (m *Manager) Add(ctx context.Context, store Store, a Attachment, netns Netn
 		if unlock, busy := m.State.Lock(ctx, a.ID.Lock()); busy == nil {
 			defer unlock()
 			m.undo(ctx, m.backend(store), a, nil, w)
+		} else {
+			m.undoLater(a, busy)
 		}
 		return err
 	}
@@ -186,8 +188,7 @@ func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earli
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 		defer cancel()
 		if _, err := m.removeFrom(ctx, []Backend{backend}, Query{ID: a.ID}, a.owns); err != nil {
-			m.Teardowns().Enqueue(a.ID, Teardown{Request: a})
-			logging.Failure(m.Log, err).Warn("the rules of a failed ADD could not be removed; a later call will remove them")
+			m.undoLater(a, err)
 		}
 	}
 	if earlier != nil && !w.changed {
@@ -195,4 +196,9 @@ func (m *Manager) undo(ctx context.Context, backend Backend, a Attachment, earli
 	} else {
 		m.records().Delete(a.ID)
 	}
+}
+
+func (m *Manager) undoLater(a Attachment, why error) {
+	m.Teardowns().Enqueue(a.ID, Teardown{Request: a})
+	logging.Failure(m.Log, why).Warn("the rules of a failed ADD could not be removed; a later call will remove them")
 }

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/netip"
 	"runtime"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -119,5 +120,33 @@ func TestRepairKeepsAPodAheadOfAnOlderOneWhoseCallIsRunning(t *testing.T) {
 
 		n.Client.Expect(testbed.TCP(8080), "newer:80")
 		n.Client.Expect(testbed.TCP(8081), "newest:80")
+	})
+}
+
+func TestAddThatFailsWhileItsContainerIsBusyLeavesItsRulesToALaterCall(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		dead, pod := n.Pod("dead"), n.Pod("web")
+		n.Add(dead, testbed.Map(8080, 80))
+		dead.Kill()
+		// The ADD fails to remove the dead pod's rules, after it has written its own and let go of its lock.
+		n.Sh("mkfifo /run/reached")
+		for _, name := range []string{"iptables-restore", "iptables-legacy-restore"} {
+			n.WriteFile("/usr/sbin/"+name, `#!/bin/sh
+				[ "$1" != --version ] || exec `+testbed.ToolDir+`/iptables-legacy-restore --version
+				[ ! -p /run/reached ] || { kill -STOP $PPID; echo >/run/reached; }
+				exit 1`, 0o755)
+		}
+		add := n.Start(testbed.Add, pod, testbed.Map(8080, 80), testbed.Config(`"iptablesMode": "nft", "timeout": "5s"`))
+		n.Sh("timeout 30 cat /run/reached; rm /run/reached")
+		unlock, err := openManager(n).State.Lock(n.Context(), udpAttachment(pod).ID.Lock())
+		n.Must(err)
+		n.Must(syscall.Kill(add.PID(), syscall.SIGCONT))
+		add.Wait().Refused(11, "stale-state")
+		unlock()
+		n.Install(testbed.LegacyDefault)
+
+		n.Command("repair").OK()
+
+		n.Client.Expect(testbed.TCP(8080), testbed.Nobody)
 	})
 }
