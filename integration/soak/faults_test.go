@@ -144,6 +144,9 @@ func timeouts(limit time.Duration) string {
 // pods that it was sending behind one that is out of order.
 func (s *soak) allowForHalfARepair(cutShort bool) {
 	s.halfRepaired = true
+	for _, a := range s.attachments {
+		a.doubled = a.doubled || cutShort
+	}
 	outOfOrder := s.those(func(a *attachment) bool {
 		// The records of ADDs that ran together need not be in the order of their rules.
 		return a.unranked || slices.ContainsFunc(s.attachments, func(b *attachment) bool { return b != a && b.turn == a.turn && a.contests(b) })

@@ -66,7 +66,9 @@ func (s *soak) verifyLive(a *attachment) {
 	for _, f := range s.kernel.Forwards {
 		if s.owner(f.Of) == a {
 			at := place{f.Of.Store, f.Of.Address}
-			found[at] = append(found[at], f.Port)
+			if mayRepeat := a.doubled && at.store == testbed.IptablesNFT; !mayRepeat || !slices.Contains(found[at], f.Port) {
+				found[at] = append(found[at], f.Port)
+			}
 		}
 	}
 	for address, ports := range a.wanted() {

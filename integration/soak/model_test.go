@@ -95,6 +95,8 @@ type attachment struct {
 	flushed bool
 	// unranked is true while repair may not have put the rules in their order.
 	unranked bool
+	// doubled is true if a repair may have stopped, in nft mode, between adding its new jumps and removing the old.
+	doubled bool
 	// strays is true while earlier rules may be left.
 	strays bool
 	// unannounced is true while it may have left rules that no DEL has named.

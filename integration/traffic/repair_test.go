@@ -275,3 +275,24 @@ func TestRepairKeepsTheOnlyRightRulesAfterAMoveThatWasKilledBetweenTheFamilies(t
 		Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
 	})
 }
+
+func TestJumpThatAKilledRewriteLeftTwiceDoesNoHarm(t *testing.T) {
+	for name, plugin := range map[string][]Option{"our DEL": nil, "stock's DEL": {Stock}} {
+		t.Run(name, func(t *testing.T) {
+			On(t, IptablesNFT, func(n *Node) {
+				older, newer := n.Pod("older"), n.Pod("newer")
+				n.Add(older, web)
+				n.Add(newer, web)
+				// New jumps are added in one transaction, and the old ones are removed in the next.
+				n.Sh(`{ echo '*nat'; iptables-save -t nat | grep '^-A CNI-HOSTPORT-DNAT'; echo COMMIT; } | iptables-restore --noflush`)
+
+				n.Call(Check, newer, web).OK()
+				repair(n)
+				n.Client.Expect(TCP(8080), "newer:80")
+				n.Call(Del, newer, append(plugin, web)...).OK()
+				Equal(n, "iptables holds the pod", n.Holds(newer, IptablesNFT), false)
+				n.Client.Expect(TCP(8080), "older:80")
+			})
+		})
+	}
+}
