@@ -141,14 +141,19 @@ func difference(plan Plan, own []Entry) string {
 	return ""
 }
 
-// mayLeaveNoMatch is true of conditions that only count, and of those that name every address or interface.
+// mayLeaveNoMatch is true if there are no conditions, if they only count, or if one names every address or interface.
 func mayLeaveNoMatch(conditions []string) bool {
-	onlyCounts := true
-	for word := range strings.FieldsSeq(strings.Join(conditions, " ")) {
-		if _, mask, _ := strings.Cut(word, "/"); word == "+" || mask == "0" || mask == "0.0.0.0" || mask == "::" {
-			return true
-		}
-		onlyCounts = onlyCounts && slices.Contains([]string{"counter", "packets", "bytes", ""}, strings.Trim(word, "0123456789"))
-	}
-	return onlyCounts
+	words := strings.Fields(strings.Join(conditions, " "))
+	return !slices.ContainsFunc(words, isMoreThanACounter) || slices.ContainsFunc(words, isWildcard)
+}
+
+// isMoreThanACounter is false of each word of "counter packets 0 bytes 0".
+func isMoreThanACounter(word string) bool {
+	return !slices.Contains([]string{"counter", "packets", "bytes", ""}, strings.Trim(word, "0123456789"))
+}
+
+// isWildcard is true of the interface "+" and of an address with an empty mask.
+func isWildcard(word string) bool {
+	_, mask, _ := strings.Cut(word, "/")
+	return word == "+" || mask == "0" || mask == "0.0.0.0" || mask == "::"
 }
