@@ -241,8 +241,9 @@ func (s *soak) sweep() {
 	// What is left has no record, so the node cannot know what is right for it.
 	for _, a := range s.attachments {
 		// A killed ADD's record names no interface, so it proves nothing while the container runs.
-		_, missing := os.Stat(a.file("records"))
-		if a.hasEnded() && a.lingers || a.stage == crashed && !a.recorded && a.netns != nil && missing == nil {
+		_, err := os.Stat(a.file("records"))
+		killedAddLeftRecord := a.stage == crashed && !a.recorded && a.netns != nil && err == nil
+		if a.hasEnded() && a.lingers || killedAddLeftRecord {
 			do(s.gc(a.network, true))
 		}
 		if a.hasEnded() && a.lingers {
