@@ -32,7 +32,7 @@ scripts/build.sh "$work/native"
 for shell in bash zsh fish; do
 	"$work/native/portmap-shim" completion $shell >"$work/common/completions/portmap-shim.$shell"
 done
-CGO_ENABLED=0 GOFLAGS=-trimpath go run ./plugins/internal/manpages "$work/common/man"
+CGO_ENABLED=0 GOFLAGS=-trimpath go run ./plugins/internal/ops/manpages "$work/common/man"
 gzip -n "$work"/common/man/*
 install -m 644 LICENSE conf/alerts.yaml "$work/common"
 install -m 644 conf/*.service conf/*.timer "$work/common/systemd"

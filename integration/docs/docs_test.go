@@ -47,11 +47,11 @@ func captured(pattern, text string) (groups []string) {
 }
 
 func findingCodes(t *testing.T) []string {
-	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/doctor/finding.go")...))
+	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/ops/doctor/finding.go")...))
 }
 
 func verdictCodes(t *testing.T) []string {
-	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/explain/verdict.go")...))
+	return captured(`Code = "(.+)"`, read(t, glob(t, "plugins/internal/ops/explain/verdict.go")...))
 }
 
 func TestEveryVerdictHasATestThatCausesIt(t *testing.T) {

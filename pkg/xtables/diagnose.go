@@ -49,7 +49,7 @@ func (c *candidate) lacksTable(result Result) bool {
 	if table == "" {
 		return false
 	}
-	loaded, err := netfilter.LegacyTables(netfilter.Family(c.family()))
+	loaded, err := netfilter.LegacyTables(c.family())
 	return err == nil && !slices.Contains(loaded, table) || moduleIn(result) != ""
 }
 

@@ -113,7 +113,7 @@ func (f *Finder) lookFor(ctx context.Context, c indicator, conn *netfilter.Conn,
 }
 
 func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen lookup) {
-	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+	for _, family := range Families() {
 		for _, name := range c.tables {
 			table, err := openTable(ctx, conn, mode, family, name)
 			if err == nil {

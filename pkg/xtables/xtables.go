@@ -15,7 +15,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
 
 // Mode says which of the kernel's two rule sets iptables works on.
@@ -30,13 +30,14 @@ const (
 // Modes lists both.
 func Modes() []Mode { return []Mode{NFT, Legacy} }
 
-// Family is an IP version. Its value is the kernel's number for it.
-type Family uint8
+// Family is an IP version. Its value is the kernel's number for it. It prints as
+// "IPv4" or "IPv6", also in JSON, and its Command method gives "iptables" or "ip6tables".
+type Family = netfilter.Family
 
 // The families.
 const (
-	IPv4 Family = unix.AF_INET
-	IPv6 Family = unix.AF_INET6
+	IPv4 = netfilter.IPv4
+	IPv6 = netfilter.IPv6
 )
 
 // Families lists IPv4 and IPv6.
@@ -48,24 +49,6 @@ func FamilyOf(address netip.Addr) Family {
 		return IPv4
 	}
 	return IPv6
-}
-
-func (f Family) String() string {
-	if f == IPv6 {
-		return "IPv6"
-	}
-	return "IPv4"
-}
-
-// MarshalText gives "IPv4" or "IPv6".
-func (f Family) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
-
-// Command is "iptables" or "ip6tables".
-func (f Family) Command() string {
-	if f == IPv6 {
-		return "ip6tables"
-	}
-	return "iptables"
 }
 
 // Tool is one of iptables' three commands, given as the end of its name.

@@ -12,7 +12,7 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 )
 
 const usage = `iptables-shim gives other programs an iptables that works on this node.

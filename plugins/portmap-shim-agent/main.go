@@ -5,7 +5,7 @@ package main
 import (
 	"os"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/agent"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/agent"
 )
 
 func main() { os.Exit(agent.Main(os.Args[1:])) }

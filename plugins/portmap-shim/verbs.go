@@ -6,12 +6,12 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/repair"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/repair"
 )
 
 func attachmentOf(call *plugin.Call) (hostport.Attachment, config.Result, error) {

@@ -9,16 +9,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
 
-// Family is a protocol family, as netfilter numbers them.
-type Family uint8
-
-// The families. Host ports are in the first two.
-const (
-	IPv4 Family = unix.NFPROTO_IPV4
-	IPv6 Family = unix.NFPROTO_IPV6
-	Inet Family = unix.NFPROTO_INET
-)
-
 // ErrInterrupted means that the ruleset changed at the end of a dump, which may
 // therefore lack its last items.
 var ErrInterrupted = errors.New("the rules changed while they were read")

@@ -8,7 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/conntrack"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 

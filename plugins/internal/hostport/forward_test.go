@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/conntrack"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/conntrack"
 )
 
 func tcp(port uint16, target string) Forward {

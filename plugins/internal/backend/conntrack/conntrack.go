@@ -1,0 +1,97 @@
+// Package conntrack removes flows that a change of rules has made wrong. NAT is
+// decided on a flow's first packet, and a UDP or SCTP flow that keeps sending
+// would go on to its old destination for ever.
+//
+// It takes the protocol's definitions from vishvananda/netlink, but not its
+// ConntrackDeleteFilters, which leaves out the ports of SCTP flows and holds
+// every flow of the node in memory.
+package conntrack
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/containernetworking/plugins/pkg/utils/sysctl"
+	"github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+)
+
+// Tuple is the addresses and ports of the packets in one direction of a flow.
+type Tuple struct{ Source, Dest netip.AddrPort }
+
+// Flow is a tracked UDP or SCTP flow. Without NAT, Reply is Original reversed.
+type Flow struct {
+	Protocol        uint8
+	Original, Reply Tuple
+}
+
+// Validate returns an error if Purge cannot work on this kernel. It changes nothing.
+func Validate(conn *netfilter.Conn) error {
+	const getStatistics = 5 // IPCTNL_MSG_CT_GET_STATS
+	_, err := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: getStatistics})
+	if netfilter.LacksSubsystem(err) {
+		return netfilter.MissingModule("nf_conntrack_netlink", "clearing UDP and SCTP flows")
+	}
+	return err
+}
+
+// Purge reads a family's flows once, and removes those that are stale.
+func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
+	if err := Validate(conn); err != nil {
+		return 0, err
+	}
+	// A dump walks the whole hash table, some 9 ms, however empty that is.
+	if count, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_count"); count == "0" {
+		return 0, nil
+	}
+	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: family}
+	var found [][]netlink.Attribute
+	err = conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
+		original := item.Get(nl.CTA_TUPLE_ORIG)
+		protocol := uint8(original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Number())
+		if (protocol == unix.IPPROTO_UDP || protocol == unix.IPPROTO_SCTP) &&
+			stale(Flow{protocol, tupleOf(original, family), tupleOf(item.Get(nl.CTA_TUPLE_REPLY), family)}) {
+			found = append(found, identity(item))
+		}
+		return true
+	})
+	request.Type = nl.IPCTNL_MSG_CT_DELETE
+	for _, request.Attributes = range found {
+		if _, failure := conn.Get(request); failure == nil {
+			removed++
+		} else if err == nil && !errors.Is(failure, unix.ENOENT) {
+			err = failure
+		}
+	}
+	if err != nil {
+		return removed, fmt.Errorf("clearing %s flows from conntrack: %w", family, err)
+	}
+	return removed, nil
+}
+
+func tupleOf(tuple netfilter.Attributes, family xtables.Family) Tuple {
+	end := func(addressKind, portKind uint16) netip.AddrPort {
+		address, _ := netip.AddrFromSlice(tuple.Get(nl.CTA_TUPLE_IP).Get(addressKind))
+		return netip.AddrPortFrom(address, uint16(tuple.Get(nl.CTA_TUPLE_PROTO).Get(portKind).Number()))
+	}
+	if family == xtables.IPv6 {
+		return Tuple{end(nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)}
+	}
+	return Tuple{end(nl.CTA_IP_V4_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_PROTO_DST_PORT)}
+}
+
+// identity names exactly this flow, and not a newer one between the same ports.
+func identity(flow netfilter.Attributes) []netlink.Attribute {
+	name := []netlink.Attribute{{Type: nl.CTA_TUPLE_ORIG | netlink.Nested, Data: flow.Get(nl.CTA_TUPLE_ORIG)}}
+	for _, kind := range []uint16{nl.CTA_ID, nl.CTA_ZONE} {
+		if value := flow.Get(kind); value != nil {
+			name = append(name, netlink.Attribute{Type: kind, Data: value})
+		}
+	}
+	return name
+}

@@ -1,0 +1,94 @@
+package iptables
+
+import (
+	"context"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+var (
+	commentMatch = netfilter.Extension{Name: "comment", Module: "xt_comment"}
+	// Every port needs these.
+	portExtensions = []netfilter.Extension{
+		commentMatch,
+		{Name: "addrtype", Module: "xt_addrtype"},
+		{Name: "multiport", Module: "xt_multiport"},
+		{Name: netfilter.DNAT, Module: "xt_nat", Target: true},
+	}
+	// Since 1.8.8, iptables-nft matches ports and marks without extensions.
+	legacyPortMatch = netfilter.Extension{Name: "tcp", Module: "xt_tcpudp"}
+	snatExtensions  = []netfilter.Extension{
+		{Name: netfilter.Mark, Module: "xt_mark", Target: true},
+		{Name: netfilter.Masquerade, Module: "xt_MASQUERADE", Target: true},
+	}
+)
+
+// KernelSupport returns an error if the kernel is known to lack something that
+// every ADD needs. It is quick enough to ask before each.
+func (b Backend) KernelSupport(family xtables.Family) error {
+	return b.checkExtensions(family, portExtensions...)
+}
+
+// Validate returns an error if the kernel would refuse the rules of an ADD with
+// the options. It may load modules, and changes no table.
+func (b Backend) Validate(ctx context.Context, family xtables.Family, options hostport.Options) error {
+	if err := b.checkTable(ctx, family, "nat"); err != nil {
+		return err
+	}
+	if err := b.KernelSupport(family); err != nil {
+		return err
+	}
+	if b.Mode == xtables.Legacy {
+		if err := b.checkExtensions(family, legacyPortMatch); err != nil {
+			return err
+		}
+	}
+	if marksItself(options) {
+		return b.checkExtensions(family, snatExtensions...)
+	}
+	return nil
+}
+
+// ValidateGuard is Validate for the loopback guard, without which an ADD only warns.
+func (b Backend) ValidateGuard(ctx context.Context) error {
+	if err := b.checkTable(ctx, xtables.IPv4, guardTable); err != nil {
+		return err
+	}
+	return b.checkExtensions(xtables.IPv4, commentMatch)
+}
+
+func (b Backend) checkTable(ctx context.Context, family xtables.Family, name string) error {
+	if b.Mode == xtables.NFT {
+		if name == guardTable {
+			return netfilter.CheckNftables(b.Conn)
+		}
+		return nftables.Backend{Conn: b.Conn}.ValidateNATChain(family)
+	}
+	if netfilter.CheckLegacyLoaded(family) != nil {
+		// To print a match's help, iptables loads its module and names no table.
+		if _, err := b.Finder.Run(ctx, b.Mode, family, xtables.Invocation{Args: []string{"-m", "comment", "--help"}}); ctx.Err() != nil {
+			return err
+		}
+		if err := netfilter.CheckLegacyLoaded(family); err != nil {
+			return err
+		}
+	}
+	return netfilter.CheckLegacyTable(family, name)
+}
+
+func (b Backend) checkExtensions(family xtables.Family, extensions ...netfilter.Extension) (err error) {
+	for _, extension := range extensions {
+		if b.Mode == xtables.Legacy {
+			err = netfilter.CheckLegacyExtension(family, extension)
+		} else if err = netfilter.CheckNftables(b.Conn); err == nil {
+			err = netfilter.CheckNFTExtension(b.Conn, family, extension)
+		}
+		if err != nil {
+			break
+		}
+	}
+	return err
+}

@@ -1,0 +1,149 @@
+package nftables
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// scratchTable is named only in batches that are never committed. In a real
+// table, even those would shift the rules under others' dumps.
+const scratchTable = "portmap_shim_check"
+
+const (
+	masqModule = "nft_masq"
+	// fibModule is followed by the family.
+	fibModule = "nft_fib_ipv"
+)
+
+// feature is a kernel module, and a clause that shows whether it is there.
+type feature struct {
+	module string
+	clause
+}
+
+var natChains = feature{module: "nft_chain_nat"}
+
+// KernelSupport returns an error if the kernel has no nf_tables for this process.
+func (b Backend) KernelSupport() error { return netfilter.CheckNftables(b.Conn) }
+
+// NATSupport is KernelSupport, and also returns an error where the kernel would
+// give a family's packets to a legacy nat table alone. It is quick enough to ask before each ADD.
+func (b Backend) NATSupport(families ...xtables.Family) error {
+	if err := b.KernelSupport(); err != nil {
+		return err
+	}
+	var system unix.Utsname
+	_ = unix.Uname(&system) // it fails only for a bad pointer
+	release := unix.ByteSliceToString(system.Release[:])
+	if sharesNAT(release) {
+		return nil
+	}
+	for _, family := range families {
+		if tables, _ := netfilter.LegacyTables(family); slices.Contains(tables, "nat") {
+			return cause.New(cause.KernelUnsupported, fmt.Sprintf("Linux %s cannot do NAT in nftables beside the legacy %s nat table", release, family)).
+				WithRemedy("use iptables-legacy on this node, or Linux 4.18 or later")
+		}
+	}
+	return nil
+}
+
+func sharesNAT(release string) bool {
+	var major, minor int
+	_, err := fmt.Sscanf(release, "%d.%d", &major, &minor)
+	return err != nil || major > 4 || major == 4 && minor >= 18
+}
+
+// Validate returns an error if the kernel would refuse the rules of an ADD with
+// the options, their conditions aside. It may load modules, and changes no table.
+func (b Backend) Validate(ctx context.Context, family xtables.Family, options hostport.Options) error {
+	if err := b.NATSupport(family); err != nil {
+		return err
+	}
+	options.ConditionsV4, options.ConditionsV6 = nil, nil
+	sample := hostport.Attachment{
+		Options:   options,
+		Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.2/24")},
+		Mappings:  hostport.Mappings{{Protocol: hostport.TCP, HostPort: 1, ContainerPort: 1}},
+	}
+	if family == xtables.IPv6 {
+		sample.Addresses = []netip.Prefix{netip.MustParsePrefix("2001:db8::2/64")}
+	}
+	empty := &ruleset{Backend: b, ctx: ctx, table: scratch(b.table(family)), rules: map[string][]*netfilter.RawRule{}}
+	t := NewTransaction(empty.table)
+	for _, plan := range sample.Plans() {
+		if plan.Family == family {
+			if err := empty.addPods(t, []hostport.Insertion{{Plan: plan}}); err != nil {
+				return err
+			}
+		}
+	}
+	err := b.Conn.Validate(t.messages)
+	if !cause.Is(err, cause.Unknown) {
+		return err
+	}
+	if missing := t.missingModule(); missing != nil {
+		return missing
+	}
+	return t.refusal(err)
+}
+
+// ValidateNATChain returns an error if the kernel cannot make a nat chain, which iptables-nft needs too.
+func (b Backend) ValidateNATChain(family xtables.Family) error {
+	if err := b.KernelSupport(); err != nil {
+		return err
+	}
+	t := NewTransaction(b.table(family))
+	t.need(natChains)
+	return t.missingModule()
+}
+
+func scratch(table netfilter.NFT) netfilter.NFT {
+	return netfilter.NFT{Conn: table.Conn, Family: table.Family, Name: scratchTable}
+}
+
+func (t *Transaction) need(f feature) {
+	if !slices.ContainsFunc(t.features, func(known feature) bool { return known.module == f.module }) {
+		t.features = append(t.features, f)
+	}
+}
+
+// missingModule names the first module that the transaction needs and the kernel
+// lacks. The kernel's answer to the whole batch is the same for each, and for a lost race.
+func (t *Transaction) missingModule() error {
+	if len(t.features) == 0 || !t.lacks(t.features...) {
+		return nil
+	}
+	for _, f := range slices.Concat([]feature{natChains}, t.features) {
+		if !t.lacks(f) {
+			continue
+		}
+		if f.module == fibModule {
+			f.module += map[netfilter.Family]string{netfilter.IPv4: "4", netfilter.IPv6: "6"}[t.table.Family]
+		}
+		return netfilter.MissingModule(f.module, "NAT in nftables")
+	}
+	return nil
+}
+
+func (t *Transaction) lacks(features ...feature) bool {
+	probe := NewTransaction(scratch(t.table))
+	probe.addTable()
+	for _, f := range features {
+		c := chain{f.module, "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -100}
+		if f.module == masqModule {
+			c = chain{f.module, "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}
+		}
+		probe.addChain(c)
+		probe.appendRule(c.name, rule{clauses: []clause{f.clause}})
+	}
+	return netfilter.Refused(t.table.Conn.Validate(probe.messages), unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT)
+}

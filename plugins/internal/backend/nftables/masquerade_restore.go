@@ -1,0 +1,87 @@
+package nftables
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// Masquerades is a change to the table in which bridge and ptp keep the rules for "ipMasq".
+type Masquerades struct {
+	*Transaction
+	// sources are by the start of the rules' comments. That of an IPv6 rule is zero, since the table is of both families.
+	sources map[string][]netip.Addr
+	// hooked is true if packets reach the pods' rules.
+	hooked, hasChecks, hasHook bool
+}
+
+// ReadMasquerades returns a change that is still empty.
+func (b Backend) ReadMasquerades(ctx context.Context) (*Masquerades, error) {
+	table := b.masqueradeTable()
+	m := &Masquerades{Transaction: NewTransaction(table), sources: map[string][]netip.Addr{}}
+	checks, err := table.Chain(ctx, masqChecksChain)
+	if err != nil {
+		return m, err
+	}
+	if m.hasChecks = checks != nil; m.hasChecks {
+		m.hooked = checks.References > 0
+		for _, rule := range checks.Rules {
+			owner, _, _ := strings.Cut(rule.Comment, ",")
+			m.sources[owner] = append(m.sources[owner], rule.Source.Addr())
+		}
+	}
+	m.hasHook, err = table.Has("postrouting")
+	return m, err
+}
+
+// Ensure adds what the attachment lacks, and reports whether it lacked anything.
+func (m *Masquerades) Ensure(id hostport.ID, addresses []netip.Prefix) (lacked bool) {
+	if !m.hooked && len(m.messages) == 0 {
+		m.addHook()
+	}
+	owner := masqueradeOwner(id)
+	comment := fmt.Sprintf("%.*s", longestComment, strings.ReplaceAll(fmt.Sprintf("%s, net: %s, if: %s, id: %s", owner, id.Network, id.Interface, id.Container), `"`, ""))
+	present := slices.Clone(m.sources[owner])
+	for _, pod := range addresses {
+		if i := slices.IndexFunc(present, func(source netip.Addr) bool { return source == pod.Addr() || !source.IsValid() && pod.Addr().Is6() }); i >= 0 {
+			present = slices.Delete(present, i, i+1)
+			continue
+		}
+		lacked = true
+		m.appendRule(masqChecksChain, rule{[]clause{familyIs(pod.Addr()), sourceIn(hostport.Only(pod.Addr())), destOutside(pod.Masked()), masquerade()}, comment})
+	}
+	return lacked || !m.hooked
+}
+
+func (m *Masquerades) addHook() {
+	m.addTable()
+	if !m.hasChecks {
+		m.addChain(chain{name: masqChecksChain})
+	}
+	var rules []rule
+	for _, multicast := range []netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("ff00::/8")} {
+		rules = append(rules, rule{clauses: []clause{familyIs(multicast.Addr()), destIn(multicast), returnToCaller()}})
+	}
+	rules = append(rules, rule{clauses: []clause{newClause("goto "+masqChecksChain, &expr.Verdict{Kind: expr.VerdictGoto, Chain: masqChecksChain})}})
+	m.writeChain(chain{"postrouting", "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}, m.hasHook, rules...)
+}
+
+// familyIs has no text, because nft adds it to any match on an address.
+func familyIs(like netip.Addr) clause {
+	return newClause("", meta(expr.MetaKeyNFPROTO), compare(expr.CmpOpEq, []byte{byte(xtables.FamilyOf(like))}))
+}
+
+func destOutside(subnet netip.Prefix) clause {
+	c := destIn(subnet)
+	c.text = strings.Replace(c.text, "daddr", "daddr !=", 1)
+	c.expressions[len(c.expressions)-1] = compare(expr.CmpOpNeq, subnet.Addr().AsSlice())
+	return c
+}

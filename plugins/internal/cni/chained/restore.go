@@ -1,0 +1,148 @@
+package chained
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+)
+
+// kernel is a change to every place in which the plugins' rules can be. Each is read on first use.
+type kernel struct {
+	drafts    map[xtables.Mode]*draft
+	native    func() (*nftables.Masquerades, error)
+	firewalld func() (firewalld, error)
+	err       error
+}
+
+func newKernel(ctx context.Context, n *node.Node) *kernel {
+	nft, legacy := newDraft(n.Iptables(xtables.NFT)), newDraft(n.Iptables(xtables.Legacy))
+	return &kernel{
+		drafts:    map[xtables.Mode]*draft{xtables.NFT: nft, xtables.Legacy: legacy},
+		native:    sync.OnceValues(func() (*nftables.Masquerades, error) { return n.Nftables().ReadMasquerades(ctx) }),
+		firewalld: sync.OnceValues(func() (firewalld, error) { return readFirewalld(ctx, n, nft, legacy) }),
+	}
+}
+
+// lacks reports whether no store has the rules whole.
+func (k *kernel) lacks(ctx context.Context, r Rules) bool {
+	inNoIptables := func(r Rules) bool {
+		return k.drafts[xtables.NFT].ensure(ctx, r) && k.drafts[xtables.Legacy].ensure(ctx, r)
+	}
+	if !inNoIptables(r) {
+		return false
+	}
+	if r.Plugin != firewall {
+		native, err := k.native()
+		k.err = cmp.Or(k.err, err)
+		return native.Ensure(r.ID, r.addresses)
+	}
+	daemon, err := k.firewalld()
+	k.err = cmp.Or(k.err, err)
+	if r.isolationOnly = daemon.manages(r); r.isolationOnly {
+		return daemon.lacks(r) != nil || inNoIptables(r)
+	}
+	return true
+}
+
+// Missing reports for each of the rules whether no store has them whole. If a store cannot be read, none is missing.
+func Missing(ctx context.Context, n *node.Node, all []Rules) ([]bool, error) {
+	k, missing := newKernel(ctx, n), make([]bool, len(all))
+	for i, r := range all {
+		missing[i] = k.lacks(ctx, r)
+	}
+	err := cmp.Or(k.err, k.drafts[xtables.NFT].err, k.drafts[xtables.Legacy].err)
+	if err != nil {
+		clear(missing)
+	}
+	return missing, err
+}
+
+// Restore writes what the rules lack, with one transaction for each table. They go
+// to the iptables of a mode, or to nftables where the plugin would have used that.
+func Restore(ctx context.Context, n *node.Node, mode xtables.Mode, all []Rules) (err error) {
+	// A plugin's ADD may make a shared chain between the read and the commit.
+	for range 3 {
+		if err = restore(ctx, n, mode, all); !cause.Is(err, cause.Unknown) {
+			break
+		}
+	}
+	if err != nil {
+		return err
+	}
+	missing, err := Missing(ctx, n, all)
+	if slices.Contains(missing, true) {
+		return cause.New(cause.Unknown, "the rules were written, but the kernel does not have them")
+	}
+	return err
+}
+
+func restore(ctx context.Context, n *node.Node, mode xtables.Mode, all []Rules) error {
+	k := newKernel(ctx, n)
+	native, nativeErr := k.native()
+	daemon, daemonErr := k.firewalld()
+	if err := cmp.Or(nativeErr, daemonErr); err != nil {
+		return err
+	}
+	_, unusable := n.Finder.Find(ctx, mode, xtables.FamilyOf(all[0].addresses[0].Addr()))
+	zones := map[string][]netip.Prefix{}
+	for _, r := range all {
+		if r.isolationOnly = daemon.manages(r); r.isolationOnly {
+			zones[r.zone] = append(zones[r.zone], daemon.lacks(r)...)
+		}
+		if r.Plugin != firewall && (r.backend == string(hostport.EngineNftables) || r.backend == "" && cause.Is(unusable, cause.BinaryMissing)) {
+			native.Ensure(r.ID, r.addresses)
+		} else {
+			k.drafts[mode].ensure(ctx, r)
+		}
+	}
+	err := errors.Join(native.Commit(ctx), k.drafts[mode].commit(ctx))
+	for zone, sources := range zones {
+		if err == nil { // without its isolation a pod must not be let through
+			err = changeZone(ctx, n.Host, zone, "--add-source", sources)
+		}
+	}
+	return err
+}
+
+// Remove does what the plugin's DEL does to its rules.
+func Remove(ctx context.Context, n *node.Node, r Rules) error {
+	if r.Plugin != firewall {
+		return RemoveMasquerade(ctx, n, r.ID)
+	}
+	k := newKernel(ctx, n)
+	daemon, err := k.firewalld()
+	for _, pod := range r.addresses {
+		if source := hostport.Only(pod.Addr()); daemon.manages(r) && daemon.sources[source] {
+			err = errors.Join(err, changeZone(ctx, n.Host, r.zone, "--remove-source", []netip.Prefix{source}))
+		}
+	}
+	for _, d := range k.drafts {
+		d.removeAccepts(ctx, r)
+		err = errors.Join(err, d.commit(ctx))
+	}
+	return err
+}
+
+// RemoveMasquerade removes an attachment's rules for "ipMasq" from every store. It goes by their name, and needs no address.
+func RemoveMasquerade(ctx context.Context, n *node.Node, id hostport.ID) error {
+	err := n.Nftables().RemoveMasquerade(ctx, id)
+	for _, mode := range xtables.Modes() {
+		for _, family := range xtables.Families() {
+			failure := n.Iptables(mode).RemoveMasquerade(ctx, family, id)
+			if cause.Is(failure, cause.Unknown) { // perhaps a race with another DEL of the same chain
+				failure = n.Iptables(mode).RemoveMasquerade(ctx, family, id)
+			}
+			err = errors.Join(err, failure)
+		}
+	}
+	return err
+}

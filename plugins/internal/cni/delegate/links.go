@@ -1,0 +1,120 @@
+package delegate
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/invoke"
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+const (
+	linksPrefix = "links"
+	// pipeSize is what a named pipe holds.
+	pipeSize = 64 << 10
+)
+
+// links is the folder for one run of a delegate. It has the six commands, and the
+// named pipe to which they report. A file would lose their reports on a full disk.
+type links struct {
+	dir    string
+	report *os.File
+}
+
+func makeLinks(call Call) (l links, err error) {
+	shim := call.Shim
+	if _, gone := os.Stat(shim); gone != nil {
+		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(call.Path)); err != nil {
+			return l, cause.Wrap(cause.BinaryMissing, gone).WithRemedy("put iptables-shim back")
+		}
+	}
+	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
+	if l, err = linksIn(state.RunDir, linksPrefix, shim); err != nil {
+		if l, elsewhere := linksIn(os.TempDir(), netconf.Wrapper, shim); elsewhere == nil {
+			return l, nil
+		}
+		return l, cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
+	}
+	return l, nil
+}
+
+func linksIn(parent, prefix, shim string) (l links, err error) {
+	if l.dir, err = os.MkdirTemp(parent, prefix); err != nil {
+		return l, err
+	}
+	report := filepath.Join(l.dir, "report")
+	err = os.NewSyscallError("mkfifo "+report, unix.Mkfifo(report, 0o600))
+	for _, family := range xtables.Families() {
+		for _, tool := range xtables.Tools() {
+			err = cmp.Or(err, os.Symlink(shim, filepath.Join(l.dir, family.Command()+string(tool))))
+		}
+	}
+	if err == nil {
+		l.report, err = os.OpenFile(report, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	}
+	if err != nil {
+		l.remove()
+	}
+	return l, err
+}
+
+func (l links) remove() {
+	l.report.Close()
+	_ = os.RemoveAll(l.dir) // sweepLinks tries again
+}
+
+// sweepLinks removes the folders that are older than any call can be.
+func sweepLinks(run *os.Root) {
+	if run == nil {
+		return
+	}
+	names, _ := fs.Glob(run.FS(), linksPrefix+"*")
+	for _, name := range names {
+		if info, err := run.Stat(name); err == nil && time.Since(info.ModTime()) > 24*time.Hour {
+			_ = run.RemoveAll(name) // the next sweep tries again
+		}
+	}
+}
+
+// commandFailure is an iptables command that could not be carried out.
+type commandFailure struct {
+	IPv6  bool         `json:"ipv6"`
+	Cause *cause.Error `json:"cause"`
+}
+
+// Report tells the wrapper, if there is one, that iptables was unusable. Plugins
+// hide that: some pass over their rules and report success.
+func Report(family xtables.Family, failure *cause.Error) {
+	pipe, err := os.OpenFile(os.Getenv(reportVariable), os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
+	if err == nil {
+		defer pipe.Close()
+		_ = pipe.SetWriteDeadline(time.Now().Add(time.Second))                            // a pipe that is full has reports enough
+		_ = json.NewEncoder(pipe).Encode(commandFailure{family == xtables.IPv6, failure}) // the caller has it on stderr too
+	}
+}
+
+// readReport returns the first failure, leaving IPv6 out unless it matters.
+func (l links) readReport(ipv6Matters bool) error {
+	text := make([]byte, pipeSize)
+	_ = l.report.SetReadDeadline(time.Now().Add(time.Second)) // a command that outlives the delegate may have the pipe open
+	size, _ := l.report.Read(text)
+	for decoder := json.NewDecoder(bytes.NewReader(text[:size])); ; {
+		var found commandFailure
+		if decoder.Decode(&found) != nil {
+			return nil
+		}
+		if found.Cause != nil && (ipv6Matters || !found.IPv6) {
+			return found.Cause
+		}
+	}
+}

@@ -1,0 +1,155 @@
+package delegate
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/netip"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Manager looks after the wrapped plugins of one node and one data folder.
+type Manager struct {
+	Node  *node.Node
+	Ports *hostport.Manager
+	// Stderr gets what delegates print there.
+	Stderr io.Writer
+}
+
+// Record says that a container and its addresses were added, and when.
+type Record struct {
+	Addresses []netip.Addr           `json:"addresses"`
+	Netns     hostport.NetnsIdentity `json:"sandbox"`
+	Time      time.Time              `json:"time"`
+}
+
+func recordsIn(dir *state.Dir) state.Folder[Record] {
+	return state.In[Record](dir, "wrapped").IndexedBy(func(r Record) []netip.Addr { return r.Addresses })
+}
+
+func (m Manager) records() state.Folder[Record] { return recordsIn(m.Ports.State) }
+
+// Add runs the delegate's ADD, and returns its result.
+func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
+	began := time.Now()
+	defer func() { m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began)) }()
+	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
+	record := Record{Addresses: call.Addresses, Netns: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
+	_ = m.records().Put(key, record) // it logs, and an ADD can do without its record
+	stdout, err := m.addLocked(ctx, key, netns, call)
+	switch {
+	case err == nil:
+		result, _ := config.ParseResult(stdout) // the runtime is the judge of it
+		record.Addresses = hostport.AddressesOf(result.Addresses(""))
+		_ = m.records().Put(key, record)
+		m.Teardowns().Cancel(earlierDels)
+	case earlier != nil && earlier.Err == nil:
+		_ = m.records().Put(key, earlier.Value)
+	default:
+		m.records().Delete(key)
+	}
+	return stdout, err
+}
+
+func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
+	if err := m.awaitReplays(ctx, key, call.Addresses); err != nil {
+		return nil, err
+	}
+	unlock, err := m.Ports.State.Lock(ctx, key.Lock())
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if key.Delegate == netconf.Stock {
+		if err := m.Ports.MakeWayFor(ctx, attachmentOf(key, call)); err != nil {
+			return nil, err
+		}
+	}
+	return m.Pass(ctx, plugin.Add, key, netns, call)
+}
+
+// attachmentOf has the good parts of a wrapped portmap's request, which is that plugin's to judge.
+func attachmentOf(key state.Key, call Call) hostport.Attachment {
+	request, _ := config.Parse(call.Request)
+	a, _, _ := request.Attachment(idOf(key), config.PodIn(call.Args))
+	return a
+}
+
+// awaitReplays waits for those that began before the record said that these
+// addresses are in use again. They would remove the new pod's rules.
+func (m Manager) awaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
+	for _, file := range m.Teardowns().At(addresses...) {
+		if file.Delegate == key.Delegate {
+			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
+			if err != nil {
+				return err
+			}
+			unlock()
+		}
+	}
+	return nil
+}
+
+// Pass runs the delegate, and returns what it printed. Its error passes through,
+// with the root cause added if that lay in iptables.
+func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) ([]byte, error) {
+	e, err := m.run(ctx, verb, key, netns, call)
+	printed, isCNIError := errors.AsType[*types.Error](err)
+	switch {
+	case e.iptablesErr == nil:
+	case err == nil:
+		logging.Failure(m.Node.Log, e.iptablesErr).Warnf("%s went on without iptables", call.Type)
+	case !isCNIError:
+		return nil, errors.Join(e.iptablesErr, err)
+	default:
+		printed.Msg += "; the cause is " + logging.Message(e.iptablesErr)
+		if cause.Is(e.iptablesErr, cause.LockTimeout) {
+			printed.Code = types.ErrTryAgainLater
+		}
+		failure := *cause.Of(e.iptablesErr)
+		failure.Err = printed
+		return nil, &failure
+	}
+	return e.Stdout, err
+}
+
+// Unreadable returns what is wrong with each record that cannot be used.
+func (m Manager) Unreadable() (failures []error) {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil {
+			failures = append(failures, file.Err)
+		}
+	}
+	return failures
+}
+
+// Living returns the attachments that were added and are not known to be gone.
+func (m Manager) Living() (keys []state.Key) {
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life != hostport.Dead {
+			keys = append(keys, file.Key)
+		}
+	}
+	return keys
+}
+
+// Forget drops the records of pods whose DEL never came, and the links of killed calls.
+func (m Manager) Forget() {
+	sweepLinks(m.Ports.State.Scratch())
+	for _, file := range m.records().List(nil) {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life == hostport.Dead {
+			m.records().Discard(file)
+		}
+	}
+}

@@ -1,0 +1,74 @@
+package delegate
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+func (m Manager) everyDataDir() []*state.Dir { return append(m.Ports.State.Others(), m.Ports.State) }
+
+// addTimes returns the times of the attachment's ADDs, as far as the wrapper,
+// portmap-shim and the runtime have a trace of them.
+func (m Manager) addTimes(key state.Key) (times []time.Time) {
+	id := idOf(key)
+	for _, dir := range m.everyDataDir() {
+		for _, file := range recordsIn(dir).List(func(other state.Key) bool { return other == state.Key{} || idOf(other).Overlaps(id) }) {
+			if file.Err == nil && idOf(file.Key).Overlaps(id) {
+				times = append(times, file.Value.Time)
+			}
+		}
+	}
+	for _, file := range m.Ports.RecordsOf(id) {
+		if file.Err == nil {
+			times = append(times, file.Value.Time)
+		}
+	}
+	_ = m.Node.Host.Do(func() error { // a host that cannot be entered has no cache to show
+		if info, err := os.Stat(filepath.Join(netconf.CacheDir, id.Network+"-"+id.Container+"-"+id.Interface)); err == nil {
+			times = append(times, info.ModTime().UTC())
+		}
+		return nil
+	})
+	return times
+}
+
+// addedAgain looks for an ADD that the DEL did not know of. Which time is later
+// says nothing, because the clock may have been set back.
+func (m Manager) addedAgain(key state.Key, t *Teardown) bool {
+	return slices.ContainsFunc(m.addTimes(key), func(added time.Time) bool {
+		if t.Known == nil {
+			return added.After(t.Time)
+		}
+		return !slices.ContainsFunc(t.Known, added.Equal)
+	})
+}
+
+// addressReused reports whether another attachment has one of the teardown's
+// addresses. A running pod counts whatever its time.
+func (m Manager) addressReused(key state.Key, t *Teardown) (reused bool) {
+	note := func(other state.Key, added time.Time, runs bool) {
+		reused = reused || !idOf(other).Overlaps(idOf(key)) && (runs || added.After(t.Time))
+	}
+	runs := func(pod hostport.NetnsIdentity) bool { return pod.Liveness(m.Node.Host).Life == hostport.Alive }
+	for _, dir := range m.everyDataDir() {
+		for _, file := range recordsIn(dir).At(t.Addresses...) {
+			note(file.Key, file.Value.Time, runs(file.Value.Netns))
+		}
+	}
+	for _, file := range m.Ports.RecordsAt(t.Addresses...) {
+		note(file.Key, file.Value.Time, runs(file.Value.Netns))
+	}
+	for _, cached := range netconf.ReadCache(m.Node.Host) {
+		if slices.ContainsFunc(cached.Addresses, func(p netip.Prefix) bool { return slices.Contains(t.Addresses, p.Addr()) }) {
+			note(state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}, cached.Added, cached.HasNetns)
+		}
+	}
+	return reused
+}

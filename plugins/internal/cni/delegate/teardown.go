@@ -1,0 +1,136 @@
+package delegate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Teardown is a delegate's DEL, as it is kept while it is pending.
+type Teardown struct {
+	Call
+	// Time is that of the DEL.
+	Time time.Time `json:"time"`
+	// Known are the times of the attachment's ADDs that had left a trace by then, and
+	// the DEL's own. Files of the first release do not have them.
+	Known []time.Time `json:"known,omitempty"`
+}
+
+// PendingTeardown is the file of a delegate's DEL that is not finished.
+type PendingTeardown = hostport.PendingFile[Teardown]
+
+// Teardowns are the DELs that are not finished.
+func (m Manager) Teardowns() hostport.Queue[Teardown] {
+	folder := state.In[hostport.Pending[Teardown]](m.Ports.State, "wrapped-pending").
+		IndexedBy(func(p hostport.Pending[Teardown]) []netip.Addr { return p.Teardown.Addresses })
+	return hostport.Queue[Teardown]{Folder: folder, Do: m.replay}
+}
+
+// Del runs the delegate's DEL. If it fails, the teardown is pending.
+func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call) error {
+	if record := m.records().Get(key); record != nil && call.Addresses == nil {
+		call.Addresses = record.Value.Addresses
+	}
+	began := time.Now()
+	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(key), began.UTC())}
+	queue := m.Teardowns()
+	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
+		m.records().Delete(key)
+		err := m.tearDown(ctx, key, netns, call)
+		// A runtime's second DEL has no prevResult, and may succeed by doing nothing.
+		if err == nil && !first.Time.Equal(this.Time) {
+			err = m.replay(ctx, key, first)
+		}
+		return err
+	}
+	if err := queue.Run(ctx, key, this); err != nil {
+		return err
+	}
+	m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began))
+	return nil
+}
+
+// GiveUp ends a pending teardown without its plugin.
+func (m Manager) GiveUp(ctx context.Context, file *PendingTeardown) error {
+	queue := m.Teardowns()
+	queue.Do = func(ctx context.Context, key state.Key, t *Teardown) error {
+		if m.addedAgain(key, t) {
+			return nil
+		}
+		return m.removeByName(ctx, key)
+	}
+	return queue.Finish(ctx, file)
+}
+
+// replay gives the delegate no namespace: that path may be another pod's by now.
+func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
+	log := m.Node.Log.WithFields(key.Fields())
+	switch {
+	case m.addedAgain(key, t):
+		log.Info("a pending teardown is dropped: its container was added again")
+		return nil
+	case t.Type == "":
+		log.Warn("a pending teardown's file is damaged, so its plugin cannot be run again")
+	case m.addressReused(key, t):
+		log.Info("a pending teardown's address is in use again, so its plugin is not run again")
+	default:
+		return m.tearDown(ctx, key, "", t.Call)
+	}
+	return m.removeByName(ctx, key)
+}
+
+func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
+	e, err := m.run(ctx, plugin.Del, key, netns, call)
+	if printed, ok := errors.AsType[*types.Error](err); ok {
+		err = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, printed)).
+			WithRemedy("fix the cause, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
+	}
+	if err == nil && e.iptablesErr != nil && hasNoIptablesRules(ctx) {
+		return nil // the delegate only looked, on a node that does without iptables
+	}
+	if err := errors.Join(e.iptablesErr, err); err != nil {
+		if key.Delegate == netconf.Stock {
+			_ = m.Ports.Teardowns().Run(ctx, idOf(key), hostport.Teardown{Request: attachmentOf(key, call)}) // it fences what it cannot remove
+		}
+		return err
+	}
+	return m.removeByName(ctx, key)
+}
+
+func hasNoIptablesRules(ctx context.Context) bool {
+	return !slices.ContainsFunc(xtables.Modes(), func(mode xtables.Mode) bool {
+		found, err := xtables.HasRules(ctx, mode)
+		return found || err != nil
+	})
+}
+
+// removeByName takes out the rules that carry the container's name, which a
+// delegate leaves when it has no namespace to read the addresses from.
+func (m Manager) removeByName(ctx context.Context, key state.Key) error {
+	id := idOf(key)
+	switch key.Delegate {
+	case "firewall":
+		return nil
+	case netconf.Stock, netconf.Shim:
+		return m.Ports.Teardowns().Run(ctx, id, hostport.Teardown{})
+	}
+	return chained.RemoveMasquerade(ctx, m.Node, id)
+}
+
+func idOf(key state.Key) hostport.ID {
+	key.Delegate = ""
+	return key
+}

@@ -1,0 +1,111 @@
+package netconf
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// CacheDir is where libcni keeps a file for each attachment.
+const CacheDir = "/var/lib/cni/results"
+
+// CachedAttachment is one ADD that a runtime has cached. The file outlives a
+// reboot, so it does not prove that the pod runs.
+type CachedAttachment struct {
+	Container, Network, Interface, Netns string
+	// Args is the value of CNI_ARGS, and Pod is the "namespace/name" in it.
+	Args, Pod string
+	// List is the conflist that the ADD used.
+	List List
+	// Result is empty if it cannot be read.
+	Result    config.Result
+	Addresses []netip.Prefix
+	Added     time.Time
+	// HasNetns is true if there is a file at Netns.
+	HasNetns bool
+	// Runs also requires that the ADD was in this boot. A clock that was set forward
+	// makes it false of a running pod, so nothing may be removed because of it.
+	Runs bool
+
+	capabilityArgs map[string]any
+}
+
+// ReadCache returns the host's attachments, except those whose file cannot be read.
+func ReadCache(host mountns.Namespace) (attachments []CachedAttachment) {
+	_ = host.Do(func() error { // a host that cannot be entered has none to show
+		attachments = readCache(CacheDir)
+		return nil
+	})
+	return attachments
+}
+
+func readCache(dir string) (attachments []CachedAttachment) {
+	all, _ := libcni.NewCNIConfigWithCacheDir(nil, filepath.Dir(dir), nil).GetCachedAttachments("")
+	booted := time.Now().Add(-hostport.Uptime())
+	for _, cached := range all {
+		var args []string
+		for _, pair := range cached.CniArgs {
+			args = append(args, pair[0]+"="+pair[1])
+		}
+		a := CachedAttachment{
+			Container: cached.ContainerID, Network: cached.Network, Interface: cached.IfName, Netns: cached.NetNS,
+			Args: strings.Join(args, ";"), List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
+		}
+		a.Result, a.Added = readResult(filepath.Join(dir, a.Network+"-"+a.Container+"-"+a.Interface))
+		for _, link := range a.Result.Interfaces {
+			a.Netns = cmp.Or(a.Netns, link.Sandbox) // older runtimes name it only there
+		}
+		_, err := os.Stat(a.Netns)
+		a.Pod, a.Addresses, a.HasNetns = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
+		a.Runs = a.HasNetns && !a.Added.Before(booted)
+		attachments = append(attachments, a)
+	}
+	return attachments
+}
+
+// readResult avoids libcni's reader, which converts the result and panics on a null in it.
+func readResult(path string) (result config.Result, written time.Time) {
+	var file struct{ Result json.RawMessage }
+	text, _ := os.ReadFile(path)
+	if info, err := os.Stat(path); err == nil && json.Unmarshal(text, &file) == nil {
+		result, _ = config.ParseResult(file.Result)
+		written = info.ModTime()
+	}
+	return result, written
+}
+
+// Request returns what the runtime would send to a plugin of List, with the cached
+// result as prevResult. For a wrapper, it is what the wrapper's delegate would get.
+func (a CachedAttachment) Request(p Plugin) (*config.Request, error) {
+	runtimeConfig := maps.Clone(a.capabilityArgs)
+	maps.DeleteFunc(runtimeConfig, func(capability string, _ any) bool { return !p.Capabilities[capability] })
+	conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: p.Inner().Request.Text}, map[string]any{
+		"name": a.Network, "cniVersion": a.List.Version, "prevResult": json.RawMessage(a.Result.Text), "runtimeConfig": runtimeConfig,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return config.Parse(conf.Bytes)
+}
+
+// PortMapRequest is Request for the plugin that maps ports; nil if List has none.
+func (a CachedAttachment) PortMapRequest() *config.Request {
+	for _, p := range a.List.Plugins {
+		if p.Inner().MapsPorts() {
+			request, _ := a.Request(p)
+			return request
+		}
+	}
+	return nil
+}

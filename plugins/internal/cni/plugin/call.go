@@ -1,0 +1,91 @@
+package plugin
+
+import (
+	"errors"
+	"maps"
+	"os"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Call is one call from a runtime.
+type Call struct {
+	Verb Verb
+	// ID has only its network in GC and STATUS.
+	ID    state.Key
+	Netns string
+	// Pod is "namespace/name", as far as CNI_ARGS tells.
+	Pod     string
+	Request *config.Request
+	Node    *node.Node
+	Ports   *hostport.Manager
+	// Log names the verb and the attachment in each line.
+	Log *logrus.Entry
+	// Outcome is what a handler adds to the operation's one line.
+	Outcome logrus.Fields
+
+	began time.Time
+}
+
+// open takes settings that are usable, whatever was wrong with the request's.
+func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Request, settings config.Settings) *Call {
+	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
+	call.ID.Network, _ = request.Network()
+	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
+	if verb.isForPod() {
+		call.ID.Container, call.ID.Interface = args.ContainerID, args.IfName
+		call.Netns, call.Pod = args.Netns, config.PodIn(args.Args)
+		maps.Copy(fields, call.ID.Fields())
+	}
+	if call.Pod != "" {
+		fields[logging.PodField] = call.Pod
+	}
+	call.Log = logging.New(os.Stderr).WithFields(fields)
+
+	call.Node, call.Ports = Open(settings, state.ReadWrite, call.Log)
+	logging.AddFile(call.Log, call.Node.Host, settings.LogFile, settings.LogLevel)
+	return call
+}
+
+// Open opens the node and its data folder under a network's settings. The caller closes both.
+func Open(settings config.Settings, access state.Access, log *logrus.Entry) (*node.Node, *hostport.Manager) {
+	n := node.Open(settings, log)
+	dir := state.Open(n.Host, settings.DataDir, access, log)
+	if access == state.ReadWrite {
+		n.Finder.Cache = dir.Scratch()
+	}
+	return n, &hostport.Manager{Backends: n.Backends(), State: dir, Conn: n.Conn, Host: n.Host, Log: log}
+}
+
+// NothingPending wraps the error of a DEL that no later call can finish.
+func NothingPending(err error) error { return nothingPending{err} }
+
+type nothingPending struct{ error }
+
+func (n nothingPending) Unwrap() error { return n.error }
+
+// conclude writes the operation's line, and counts it for the agent.
+func (c *Call) conclude(err error) {
+	logging.CountOperation(c.Node.Host, string(c.Verb), time.Since(c.began), err)
+	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(c.began).Round(10*time.Microsecond).String())
+	switch {
+	case err == nil:
+		log.Info(string(c.Verb) + " done")
+	case errors.As(err, &nothingPending{}):
+		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
+	case errors.Is(err, hostport.ErrNotSaved):
+		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and no later call will finish it")
+	case c.Verb == Del:
+		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
+	default:
+		logging.Failure(log, err).Error(string(c.Verb) + " failed")
+	}
+}

@@ -1,0 +1,73 @@
+package plugin
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+// protocolError is a call that breaks the CNI protocol, with the protocol's code for that.
+type protocolError struct {
+	code uint
+	error
+}
+
+func (e protocolError) Unwrap() error { return e.error }
+
+func newProtocolError(code uint, problem string) error {
+	return protocolError{code, cause.New(cause.InvalidConfig, problem).WithRemedy("correct the network's configuration, or the runtime's call")}
+}
+
+// explain gives one of skel's refusals a cause and a remedy.
+func (p *Plugin) explain(refusal *types.Error) error {
+	problem := fmt.Sprintf("%.200s", strings.TrimSuffix(refusal.Msg, ":"))
+	switch cniVersion, _ := p.request.Version(); {
+	case refusal.Code == types.ErrIncompatibleCNIVersion:
+		problem = fmt.Sprintf("cniVersion %.40q: %.200s", cniVersion, refusal)
+	case refusal.Details != "":
+		problem += fmt.Sprintf(": %.200q", refusal.Details)
+	}
+	return newProtocolError(refusal.Code, problem)
+}
+
+// refuseNodeNetns makes a check that skel makes only after ADD has written the rules.
+func refuseNodeNetns(verb Verb, args *skel.CmdArgs) error {
+	if args.NetnsOverride == "1" || strings.EqualFold(args.NetnsOverride, "true") {
+		return nil
+	}
+	args.NetnsOverride = "1" // skel's own check would start a thread
+	pods, _ := os.Stat(args.Netns)
+	if nodes, _ := os.Stat("/proc/self/ns/net"); verb == Add && os.SameFile(pods, nodes) {
+		return newProtocolError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own network namespace", args.Netns))
+	}
+	return nil
+}
+
+// toCNIError gives a failure its CNI code. Runtimes show only the message.
+func toCNIError(verb Verb, err error) *types.Error {
+	if coded, ok := errors.AsType[*types.Error](err); ok || err == nil {
+		return coded
+	}
+	code := types.ErrInternal
+	switch broken, isProtocolError := errors.AsType[protocolError](err); {
+	case isProtocolError:
+		code = broken.code
+	case errors.Is(err, config.ErrMalformed):
+		code = types.ErrDecodingFailure
+	case verb == Status:
+		code = types.ErrPluginNotAvailable
+	case cause.Is(err, cause.InvalidConfig):
+		code = types.ErrInvalidNetworkConfig
+	case cause.Is(err, cause.LockTimeout, cause.ResourceExhausted):
+		code = types.ErrTryAgainLater
+	}
+	return types.NewError(code, logging.Message(err), "")
+}

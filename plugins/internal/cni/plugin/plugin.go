@@ -1,0 +1,172 @@
+// Package plugin is what both plugins add to the CNI library's skel: a limit on
+// the request's size, a deadline, the log, and a DEL that cannot fail.
+package plugin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+)
+
+// Verb is a value of CNI_COMMAND.
+type Verb string
+
+// The verbs that have a request.
+const (
+	Add    Verb = "ADD"
+	Del    Verb = "DEL"
+	Check  Verb = "CHECK"
+	GC     Verb = "GC"
+	Status Verb = "STATUS"
+)
+
+func (v Verb) isForPod() bool { return v != GC && v != Status }
+
+// Handler does the work of one verb.
+type Handler func(context.Context, *Call) error
+
+// Requested reports whether this process was started as a CNI plugin.
+func Requested() bool { return os.Getenv("CNI_COMMAND") != "" }
+
+// Plugin is this process's one run as a CNI plugin.
+type Plugin struct {
+	verb     Verb
+	deadline *deadline
+	request  *config.Request
+	// unreadable is why the request could not be read whole.
+	unreadable error
+	del        Handler
+	served     bool
+}
+
+// Start begins the deadline, and reads the request ahead of skel, which would
+// read one of any size. A DEL may go on from here in a child process.
+func Start() *Plugin {
+	signal.Ignore(syscall.SIGPIPE) // a warning to a closed stderr must not end the call
+	verb := Verb(os.Getenv("CNI_COMMAND"))
+	if verb == Del {
+		moveToWorker()
+	}
+	p := &Plugin{verb: verb, deadline: startDeadline(verb), request: &config.Request{}}
+	if verb != "VERSION" && verb != "" {
+		p.request, p.unreadable = config.Read(os.Stdin)
+		p.unreadable = cmp.Or(p.unreadable, replaceStdin(p.request.Text))
+	}
+	return p
+}
+
+// replaceStdin gives skel the request, since it reads nothing but os.Stdin.
+func replaceStdin(request []byte) error {
+	reader, writer, err := os.Pipe()
+	os.Stdin = reader
+	write := func() {
+		defer writer.Close()
+		_, _ = writer.Write(request) // skel reports a request that is cut short
+	}
+	if len(request) <= os.Getpagesize() { // any pipe holds that much
+		write()
+	} else {
+		go write()
+	}
+	return err
+}
+
+// Serve turns a handler into a function for skel.
+func (p *Plugin) Serve(handler Handler) func(*skel.CmdArgs) error {
+	return func(args *skel.CmdArgs) error { return p.run(handler, args, nil) }
+}
+
+// ServeDel is Serve for DEL, which is also run if skel refuses the call. A DEL
+// that fails keeps its pod terminating.
+func (p *Plugin) ServeDel(handler Handler) func(*skel.CmdArgs) error {
+	p.del = handler
+	return p.Serve(handler)
+}
+
+// Exit takes skel's error, answers the runtime, and ends the process.
+func (p *Plugin) Exit(failure *types.Error) {
+	if failure != nil && !p.served {
+		args := &skel.CmdArgs{
+			ContainerID: os.Getenv("CNI_CONTAINERID"), IfName: os.Getenv("CNI_IFNAME"), Netns: os.Getenv("CNI_NETNS"), Args: os.Getenv("CNI_ARGS"),
+		}
+		failure = toCNIError(p.verb, p.run(p.del, args, p.explain(failure)))
+	}
+	if failure == nil || p.verb == Del {
+		os.Exit(0)
+	}
+	_ = failure.Print() // the exit status says it too
+	os.Exit(1)
+}
+
+// run logs the call, and gives it to the handler unless something is wrong with it.
+func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
+	p.served = true
+	if p.verb == Del {
+		defer surviveBug()
+	}
+	settings, invalid := p.request.Settings()
+	ctx, cancel := p.deadline.set(settings) // before the paths are checked, which can hang
+	defer cancel()
+	settings, unsafe := config.CheckPaths(settings)
+	call := open(p.deadline.began, p.verb, args, p.request, settings)
+	defer call.Node.Close()
+	defer call.Ports.State.Close()
+	p.deadline.log.Store(call.Log)
+
+	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))
+	switch {
+	case p.verb == Del:
+		err = tearDown(ctx, handler, call, err)
+	case err == nil:
+		err = retryOnShortage(ctx, handler, call)
+	}
+	call.conclude(err)
+	if err != nil {
+		return toCNIError(p.verb, err)
+	}
+	return nil
+}
+
+// tearDown needs only the names of the network and the container.
+func tearDown(ctx context.Context, del Handler, call *Call, badRequest error) error {
+	if call.ID.Network == "" || call.ID.Container == "" {
+		return NothingPending(cause.New(cause.InvalidConfig, "a DEL needs the network's name and CNI_CONTAINERID: "+cause.Of(badRequest).Summary).
+			WithRemedy("run `portmap-shim repair`"))
+	}
+	if badRequest != nil {
+		logging.Failure(call.Log, badRequest).Warn("DEL ignores the bad parts of its request")
+	}
+	return retryOnShortage(ctx, del, call)
+}
+
+func surviveBug() {
+	if bug := recover(); bug != nil {
+		logging.Failure(defaultLog(Del), fmt.Errorf("panic: %v", bug)).Error("DEL crashed; it reports success")
+	}
+}
+
+// retryOnShortage repeats a verb that ran out of descriptors, processes or memory.
+func retryOnShortage(ctx context.Context, handler Handler, call *Call) (err error) {
+	for range retry.Attempts(ctx) {
+		latest := handler(ctx, call)
+		if err != nil && latest != nil && ctx.Err() != nil {
+			break // the shortage left this attempt too little time
+		}
+		if err = latest; !cause.Is(err, cause.ResourceExhausted) {
+			break
+		}
+	}
+	return err
+}

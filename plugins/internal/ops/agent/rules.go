@@ -1,0 +1,178 @@
+package agent
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/time/rate"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+const (
+	pollInterval = 250 * time.Millisecond
+	// A change that leaves the shared chains alone is nearly always somebody else's
+	// business. The first few get a pass at once, and then one does every passInterval.
+	passBurst    = 5
+	passInterval = 5 * time.Second
+	// glanceInterval is the time between looks for a pending teardown that no DEL has told of.
+	glanceInterval = 8 * time.Second
+	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
+	tidyInterval = 10 * time.Minute
+)
+
+// sharedChains are those that the rules of every pod hang from, so that no reload
+// spares them. kube-proxy's everyday commits change none of them.
+func sharedChains() []netfilter.ChainName {
+	names := []netfilter.ChainName{{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"}}
+	for _, chain := range []string{"filter_INPUT_ZONES", "filter_INPUT_POLICIES"} {
+		names = append(names, netfilter.ChainName{Family: netfilter.Inet, Table: "firewalld", Chain: chain})
+	}
+	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+		for table, chains := range map[string][]string{
+			"nat":                {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
+			"raw":                {"PREROUTING"},
+			"filter":             {"FORWARD", "CNI-FORWARD", "INPUT_ZONES"},
+			"cni_hostport":       {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
+			"portmap_shim_fence": {"postrouting"},
+		} {
+			for _, chain := range chains {
+				names = append(names, netfilter.ChainName{Family: family, Table: table, Chain: chain})
+			}
+		}
+	}
+	return names
+}
+
+// rulesLoop polls the ruleset, and restores the running pods' rules in a pass when it
+// has changed. Removals and pending teardowns can hang, so they are a chore between the passes.
+type rulesLoop struct {
+	*agent
+	watcher    netfilter.Watcher
+	operations operationsReader
+	limiter    *rate.Limiter
+	backOff    backOff
+
+	// change is the greatest that no pass has looked at yet.
+	change               netfilter.Change
+	nextPass, nextGlance time.Time
+	// addressChanged asks for a pass: under IPVS the nftables store lists the node's subnets.
+	addressChanged atomic.Bool
+	// troubles are the last pass's. Findings are renewed when they change.
+	troubles troubles
+
+	cleanUps chore
+	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
+	nextCleanUp time.Time
+
+	saidOfPasses, saidOfCleanUps, saidOfOperations repeats
+}
+
+func newRulesLoop(a *agent) *rulesLoop {
+	l := &rulesLoop{
+		agent:      a,
+		watcher:    netfilter.Watcher{Chains: sharedChains()},
+		operations: operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
+		limiter:    rate.NewLimiter(rate.Every(passInterval), passBurst),
+	}
+	l.cleanUps = chore{work: l.cleanUp, due: time.Now().Add(tidyInterval)}
+	if l.remove != nil {
+		l.cleanUps.schedule(time.Now())
+	}
+	l.nextCleanUp = time.Now()
+	l.countOperations()
+	return l
+}
+
+func (l *rulesLoop) run(ctx context.Context) {
+	defer l.operations.close()
+	defer l.cleanUps.stop()
+	go l.watchAddresses(ctx)
+	polls := time.NewTicker(pollInterval)
+	defer polls.Stop()
+	for ctx.Err() == nil {
+		l.step(ctx)
+		select {
+		case <-ctx.Done():
+		case <-polls.C:
+		}
+	}
+}
+
+func (l *rulesLoop) step(ctx context.Context) {
+	defer l.repairs.busy()()
+	l.countOperations()
+	l.change = max(l.change, l.watcher.Poll())
+	if l.addressChanged.Swap(false) {
+		l.change = max(l.change, netfilter.RulesetChanged)
+	}
+	switch cleaning := l.cleanUps.isRunning(); {
+	case l.passIsDue(cleaning):
+		l.cleanUps.stop()
+		l.pass(ctx)
+	case cleaning:
+	case l.cleanUps.isDue():
+		l.cleanUps.start(ctx)
+	case time.Now().After(l.nextGlance):
+		l.glanceAtTeardowns()
+	}
+}
+
+// passIsDue lets a reload interrupt any clean-up. A lesser change interrupts only every second one, so that they end.
+func (l *rulesLoop) passIsDue(cleaning bool) bool {
+	changed := l.change != netfilter.Unchanged
+	switch {
+	case l.change == netfilter.WatchedChainChanged && time.Now().After(l.backOff.until()):
+		return true
+	case cleaning:
+		return changed && !l.cleanUps.cutShort && l.limiter.Allow()
+	}
+	return time.Now().After(l.nextPass) || changed && l.limiter.Allow()
+}
+
+func (l *rulesLoop) countOperations() {
+	operations, err := l.operations.read()
+	for _, operation := range operations {
+		l.metrics.countOperation(operation)
+		if plugin.Verb(operation.Verb) == plugin.Del && operation.Cause != "" {
+			l.change = max(l.change, netfilter.RulesetChanged) // it left a pending teardown, and perhaps touched no rule
+		}
+	}
+	if err != nil && l.saidOfOperations.isNew(err.Error()) {
+		l.log.WithError(err).Warn("the plugins' calls cannot be counted")
+	}
+	l.saidOfOperations.nextRound()
+}
+
+// glanceAtTeardowns finds those of a DEL that was killed, or was an earlier release's. It costs far less than a pass.
+func (l *rulesLoop) glanceAtTeardowns() {
+	l.nextGlance = time.Now().Add(glanceInterval)
+	source := l.openReadOnly()
+	defer source.Close()
+	for _, dir := range source.Dirs {
+		if slices.ContainsFunc(dir.Ports.Teardowns().Waiting(), (*hostport.PendingTeardown).Usable) ||
+			slices.ContainsFunc(dir.Wrapper().Teardowns().Waiting(), (*delegate.PendingTeardown).Usable) {
+			l.passWithin(0)
+		}
+	}
+}
+
+// watchAddresses leaves it to the routine pass if the subscription fails or overflows.
+func (l *rulesLoop) watchAddresses(ctx context.Context) {
+	updates := make(chan netlink.AddrUpdate)
+	if netlink.AddrSubscribe(updates, ctx.Done()) != nil {
+		return
+	}
+	for update := range updates {
+		if update.LinkAddress.IP.IsGlobalUnicast() { // each pod's link brings a link-local one
+			l.addressChanged.Store(true)
+		}
+	}
+}

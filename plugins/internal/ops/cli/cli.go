@@ -1,0 +1,159 @@
+// Package cli is the operator's tool: flags, help and printing. The work is done
+// in the packages that the commands are named after.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+// The exit statuses.
+const (
+	trouble  = 1
+	badUsage = 2
+)
+
+// errReported ends a command that has printed its trouble itself.
+var errReported = errors.New("reported")
+
+// app is what all commands share.
+type app struct {
+	inventory.Options
+	json bool
+	out  screen
+	// started is true once the command line was accepted.
+	started bool
+}
+
+// Main runs a command, and returns the exit status.
+func Main(args []string) int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	a := &app{out: screenOf(os.Stdout)}
+	root := a.root()
+	root.SetArgs(args)
+	command, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil:
+		return 0
+	case !a.started:
+		fmt.Fprintf(os.Stderr, "portmap-shim: %s\nRun '%s --help' for usage.\n", printableLines(err.Error()), command.CommandPath())
+		return badUsage
+	case !errors.Is(err, errReported):
+		complain(err)
+	}
+	return trouble
+}
+
+// Command returns the tree of commands, for the man pages.
+func Command() *cobra.Command { return new(app).root() }
+
+func complain(err error) { fmt.Fprintln(os.Stderr, "portmap-shim:", printable(logging.Message(err))) }
+
+func (a *app) root() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "portmap-shim",
+		Short: "Look after the host ports of this node",
+		Long: `portmap-shim forwards host ports to pods. A container runtime calls it as a CNI
+plugin; these commands are for the node's operator.
+
+Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
+		Example: `  portmap-shim install
+  portmap-shim doctor`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	// cobra's own --version needs a template for this output, and text/template makes
+	// the linker keep every method of every type: a larger binary, which starts later.
+	wantsVersion := root.Flags().BoolP("version", "v", false, "print the release and the commit")
+	root.RunE = func(command *cobra.Command, args []string) error {
+		if *wantsVersion {
+			return a.printVersion(command, args)
+		}
+		return command.Help()
+	}
+	flags := root.PersistentFlags()
+	flags.BoolVar(&a.json, "json", false, "print JSON")
+	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the conflists (default: detected)")
+	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: as configured)")
+	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` of the host's /, where all paths then are")
+	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
+		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
+	}
+	root.AddCommand(a.explain(), a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"})
+	help.Args = func(_ *cobra.Command, topic []string) error {
+		_, _, err := root.Find(topic)
+		return err
+	}
+	root.InitDefaultCompletionCmd()
+	// cobra checks the arguments only of a command that can run.
+	completion, _, _ := root.Find([]string{"completion"})
+	completion.RunE = func(*cobra.Command, []string) error { return errors.New("name a shell: bash, zsh or fish") }
+	return root
+}
+
+// asRoot completes a command that works on the node.
+func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *cobra.Command {
+	command.Args, command.ValidArgsFunction = cobra.NoArgs, cobra.NoFileCompletions
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		if err := a.settlePaths(); err != nil {
+			return err
+		}
+		a.started = true
+		if os.Geteuid() != 0 {
+			fmt.Fprintf(os.Stderr, "portmap-shim: %s must run as root, to reach the kernel's rules; try sudo\n", command.Name())
+			return errReported
+		}
+		if err := a.Files().Do(func() error { return nil }); err != nil {
+			return err
+		}
+		return run(command.Context())
+	}
+	return command
+}
+
+// settlePaths makes the paths absolute, since they are opened in other mount namespaces too.
+func (a *app) settlePaths() (err error) {
+	paths := []*string{&a.ConfDir, &a.DataDir, &a.HostRoot}
+	for i := range a.BinDirs {
+		paths = append(paths, &a.BinDirs[i])
+	}
+	for _, path := range paths {
+		if *path != "" && err == nil {
+			*path, err = filepath.Abs(*path)
+		}
+	}
+	if info, absent := os.Stat(a.HostRoot); a.HostRoot != "" && (absent != nil || !info.IsDir()) {
+		return fmt.Errorf("--host-root %q is not a folder", a.HostRoot)
+	}
+	return err
+}
+
+func (a *app) version() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print the release and the commit", Example: "  portmap-shim version --json",
+		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: a.printVersion,
+	}
+}
+
+func (a *app) printVersion(*cobra.Command, []string) error {
+	if a.started = true; a.json {
+		return printJSON(a.out, plugin.CurrentRelease())
+	}
+	a.out.line("portmap-shim " + plugin.CurrentRelease().String())
+	return nil
+}

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/doctor"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+func (a *app) doctor() *cobra.Command {
+	command := a.asRoot(&cobra.Command{
+		Use:   "doctor",
+		Short: "Say why host ports fail on this node",
+		Long: `Show the node's iptables mode, each iptables candidate and the back end that an
+ADD would use, then everything that is wrong, with its remedy. Nothing is changed.
+
+Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
+		Example: `  portmap-shim doctor
+  portmap-shim doctor --json | jq -r '.findings[].code'
+
+  # As a containerised runtime sees the node
+  nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
+	}, func(ctx context.Context) error {
+		s := inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		defer s.Close()
+		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
+		defer cancel()
+		report := doctor.Examine(ctx, s)
+		if !a.json {
+			a.printReport(report)
+		} else if err := printJSON(a.out, report); err != nil {
+			return err
+		}
+		if report.Count(doctor.Error) > 0 {
+			return errReported
+		}
+		return nil
+	})
+	command.Flags().StringSliceVar(&a.BinDirs, "bin-dir", nil, "`folders` of the runtime's plugins (default: found on the node)")
+	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
+	return command
+}
+
+func (a *app) printReport(report doctor.Report) {
+	out := a.out
+	for _, l := range report.Layouts {
+		out.paragraph("Layout:    ", l.String())
+	}
+	out.paragraph("Mode:      ", fmt.Sprintf("%s (%s)", report.Mode, report.Reason))
+	for _, backEnd := range report.BackEnds {
+		network := ""
+		if backEnd.Network != "" {
+			network = " for network " + backEnd.Network
+		}
+		out.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", cmp.Or(backEnd.Store, "none"), network, backEnd.Reason))
+	}
+
+	out.line("")
+	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "STATUS"}}}
+	for _, c := range report.Candidates {
+		tint := map[doctor.Status]colour{doctor.Chosen: green}[c.Status]
+		if c.Rejection != nil {
+			tint = red
+		}
+		rows = append(rows, row{[]string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Status)}, tint})
+	}
+	if len(report.Candidates) == 0 {
+		out.line("There is no iptables on this node.")
+	} else {
+		out.table(rows)
+	}
+
+	a.printFindings(report.Findings)
+	out.line("\n" + count(report.Count(doctor.Error), "error") + ", " + count(report.Count(doctor.Warning), "warning"))
+	out.line("To follow one port to its pod, run: portmap-shim explain PORT --wait 60s")
+}
+
+// printFindings keeps to one screen when a hundred pods have the same trouble.
+func (a *app) printFindings(findings []doctor.Finding) {
+	const mostPerCode = 3
+	perCode := map[doctor.Code]int{}
+	for _, finding := range findings {
+		if perCode[finding.Code]++; perCode[finding.Code] > mostPerCode {
+			continue
+		}
+		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
+		a.out.line("\n" + a.out.paint(tint, string(finding.Severity)) + " " + a.out.paint(bold, string(finding.Code)))
+		a.out.paragraph("  ", finding.Evidence)
+		a.out.paragraph("  Remedy: ", finding.Remedy)
+	}
+	for _, code := range slices.Sorted(maps.Keys(perCode)) {
+		if perCode[code] > mostPerCode {
+			a.out.line(fmt.Sprintf("\nand %d more of %s, which --json lists", perCode[code]-mostPerCode, code))
+		}
+	}
+}

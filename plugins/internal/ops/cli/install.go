@@ -1,0 +1,159 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/install"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// installReport is the JSON of an install or an uninstall.
+type installReport struct {
+	DryRun bool `json:"dryRun"`
+	// Layouts are all that were found.
+	Layouts []layout.Layout  `json:"layouts"`
+	Actions []install.Action `json:"actions"`
+	// Failure is why the command stopped early.
+	Failure *cause.Error `json:"error,omitempty"`
+}
+
+func (a *app) install() *cobra.Command {
+	var options install.Options
+	command := a.installer(&cobra.Command{
+		Use:   "install",
+		Short: "Put portmap-shim in stock portmap's place, or upgrade it",
+		Long: `Check that an ADD could succeed here, copy both binaries to the runtime's plugins,
+and change the type portmap to portmap-shim in each conflist. No other byte of a
+conflist changes, running pods keep their ports, and nothing needs a restart.
+
+The folders of containerd, k3s, RKE2, podman and nerdctl are found from their
+settings. If there is more than one choice, install lists them and stops.
+
+It is safe to run again, and to interrupt.`,
+		Example: `  portmap-shim install --dry-run
+  portmap-shim install --wrap bridge,firewall
+
+  # Where flannel, Calico or k3s would rewrite its conflist
+  portmap-shim install --as-portmap`,
+	}, func(ctx context.Context, target install.Target) error { return install.Install(ctx, target, options) })
+	flags := command.Flags()
+	flags.StringSliceVar(&options.Wrap, "wrap", nil, "wrap the plugins of these `types` in iptables-shim")
+	flags.BoolVar(&options.AsPortmap, "as-portmap", false, "take the name portmap, and keep the original aside, instead of changing the type")
+	flags.BoolVar(&options.BinariesOnly, "binaries-only", false, "change no conflist")
+	flags.BoolVar(&options.Force, "force", false, "edit the conflists even if their runtime does not seem to search --bin-dir")
+	// It fails only for a flag that does not exist.
+	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions([]string{"bridge", "firewall", "flannel", "ptp"}, cobra.ShellCompDirectiveNoFileComp))
+	command.PreRunE = func(*cobra.Command, []string) error { return options.Validate() }
+	return command
+}
+
+func (a *app) uninstall() *cobra.Command {
+	var options install.Rollback
+	command := a.installer(&cobra.Command{
+		Use:   "uninstall",
+		Short: "Go back to stock portmap",
+		Long: `Undo what install did, and keep any edits made since. Running pods keep their
+ports; a mapping that stock portmap could not remove is named.
+
+The binaries stay, because a runtime may call them for the DEL of an older pod,
+until --purge finds nothing that needs them.`,
+		Example: `  portmap-shim uninstall --dry-run
+  portmap-shim uninstall
+  portmap-shim uninstall --purge`,
+	}, func(ctx context.Context, target install.Target) error { return install.Uninstall(ctx, target, options) })
+	flags := command.Flags()
+	flags.BoolVar(&options.Purge, "purge", false, "remove the binaries too, if no pod or conflist needs them")
+	flags.BoolVar(&options.All, "all", false, "also take our plugins out where install did not put them")
+	flags.BoolVar(&options.Force, "force", false, "switch to stock portmap even if it is not in --bin-dir")
+	// A rollback is often install's command line with one word changed.
+	const ignored = "ignored, so that install's flags may stay"
+	flags.StringSlice("wrap", nil, ignored)
+	flags.Bool("as-portmap", false, ignored)
+	flags.Bool("binaries-only", false, ignored)
+	return command
+}
+
+// installer completes either command.
+func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
+	var target install.Target
+	a.asRoot(command, func(ctx context.Context) (err error) {
+		target.Source = inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		defer target.Source.Close()
+		report := installReport{DryRun: target.DryRun, Layouts: target.Source.Layouts.All, Actions: []install.Action{}}
+		a.printLayouts(report.Layouts)
+		target.Report = func(action install.Action) {
+			if report.Actions = append(report.Actions, action); !a.json {
+				a.printInstallAction(action, target.DryRun)
+			}
+		}
+		switch err = work(ctx, target); {
+		case errors.Is(err, install.ErrIncomplete):
+			err = errReported
+		case err != nil:
+			report.Failure = cause.Of(err)
+		case len(report.Actions) == 0 && !a.json:
+			a.out.line("Nothing needs to change.")
+		}
+		if a.json {
+			return cmp.Or(printJSON(a.out, report), err)
+		}
+		return err
+	})
+	command.Flags().Func("bin-dir", "`folder` of the runtime's plugins (default: found on the node)", func(dir string) error {
+		if a.BinDirs = nil; dir != "" {
+			a.BinDirs = []string{dir}
+		}
+		return nil
+	})
+	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, with a diff, and change nothing")
+	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
+	return command
+}
+
+// printLayouts says what was found, unless the flags and the usual folder of plugins leave nothing to say.
+func (a *app) printLayouts(layouts []layout.Layout) {
+	for _, l := range layouts {
+		if !a.json && (a.ConfDir == "" || a.BinDirs == nil && !slices.Equal(l.BinDirs, []string{netconf.DefaultBinDir})) {
+			a.out.line("found " + printable(l.String()))
+		}
+	}
+}
+
+func (a *app) printInstallAction(action install.Action, dryRun bool) {
+	verb, tint := tense(string(action.Kind), dryRun, action.Failure)
+	object, detail := action.Path, action.Detail
+	switch {
+	case action.Failure != nil && action.Failure.Kind == cause.Unknown:
+		detail = action.Failure.Summary // which has its own remedy
+	case action.Failure != nil:
+		detail = action.Failure.Error()
+	case action.Kind == install.Note:
+		verb, tint = "note:", yellow
+	case action.Kind == install.Strand:
+		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.String()
+	}
+	parts := slices.DeleteFunc([]string{object, detail}, func(part string) bool { return part == "" })
+	a.out.line(a.out.paint(tint, verb) + " " + printable(strings.Join(parts, ": ")))
+
+	switch {
+	case !dryRun || action.Diff == "":
+	case a.out.width == 0:
+		// Exact, so that patch can apply it.
+		fmt.Fprint(a.out, action.Diff)
+	default:
+		a.out.line(printableLines(action.Diff))
+	}
+}

@@ -1,0 +1,90 @@
+package doctor
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+const runRepair = "run `portmap-shim repair`"
+
+func (e *examiner) checkAttachments(inv *inventory.Inventory) {
+	if inv.Err != nil && !e.has(MissingCapability) {
+		e.findCause(UnreadableRules, Error, "", inv.Err)
+	}
+	var unknown []string
+	for _, a := range inv.Attachments {
+		owner := a.Owner
+		switch damage := a.Damage; {
+		case a.Pending != nil:
+			e.findPending(owner, "the teardown", a.Pending.Value.Since, a.Pending.Value.Attempts, a.Pending.Value.Cause)
+		case damage.Fault != "":
+			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
+		case len(a.Entries) == 0 && a.Liveness.Life == hostport.Unknown:
+			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, a.Liveness.Reason),
+				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
+		case len(a.Entries) == 0:
+		case a.Liveness.Life == hostport.Dead:
+			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
+		case a.Liveness.Life == hostport.Unknown:
+			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
+		}
+	}
+	if len(unknown) > 0 {
+		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unknown),
+			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
+	}
+	e.checkShadows(inv)
+	for _, file := range inv.Unreadable {
+		e.findUnreadable(file.Err)
+	}
+	for _, dir := range e.source.Dirs {
+		for _, err := range dir.Wrapper().Unreadable() {
+			e.findUnreadable(err)
+		}
+	}
+	for _, teardown := range inv.Wrapped {
+		e.findPending(teardown.Owner, "the teardown in "+teardown.Delegate, teardown.Value.Since, teardown.Value.Attempts, teardown.Value.Cause)
+	}
+}
+
+func (e *examiner) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
+	why, remedy := "its DEL was killed", runRepair
+	if failure != nil {
+		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
+	}
+	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy)
+}
+
+func (e *examiner) findUnreadable(err error) {
+	if cause.Is(err, cause.VersionSkew) {
+		e.findCause(NewerRecord, Warning, "", err)
+	} else {
+		e.findCause(DamagedRecord, Warning, "", err)
+	}
+}
+
+func (e *examiner) checkShadows(inv *inventory.Inventory) {
+	for _, shadow := range inv.Shadows {
+		loser, winner := shadow.Attachment, shadow.By
+		if loser.Liveness.Life == hostport.Dead {
+			continue
+		}
+		verb, remedy := "takes", "give one of the two pods another host port"
+		if !shadow.Certain {
+			verb = "may take, from another store,"
+		}
+		switch {
+		case winner.Liveness.Life == hostport.Dead:
+			remedy = runRepair
+		case winner.Liveness.Life == hostport.Unknown:
+			remedy = "if it is gone, run `portmap-shim repair --remove " + winner.Owner.ShortContainer() + "`"
+		case loser.Liveness.Life == hostport.Unknown:
+			remedy = "if the second is gone, run `portmap-shim repair --remove " + loser.Owner.ShortContainer() + "`"
+		}
+		e.find(ShadowedPort, errorIf(loser.Liveness.Life == hostport.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winner.Owner, verb, hostport.Brief(shadow.Forwards), loser.Owner), remedy)
+	}
+}

@@ -1,0 +1,61 @@
+package doctor
+
+import (
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/conntrack"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+)
+
+// BackEnd is where a network's ADD would write.
+type BackEnd struct {
+	// Network is empty for the default settings, which are checked when no conflist maps ports.
+	Network string `json:"network,omitempty"`
+	node.Choice
+
+	demand hostport.Engine
+}
+
+// checkBackEnd asks the kernel about what an ADD would write, as STATUS does, and
+// then about the parts that an ADD would go on without.
+func (e *examiner) checkBackEnd(ctx context.Context, n *node.Node, network string, options hostport.Options) {
+	choice, err := n.Ready(ctx, options)
+	if err != nil {
+		choice = node.Choice{Reason: "ADD would fail with " + string(cause.Of(err).Kind)}
+		if !e.has(MissingCapability) {
+			e.findCause(NoBackEnd, Error, "ADD would fail: ", err)
+		}
+	}
+	e.BackEnds = append(e.BackEnds, BackEnd{network, choice, options.Engine})
+	if err != nil {
+		return
+	}
+	if choice.Store != hostport.Nftables && options.SNAT {
+		if lack := n.Iptables(n.Mode(ctx).Mode).ValidateGuard(ctx); cause.Is(lack, cause.KernelUnsupported) {
+			e.findCause(NoLoopbackGuard, Warning, "ADD cannot make the rule that keeps pods away from the node's loopback services: ", lack)
+		}
+	}
+	if lack := conntrack.Validate(n.Conn); cause.Is(lack, cause.KernelUnsupported) {
+		e.findCause(MissingKernelFeature, Warning, "a UDP client may keep reaching the pod that had the port before: ", lack)
+	}
+}
+
+// excuseIptables turns the lack of iptables into a warning on a node that has no use for it:
+// all ports go to nftables, because the networks say so or because nothing else uses iptables.
+func (e *examiner) excuseIptables(ctx context.Context) {
+	if slices.ContainsFunc(e.BackEnds, func(b BackEnd) bool { return b.Store != hostport.Nftables }) {
+		return
+	}
+	demanded := !slices.ContainsFunc(e.BackEnds, func(b BackEnd) bool { return b.demand != hostport.EngineNftables })
+	inUse, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
+	broken := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Rejection != nil })
+	for i, finding := range e.Findings {
+		if finding.Code == MissingKernelFeature && (demanded || !inUse) || finding.Code == NoUsableIptables && !inUse && (demanded || !broken) {
+			e.Findings[i].Severity = Warning
+		}
+	}
+}

@@ -1,0 +1,79 @@
+// Package doctor answers "why are host ports failing on this node?". It goes by
+// the same facts and the same choice as ADD, and changes nothing.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+// Report is all that was seen.
+type Report struct {
+	xtables.Decision
+	Layouts    []layout.Layout `json:"layouts"`
+	Candidates []Candidate     `json:"candidates"`
+	BackEnds   []BackEnd       `json:"backEnds"`
+	// Findings have the errors first.
+	Findings []Finding `json:"findings"`
+}
+
+// Count returns the number of findings of a severity.
+func (r Report) Count(severity Severity) int {
+	return len(slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != severity }))
+}
+
+// examiner collects the findings.
+type examiner struct {
+	Report
+	source *inventory.Source
+	node   *node.Node
+	// binaries are the IPv4 candidates.
+	binaries []xtables.Verdict
+	found    map[Finding]bool
+}
+
+// Examine looks at the node.
+func Examine(ctx context.Context, s *inventory.Source) Report {
+	e := &examiner{source: s, node: s.Node, found: map[Finding]bool{}}
+	e.Report = Report{Decision: e.node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
+	e.checkPrivileges()
+	e.checkIptables(ctx)
+	e.checkConflists(ctx)
+	if len(e.BackEnds) == 0 {
+		e.checkBackEnd(ctx, e.node, "", hostport.Options{})
+	}
+	e.excuseIptables(ctx)
+	inv := s.Snapshot(ctx)
+	e.checkAttachments(inv)
+	e.checkChained(ctx, inv)
+	e.checkPorts(ctx, inv)
+	e.checkGuards(ctx, inv)
+	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
+	return e.Report
+}
+
+func (e *examiner) find(code Code, severity Severity, evidence, remedy string) {
+	if finding := (Finding{code, severity, logging.Clip(evidence), remedy}); !e.found[finding] {
+		e.Findings, e.found[finding] = append(e.Findings, finding), true
+	}
+}
+
+// findCause makes a finding of a failure, which has its own evidence and remedy.
+func (e *examiner) findCause(code Code, severity Severity, where string, err error) {
+	for _, failure := range logging.Causes(err) {
+		e.find(code, severity, where+string(failure.Kind)+": "+failure.Detail(), failure.Remedy)
+	}
+}
+
+func (e *examiner) has(code Code) bool {
+	return slices.ContainsFunc(e.Findings, func(f Finding) bool { return f.Code == code && f.Severity == Error })
+}

@@ -1,0 +1,80 @@
+// Package install puts the plugins on a live node, and takes them off again.
+//
+// Every step is one rename or one write, and the steps come in an order in which
+// no conflist ever names a plugin that is not there. So a run may be killed at
+// any point, and the next one finishes its work.
+package install
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+// Target is what both commands work on.
+type Target struct {
+	Source *inventory.Source
+	DryRun bool
+	// Report is called as each action ends.
+	Report func(Action)
+}
+
+// ErrIncomplete ends a run whose failures have been reported as actions.
+var ErrIncomplete = errors.New("not everything was done")
+
+// run is one command in progress. Its paths are valid only within Source.Files.
+type run struct {
+	Target
+	binDirs []*binDir
+	notes   []Action
+	locks   []*os.File
+	failed  bool
+}
+
+// do takes a step, unless this is a dry run, and reports whether it succeeded.
+func (r *run) do(action Action, step func() error) bool {
+	if !r.DryRun {
+		if err := step(); err != nil {
+			r.fail(action, err)
+			return false
+		}
+	}
+	r.Report(action)
+	return true
+}
+
+func (r *run) fail(action Action, err error) {
+	r.failed, action.Failure = true, cause.Of(err)
+	r.Report(action)
+}
+
+func (r *run) outcome(err error) error {
+	if _, aboutFile := errors.AsType[*fs.PathError](err); aboutFile && cause.Is(err, cause.Unknown) {
+		return cause.Wrap(cause.InvalidConfig, err).WithRemedy("give --bin-dir and --conf-dir folders that can be written")
+	}
+	if err == nil && r.failed {
+		return ErrIncomplete
+	}
+	return err
+}
+
+func (r *run) note(path, detail string) {
+	if note := (Action{Kind: Note, Path: path, Detail: detail}); !slices.Contains(r.notes, note) {
+		r.notes = append(r.notes, note)
+		r.Report(note)
+	}
+}
+
+func (r *run) timeout() time.Duration { return r.Source.Node.Settings.Timeout }
+
+func appendNew(list []string, item string) []string {
+	if slices.Contains(list, item) {
+		return list
+	}
+	return append(list, item)
+}

@@ -1,0 +1,94 @@
+package install
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/iptables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+// nameStranded reports the mappings of ours that stock's DEL would leave behind.
+func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
+	if inv.Err != nil {
+		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(inv.Err)})
+	}
+	if fenced := r.Source.Dirs[0].Ports.Fenced(); len(fenced) > 0 {
+		r.Report(Action{Kind: Note, Detail: fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
+			"run `portmap-shim repair` once iptables works", fenced[0])})
+	}
+	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
+	for _, a := range inv.Attachments {
+		for _, entry := range a.Entries {
+			if entry.IsStock() {
+				continue
+			}
+			if why := r.whyStranded(ctx, a, entry, tools()); why != "" {
+				r.Report(Action{Kind: Strand, Owner: &a.Owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
+			}
+		}
+	}
+}
+
+// stockTools are the two programs that stock can run.
+type stockTools struct {
+	// mode is that of its iptables; empty if that does not work.
+	mode xtables.Mode
+	nft  bool
+}
+
+func (r *run) probeStockTools(ctx context.Context) stockTools {
+	tools := stockTools{nft: nftables.Program{Host: r.Source.Files()}.Works(ctx) == nil}
+	if v, found := r.Source.PlainIptables(ctx); found && v.Rejection == nil {
+		tools.mode = v.Mode
+	}
+	return tools
+}
+
+// whyStranded is empty for rules that stock would remove.
+func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, entry hostport.Entry, tools stockTools) string {
+	var stocks hostport.Store
+	if tools.mode != "" {
+		stocks = iptables.StoreOf(tools.mode)
+	}
+	if engine := r.engineOf(a, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
+		stocks = hostport.Nftables
+	}
+	switch {
+	case stocks == "":
+		return "it has no iptables that works"
+	case stocks == hostport.Nftables && !tools.nft:
+		return "it has no nft that works"
+	case stocks != entry.Store:
+		return fmt.Sprintf("the rules are in %s, and it would look in %s", entry.Store, stocks)
+	case stocks == hostport.Nftables && entry.Owner.Container.IsDigest():
+		return "the rules have only a hash of the container's long ID"
+	case stocks == hostport.Nftables:
+		return ""
+	}
+	if second, _ := r.Source.Node.Iptables(tools.mode).HasSecondChain(ctx, entry.Family, a.ID); second {
+		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", a.ID.Interface)
+	}
+	return ""
+}
+
+// engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
+func (r *run) engineOf(a *inventory.AttachmentState, entry hostport.Entry) hostport.Engine {
+	for _, list := range r.Source.Lists {
+		for _, plugin := range unwrapped(list) {
+			if plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
+				options, _ := plugin.Request.Options() // bad keys demand nothing
+				return options.Engine
+			}
+		}
+	}
+	if a.Record != nil {
+		return a.Record.Request.Options.Engine
+	}
+	return ""
+}

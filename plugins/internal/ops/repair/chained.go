@@ -1,0 +1,74 @@
+package repair
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// delSettleTime lets a DEL that is between two plugins get to the next, and so show itself.
+const delSettleTime = 100 * time.Millisecond
+
+// restoreChained writes again the rules of bridge, ptp and firewall that running pods have lost.
+func (p pass) restoreChained(ctx context.Context) error {
+	missing, err := p.inv.MissingChained(ctx)
+	if len(missing) == 0 {
+		return err
+	}
+	report := func(all []inventory.ChainedRules, err error) {
+		for _, rules := range all {
+			p.conclude(Action{Kind: Restore, Owner: rules.Owner, What: rules.String(), Why: "they are missing"}, err)
+		}
+	}
+	if p.DryRun {
+		report(missing, nil)
+		return nil
+	}
+	ctx, cancel := p.limit(ctx)
+	defer cancel()
+	unlock, err := p.source.Dirs[0].Ports.State.Lock(ctx, state.ChainedLock)
+	if err != nil {
+		report(missing, err)
+		return nil
+	}
+	defer unlock()
+
+	for mode, group := range p.byMode(ctx, missing) {
+		err := chained.Restore(ctx, p.source.Node, mode, inventory.RulesIn(group))
+		// No lock keeps these plugins' DELs out, and one may have passed just before the write.
+		time.Sleep(delSettleTime)
+		running, deleted := p.inv.StillRunning(group)
+		report(running, err)
+		for _, rules := range deleted {
+			if err := chained.Remove(ctx, p.source.Node, rules.Rules); err != nil {
+				p.conclude(Action{Kind: Remove, Owner: rules.Owner, What: rules.String(), Why: "it was deleted while they were restored"}, err)
+			}
+		}
+	}
+	return nil
+}
+
+// byMode groups rules by the iptables that their plugin's DEL will run: the wrapper's, or else the one on the PATH.
+func (p pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
+	plain := sync.OnceValue(func() xtables.Mode {
+		binary, _ := p.source.PlainIptables(ctx)
+		return binary.Mode
+	})
+	groups := map[xtables.Mode][]inventory.ChainedRules{}
+	for _, rules := range all {
+		mode := rules.Mode
+		if !rules.Wrapped {
+			mode = plain()
+		}
+		if mode == "" {
+			mode = p.source.Node.Mode(ctx).Mode
+		}
+		groups[mode] = append(groups[mode], rules)
+	}
+	return groups
+}

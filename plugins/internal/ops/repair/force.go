@@ -1,0 +1,55 @@
+package repair
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+)
+
+// containersToRemove returns the whole IDs for --remove. One wrong ID refuses them all.
+func (p pass) containersToRemove() (all []string, err error) {
+	for _, id := range p.Remove {
+		refuse := func(problem, remedy string) error {
+			return cause.New(cause.InvalidConfig, fmt.Sprintf("--remove %q: %s", id, problem)).WithRemedy(remedy)
+		}
+		whole, prefixed := p.named(id)
+		switch {
+		case len(whole) > 0:
+		case len(prefixed) == 0 || len(id) < inventory.ShortID:
+			return nil, refuse("no rule or record is that container's", "take the ID from `portmap-shim list`")
+		case len(prefixed) > 1:
+			return nil, refuse("several containers' IDs start so", "take the whole ID from `portmap-shim list --json`")
+		default:
+			whole = prefixed
+		}
+		for _, a := range p.inv.Attachments {
+			if a.Liveness.Life == hostport.Alive && slices.Contains(whole, a.Owner.Container) {
+				return nil, refuse("that container is running: "+a.Liveness.Reason, "stop it through its runtime")
+			}
+		}
+		all = append(all, whole...)
+	}
+	return all, nil
+}
+
+// named returns the containers that have the ID, or a digest of it, and those whose ID starts with it.
+func (p pass) named(id string) (whole, prefixed []string) {
+	note := func(container string, same bool) {
+		if same {
+			whole = append(whole, container)
+		} else if (strings.HasPrefix(container, id) || strings.HasPrefix(inventory.BareID(container), id)) && !slices.Contains(prefixed, container) {
+			prefixed = append(prefixed, container)
+		}
+	}
+	for _, a := range p.inv.Attachments {
+		note(a.Owner.Container, a.IsContainer(id))
+	}
+	for _, teardown := range p.inv.Wrapped {
+		note(teardown.Container, teardown.Container == id)
+	}
+	return whole, prefixed
+}
