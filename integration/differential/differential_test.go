@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -68,7 +69,7 @@ func (p *player) play(s scenario, wait time.Duration) *fault {
 		}
 		if r.fault != nil {
 			r.fault.steps = taken
-			r.ours.node.Do(func() { r.fault.rules = p.Rules(p.Store) })
+			r.ours.Self.Do(func() { r.fault.rules = p.Rules(p.Store) })
 			break
 		}
 	}
@@ -112,7 +113,10 @@ type run struct {
 
 func (p *player) newRun(s scenario, wait time.Duration) *run {
 	p.Sh("rm -rf /run/portmap-shim /var/lib/cni /var/log/*")
-	return &run{player: p, networks: s.networks, wait: wait, ours: p.newTwin("ours"), stock: p.newTwin("stock")}
+	return &run{
+		player: p, networks: s.networks, wait: wait,
+		ours: p.newTwin("ours", sim.CacheDir), stock: p.newTwin("stock", ""),
+	}
 }
 
 func (r *run) twins() []*twin { return []*twin{r.ours, r.stock} }

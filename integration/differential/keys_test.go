@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 )
 
 // key is a part of a network's configuration, and what it means for traffic.
@@ -12,15 +13,15 @@ type key struct {
 	json            string
 	noSNAT, masqAll bool
 	// excludes is true of the packets that a condition keeps from the network's pods.
-	excludes func(packet) bool
+	excludes func(sim.Packet) bool
 }
 
 // keyGroups returns the keys that suit a store. A network has one at most from each group.
 func keyGroups(store testbed.Store) [][]key {
-	toSecondV4 := func(p packet) bool { return p.To.Addr() == nodeSecondV4 }
-	toSecondV6 := func(p packet) bool { return p.To.Addr() == nodeSecondV6 }
-	fromClientV4 := func(p packet) bool { return p.from == theLAN && p.To.Addr().Is4() }
-	notFromLANV6 := func(p packet) bool { return p.from != theLAN && p.To.Addr().Is6() }
+	toSecondV4 := func(p sim.Packet) bool { return p.To.Addr() == nodeSecondV4 }
+	toSecondV6 := func(p sim.Packet) bool { return p.To.Addr() == nodeSecondV6 }
+	fromClientV4 := func(p sim.Packet) bool { return p.From == sim.TheLAN && p.To.Addr().Is4() }
+	notFromLANV6 := func(p sim.Packet) bool { return p.From != sim.TheLAN && p.To.Addr().Is6() }
 
 	masquerading := []key{
 		{json: `"snat": false`, noSNAT: true},
@@ -79,15 +80,15 @@ func (n network) masqAll() bool {
 	return slices.ContainsFunc(n.keys, func(k key) bool { return k.masqAll })
 }
 
-func (n network) admits(p packet) bool {
+func (n network) admits(p sim.Packet) bool {
 	return !slices.ContainsFunc(n.keys, func(k key) bool { return k.excludes != nil && k.excludes(p) })
 }
 
-// members are the JSON members of the network's requests.
-func (n network) members() string {
-	text := fmt.Sprintf(`"name": %q, "cniVersion": %q`, n.name, n.cniVersion)
+// request is the network as a runtime sends it.
+func (n network) request() sim.Network {
+	request := sim.Network{Name: n.name, Version: n.cniVersion}
 	for _, k := range n.keys {
-		text += ", " + k.json
+		request = request.With(k.json)
 	}
-	return text
+	return request
 }

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -18,48 +18,25 @@ const (
 )
 
 type attachment struct {
-	attach
-	config  network
-	results map[*twin]string
-	stage   stage
+	sim.Attachment
+	config network
+	stage  stage
 	// firstTurn and lastTurn order its first and its last ADD among all.
 	firstTurn, lastTurn int
 }
 
 // asksFor returns the container ports to which the attachment maps the packet.
-func (a *attachment) asksFor(p packet) []int {
+func (a *attachment) asksFor(p sim.Packet) []int {
 	if !a.config.admits(p) {
 		return nil
 	}
-	return a.maps(p)
-}
-
-// maps is asksFor without the network's conditions, which only the kernel can apply.
-func (a *attachment) maps(p packet) (ports []int) {
-	to := p.To.Addr()
-	if a.link.Reach(to) == wire.NoAddress {
-		return nil
-	}
-	for _, port := range a.ports {
-		if port.Host == int(p.To.Port()) && slices.Contains(spellings[p.Protocol], port.Protocol) && opensOn(port, to) {
-			ports = append(ports, port.Container)
-		}
-	}
-	return ports
-}
-
-func opensOn(port testbed.Port, to netip.Addr) bool {
-	if port.HostIP == "" {
-		return true
-	}
-	hostIP := address(port.HostIP)
-	return hostIP == to || hostIP.IsUnspecified() && hostIP.Is4() == to.Is4()
+	return a.Maps(p.Probe)
 }
 
 // flow is one that a pod began, and that its peer keeps replying to.
 type flow struct {
 	begunBy *attachment
-	reply   packet
+	reply   sim.Packet
 	// contested is true once an ADD has come while another attachment maps its port.
 	contested bool
 }
@@ -89,25 +66,21 @@ func last(attachments []*attachment) *attachment {
 }
 
 func (m *model) find(id attachmentID) *attachment {
-	return last(m.those(func(a *attachment) bool { return a.id() == id }))
+	return last(m.those(func(a *attachment) bool { return idOf(a.Attachment) == id }))
 }
 
 func (m *model) linksOf(container string) []*attachment {
-	return m.those(func(a *attachment) bool { return a.name == container && a.stage == running })
+	return m.those(func(a *attachment) bool { return a.Container == container && a.stage == running })
 }
 
 // defaultLink returns nil if the container has no default route in the family.
 func (m *model) defaultLink(container string, family netip.Addr) *attachment {
-	return last(slices.DeleteFunc(m.linksOf(container), func(a *attachment) bool { return a.link.Reach(family) != wire.DefaultRoute }))
+	return last(slices.DeleteFunc(m.linksOf(container), func(a *attachment) bool { return a.Link.Reach(family) != wire.DefaultRoute }))
 }
 
 // reached returns nil unless the packet arrived in a pod.
 func (m *model) reached(o wire.Outcome) *attachment {
-	return last(slices.DeleteFunc(m.linksOf(o.Server), func(a *attachment) bool { return !a.has(o.At.Addr()) }))
-}
-
-func (a *attachment) has(address netip.Addr) bool {
-	return slices.ContainsFunc(a.link.Addresses(), func(p netip.Prefix) bool { return p.Addr() == address })
+	return last(slices.DeleteFunc(m.linksOf(o.Server), func(a *attachment) bool { return !a.Has(o.At.Addr()) }))
 }
 
 // added follows an ADD, which must end the flows of dead pods on its ports.
@@ -118,7 +91,7 @@ func (m *model) added(a *attachment) {
 	}
 	for _, f := range m.flows {
 		f.contested = f.contested || slices.ContainsFunc(m.attachments, func(other *attachment) bool {
-			return other != f.begunBy && other.stage != removed && other.maps(f.reply) != nil
+			return other != f.begunBy && other.stage != removed && other.Maps(f.reply.Probe) != nil
 		})
 		if f.begunBy != nil && f.begunBy.stage != running && a.asksFor(f.reply) != nil && (f.fromHostPort() || !m.looksAlive(f, a)) {
 			f.begunBy = nil
@@ -130,7 +103,7 @@ func (m *model) added(a *attachment) {
 // before this ADD. Conntrack does not say when a flow began, so it may be that pod's request.
 func (m *model) looksAlive(f *flow, adding *attachment) bool {
 	return slices.ContainsFunc(m.attachments, func(heir *attachment) bool {
-		return heir.stage == running && heir.clashes(f.begunBy.attach) && heir.link.Reach(f.reply.To.Addr()) != wire.NoAddress &&
+		return heir.stage == running && clash(heir.Attachment, f.begunBy.Attachment) && heir.Link.Reach(f.reply.To.Addr()) != wire.NoAddress &&
 			(heir != adding || heir.firstTurn != m.turn)
 	})
 }
@@ -146,7 +119,7 @@ func (m *model) removed(a *attachment) {
 }
 
 // flowOf returns nil unless the packet replies to a flow that may still be there.
-func (m *model) flowOf(p packet) *flow {
+func (m *model) flowOf(p sim.Packet) *flow {
 	for _, f := range m.flows {
 		if f.reply == p && f.begunBy != nil {
 			return f
@@ -160,22 +133,22 @@ func (m *model) flowOf(p packet) *flow {
 // Within a container, the earlier attachment keeps the port unless a later one
 // has the default route. Between containers the newer wins, and if their ADDs
 // took turns, either is the newer.
-func (m *model) holders(p packet) []*attachment {
+func (m *model) holders(p sim.Packet) []*attachment {
 	asking := m.those(func(a *attachment) bool { return a.stage != removed && a.asksFor(p) != nil })
 	holder, lastTurn := map[string]*attachment{}, map[string]int{}
 	for _, a := range asking {
-		if holder[a.name] == nil || a.link.Reach(p.To.Addr()) == wire.DefaultRoute {
-			holder[a.name] = a
+		if holder[a.Container] == nil || a.Link.Reach(p.To.Addr()) == wire.DefaultRoute {
+			holder[a.Container] = a
 		}
-		lastTurn[a.name] = max(lastTurn[a.name], a.lastTurn)
+		lastTurn[a.Container] = max(lastTurn[a.Container], a.lastTurn)
 	}
 	return m.those(func(a *attachment) bool {
-		return holder[a.name] == a && !slices.ContainsFunc(asking, func(other *attachment) bool {
-			return other.stage == running && m.started(other.name) > lastTurn[a.name]
+		return holder[a.Container] == a && !slices.ContainsFunc(asking, func(other *attachment) bool {
+			return other.stage == running && m.started(other.Container) > lastTurn[a.Container]
 		})
 	})
 }
 
 func (m *model) started(container string) (turn int) {
-	return m.those(func(a *attachment) bool { return a.name == container })[0].firstTurn
+	return m.those(func(a *attachment) bool { return a.Container == container })[0].firstTurn
 }

@@ -1,11 +1,10 @@
 package differential
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
-	"time"
 
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -22,12 +21,6 @@ const (
 	bystanderHit   faultKind = "traffic that is for no host port was disturbed"
 )
 
-// packet is a probe and the place that sends it.
-type packet struct {
-	from string
-	wire.Probe
-}
-
 func at(address netip.Addr, port int) netip.AddrPort {
 	return netip.AddrPortFrom(address, uint16(port))
 }
@@ -35,14 +28,14 @@ func at(address netip.Addr, port int) netip.AddrPort {
 // steadyPort is the source of the UDP flows that go on through all steps.
 const steadyPort = 5000
 
-func packetsTo(from string, addresses ...netip.Addr) (packets []packet) {
+func packetsTo(from string, addresses ...netip.Addr) (packets []sim.Packet) {
 	for _, address := range addresses {
 		for _, port := range hostPorts {
 			to := at(address, port)
 			packets = append(packets,
-				packet{from, wire.Probe{Protocol: "tcp", To: to}},
-				packet{from, wire.Probe{Protocol: "udp", To: to}},
-				packet{from, wire.Probe{Protocol: "udp", To: to, SourcePort: steadyPort}})
+				sim.Packet{From: from, Probe: wire.Probe{Protocol: "tcp", To: to}},
+				sim.Packet{From: from, Probe: wire.Probe{Protocol: "udp", To: to}},
+				sim.Packet{From: from, Probe: wire.Probe{Protocol: "udp", To: to, SourcePort: steadyPort}})
 		}
 	}
 	return packets
@@ -50,14 +43,14 @@ func packetsTo(from string, addresses ...netip.Addr) (packets []packet) {
 
 // sendPackets tries every host port from every place, and the same port numbers where nothing is mapped.
 func (r *run) sendPackets() {
-	for _, from := range slices.Sorted(maps.Keys(r.ours.places)) {
+	for _, from := range r.ours.Places() {
 		for _, p := range packetsTo(from, r.nodeAddressesFor(from)...) {
 			r.compare(p, r.judge)
 		}
 		for address, server := range r.bystandersFor(from) {
 			for _, p := range packetsTo(from, address) {
-				if p.SourcePort == 0 || server == theNode {
-					r.compare(p, func(_ packet, ours, _ wire.Outcome) faultKind { return judgeBystander(ours, server, p.To) })
+				if p.SourcePort == 0 || server == sim.TheNode {
+					r.compare(p, func(_ sim.Packet, ours, _ wire.Outcome) faultKind { return judgeBystander(ours, server, p.To) })
 				}
 			}
 		}
@@ -70,16 +63,16 @@ func (r *run) sendPackets() {
 // nodeAddressesFor returns those of the node's addresses that a place has a route to.
 func (r *run) nodeAddressesFor(from string) (addresses []netip.Addr) {
 	switch from {
-	case theLAN:
+	case sim.TheLAN:
 		return []netip.Addr{nodeV4, nodeSecondV4, nodeV6, nodeSecondV6}
-	case theNode:
+	case sim.TheNode:
 		return []netip.Addr{nodeV4, nodeV6, localhost}
 	}
 	for _, address := range []netip.Addr{nodeV4, nodeV6} {
 		if r.defaultLink(from, address) != nil {
 			addresses = append(addresses, address)
-		} else if links := r.linksOf(from); links[0].link.Reach(address) != wire.NoAddress {
-			addresses = append(addresses, links[0].link.Bridge.Gateway(address))
+		} else if links := r.linksOf(from); links[0].Link.Reach(address) != wire.NoAddress {
+			addresses = append(addresses, links[0].Link.Bridge.Gateway(address))
 		}
 	}
 	return addresses
@@ -89,37 +82,32 @@ func (r *run) nodeAddressesFor(from string) (addresses []netip.Addr) {
 // a Service's, the pods' own and the LAN's.
 func (r *run) bystandersFor(from string) map[netip.Addr]string {
 	servers := map[netip.Addr]string{}
-	for address, server := range map[netip.Addr]string{serviceV4: theNode, serviceV6: theNode, clientV4: theLAN, clientV6: theLAN} {
-		if from == theNode || r.defaultLink(from, address) != nil {
+	for address, server := range map[netip.Addr]string{serviceV4: sim.TheNode, serviceV6: sim.TheNode, clientV4: sim.TheLAN, clientV6: sim.TheLAN} {
+		if from == sim.TheNode || r.defaultLink(from, address) != nil {
 			servers[address] = server
 		}
 	}
-	for _, a := range r.those(func(a *attachment) bool { return from == theNode && a.stage == running }) {
-		for _, p := range a.link.Addresses() {
-			servers[p.Addr()] = a.name
+	for _, a := range r.those(func(a *attachment) bool { return from == sim.TheNode && a.stage == running }) {
+		for _, p := range a.Link.Addresses() {
+			servers[p.Addr()] = a.Container
 		}
 	}
 	return servers
 }
 
 // compare sends a packet on both twins. A silence is tried again with a wait before it counts.
-func (r *run) compare(p packet, judge func(p packet, ours, stock wire.Outcome) faultKind) {
+func (r *run) compare(p sim.Packet, judge func(p sim.Packet, ours, stock wire.Outcome) faultKind) {
 	if r.fault != nil {
 		return
 	}
-	send := func(t *twin, wait time.Duration) (outcome wire.Outcome) {
-		t.places[p.from].Do(func() { outcome = r.prober.Send(p.Probe, wait) })
-		return outcome
-	}
-	ours, stock := send(r.ours, 0), send(r.stock, 0)
+	stock := r.stock.Send(p, 0)
+	ours := r.ours.SendUntil(p, r.wait, func(ours wire.Outcome) bool {
+		kind := judge(p, ours, stock)
+		return kind == "" || kind == strayed
+	})
 	kind := judge(p, ours, stock)
-	// The kernel may hold back a link's first packets while it sets the link up.
-	for deadline := time.Now().Add(r.wait); kind != "" && kind != strayed && !ours.Answered && time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
-		ours = send(r.ours, r.wait/5)
-		kind = judge(p, ours, stock)
-	}
 	if kind != "" {
-		r.fail(kind, "Then a packet from %s to %s %s.\nUnder stock it %s.", p.from, p.Probe, ours, stock)
+		r.fail(kind, "Then %s %s.\nUnder stock it %s.", p, ours, stock)
 	} else if a := r.reached(stock); a != nil && stock.Answered && a == r.reached(ours) && stock.At != p.To {
 		r.matched++
 	}
@@ -133,7 +121,7 @@ func judgeBystander(ours wire.Outcome, server string, to netip.AddrPort) faultKi
 }
 
 // judge returns the empty kind if a packet to one of the node's addresses went as it should.
-func (r *run) judge(p packet, ours, stock wire.Outcome) faultKind {
+func (r *run) judge(p sim.Packet, ours, stock wire.Outcome) faultKind {
 	got, holders := r.reached(ours), r.holders(p)
 	if f := r.flowOf(p); f != nil {
 		switch {
@@ -143,7 +131,7 @@ func (r *run) judge(p packet, ours, stock wire.Outcome) faultKind {
 			return ""
 		case f.begunBy.stage == lost:
 			holders = append(holders, f.begunBy)
-		case r.defaultLink(f.begunBy.name, p.To.Addr()) != f.begunBy && ours.Server == "":
+		case r.defaultLink(f.begunBy.Container, p.To.Addr()) != f.begunBy && ours.Server == "":
 			return "" // the pod has another way to the peer now, and drops what comes by the old one
 		case !f.contested && !f.fromHostPort():
 			return bystanderHit
@@ -155,10 +143,10 @@ func (r *run) judge(p packet, ours, stock wire.Outcome) faultKind {
 	case slices.ContainsFunc(holders, func(a *attachment) bool { return a.stage == lost }):
 		return "" // nothing has told the node that the port is free
 	case len(holders) == 0:
-		return judgeBystander(ours, theNode, p.To)
+		return judgeBystander(ours, sim.TheNode, p.To)
 	case ours.Server != "" && !slices.Contains(holders, got):
 		return wrongHolder
-	case ours.Answered && p.from == theLAN && (ours.From != clientV4 && ours.From != clientV6) != got.config.masqAll():
+	case ours.Answered && p.From == sim.TheLAN && (ours.From != clientV4 && ours.From != clientV6) != got.config.masqAll():
 		return wrongSource
 	case ours.Answered:
 		return ""
@@ -176,16 +164,16 @@ func (r *run) judge(p packet, ours, stock wire.Outcome) faultKind {
 
 // hasWayBack reports whether a reply from the attachment is sure to reach the
 // client. Stock gives a port to the oldest, so it cannot show that for the others.
-func (r *run) hasWayBack(a *attachment, p packet) bool {
+func (r *run) hasWayBack(a *attachment, p sim.Packet) bool {
 	to := p.To.Addr()
 	switch {
 	case a.config.masqAll():
 		return true
 	case to.IsLoopback():
 		return a.config.snat()
-	case p.from == theLAN || p.from == theNode:
-		return r.defaultLink(a.name, to) == a
+	case p.From == sim.TheLAN || p.From == sim.TheNode:
+		return r.defaultLink(a.Container, to) == a
 	}
-	client := r.defaultLink(p.from, to)
-	return client != nil && client.network == a.network && a.config.snat()
+	client := r.defaultLink(p.From, to)
+	return client != nil && client.Link.Bridge == a.Link.Bridge && a.config.snat()
 }

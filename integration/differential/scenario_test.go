@@ -3,11 +3,11 @@ package differential
 import (
 	"fmt"
 	"hash/crc32"
-	"math/rand/v2"
 	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -22,6 +22,8 @@ var hostPorts = []int{7946, 7947, 7948}
 
 func bridgeOf(network int) wire.Bridge { return wire.Bridge(network + 1) }
 
+func networkOf(a sim.Attachment) int { return int(a.Link.Bridge) - 1 }
+
 // scenario is plain data, so that it can be played again with parts left out.
 type scenario struct {
 	networks [networkCount]network
@@ -31,7 +33,7 @@ type scenario struct {
 func (s scenario) String() string {
 	var lines []string
 	for _, n := range s.networks {
-		lines = append(lines, "    {"+n.members()+"}")
+		lines = append(lines, "    {"+n.request().Members()+"}")
 	}
 	for i, step := range s.steps {
 		lines = append(lines, fmt.Sprintf("%3d %s", i+1, step))
@@ -41,22 +43,18 @@ func (s scenario) String() string {
 
 // author writes a scenario. It remembers just enough to pick steps that are possible.
 type author struct {
-	*rand.Rand
+	sim.Dice
 	running, ended []attach
 	count          int
 }
 
-func oneOf[T any](a *author, items ...T) T { return items[a.IntN(len(items))] }
-
-func (a *author) oneIn(n int) bool { return a.IntN(n) == 0 }
-
 func newScenario(seed int, store testbed.Store) (s scenario) {
-	a := &author{Rand: rand.New(rand.NewPCG(uint64(seed), uint64(crc32.ChecksumIEEE([]byte(store)))))}
+	a := &author{Dice: sim.NewDice(seed, uint64(crc32.ChecksumIEEE([]byte(store))))}
 	for i := range s.networks {
-		n := network{name: fmt.Sprint("net", i), cniVersion: oneOf(a, "0.3.1", "0.4.0", "1.0.0", "1.1.0", "1.1.0")}
+		n := network{name: fmt.Sprint("net", i), cniVersion: sim.OneOf(a.Dice, "0.3.1", "0.4.0", "1.0.0", "1.1.0", "1.1.0")}
 		for _, group := range keyGroups(store) {
-			if a.oneIn(3) {
-				n.keys = append(n.keys, oneOf(a, group...))
+			if a.OneIn(3) {
+				n.keys = append(n.keys, sim.OneOf(a.Dice, group...))
 			}
 		}
 		s.networks[i] = n
@@ -74,49 +72,50 @@ func (a *author) anyStep() step {
 	a.count++
 	roll := a.IntN(100)
 	if len(a.running) == 0 || roll < 28 {
-		return a.attach(container{fmt.Sprint("pod", a.count), a.anyPorts()}, oneOf(a, 0, 0, 0, 1))
+		return a.attach(fmt.Sprint("pod", a.count), a.anyPorts(), sim.OneOf(a.Dice, 0, 0, 0, 1))
 	}
-	some := oneOf(a, a.running...)
+	some := sim.OneOf(a.Dice, a.running...)
 	switch {
 	case roll < 46:
-		return a.attach(some.container, a.IntN(networkCount))
+		return a.attach(some.Container, some.Ports, a.IntN(networkCount))
 	case roll < 51:
-		return addAgain{some.id()}
+		return addAgain{idOf(some.Attachment)}
 	case roll < 54:
-		return check{some.id()}
+		return check{idOf(some.Attachment)}
 	case roll < 70:
-		a.end(func(other attach) bool { return other.id() == some.id() })
-		return del{some.id(), a.oneIn(8)}
+		a.end(func(other attach) bool { return idOf(other.Attachment) == idOf(some.Attachment) })
+		return del{idOf(some.Attachment), a.OneIn(8)}
 	case roll < 78:
-		a.end(func(other attach) bool { return other.name == some.name })
-		return crash{some.name}
+		a.end(func(other attach) bool { return other.Container == some.Container })
+		return crash{some.Container}
 	case roll < 81 && len(a.ended) > 0:
-		return del{oneOf(a, a.ended...).id(), a.oneIn(2)}
+		return del{idOf(sim.OneOf(a.Dice, a.ended...).Attachment), a.OneIn(2)}
 	case roll < 84:
-		return oneOf[step](a, repair{}, gc{a.IntN(networkCount)})
+		return sim.OneOf[step](a.Dice, repair{}, gc{a.IntN(networkCount)})
 	}
-	port := oneOf(a, hostPorts...)
-	if len(some.ports) > 0 && !a.oneIn(4) {
-		port = oneOf(a, some.ports...).Host
+	port := sim.OneOf(a.Dice, hostPorts...)
+	if len(some.Ports) > 0 && !a.OneIn(4) {
+		port = sim.OneOf(a.Dice, some.Ports...).Host
 	}
-	return gossip{some.name, port, wire.Probe{Protocol: "udp", To: at(oneOf(a, clientV4, clientV4, clientV6), 6000+a.count)}}
+	return gossip{some.Container, port, wire.Probe{Protocol: "udp", To: at(sim.OneOf(a.Dice, clientV4, clientV4, clientV6), 6000+a.count)}}
 }
 
 // attach returns nil if the address is taken, or the container is on that network.
-func (a *author) attach(c container, network int) step {
-	next := attach{c, network, wire.Link{Bridge: bridgeOf(network), Host: 2 + a.IntN(addressCount), Name: fmt.Sprint("eth", network)}}
-	if slices.ContainsFunc(a.running, next.clashes) {
+func (a *author) attach(container string, ports []testbed.Port, network int) step {
+	link := wire.Link{Bridge: bridgeOf(network), Host: 2 + a.IntN(addressCount), Name: fmt.Sprint("eth", network)}
+	next := attach{sim.Attachment{Container: container, Link: link, Ports: ports}}
+	if slices.ContainsFunc(a.running, func(other attach) bool { return clash(next.Attachment, other.Attachment) }) {
 		return nil
 	}
-	reach := oneOf(a, wire.Subnet, wire.DefaultRoute)
-	if !slices.ContainsFunc(a.running, func(other attach) bool { return other.name == c.name }) && !a.oneIn(4) {
+	reach := sim.OneOf(a.Dice, wire.Subnet, wire.DefaultRoute)
+	if !slices.ContainsFunc(a.running, func(other attach) bool { return other.Container == container }) && !a.OneIn(4) {
 		reach = wire.DefaultRoute
 	}
-	families := oneOf(a, [][2]wire.Reach{
+	families := sim.OneOf(a.Dice, [][2]wire.Reach{
 		{reach, wire.NoAddress}, {reach, wire.NoAddress}, {wire.NoAddress, reach}, {reach, reach}, {reach, reach},
 		{wire.DefaultRoute, wire.Subnet}, {wire.Subnet, wire.DefaultRoute},
 	}...)
-	next.link.IPv4, next.link.IPv6 = families[0], families[1]
+	next.Link.IPv4, next.Link.IPv6 = families[0], families[1]
 	a.running = append(a.running, next)
 	return next
 }
@@ -130,18 +129,15 @@ func (a *author) end(those func(attach) bool) {
 	a.running = slices.DeleteFunc(a.running, those)
 }
 
-// spellings are the ways to write each protocol.
-var spellings = map[string][]string{"tcp": {"tcp", "TCP", "6"}, "udp": {"udp", "UDP", "17"}}
-
 func (a *author) anyPorts() (ports []testbed.Port) {
-	for range oneOf(a, 0, 1, 1, 2, 2, 3) {
-		host := oneOf(a, hostPorts...)
-		port := testbed.Port{Host: host, Container: oneOf(a, host, host, webPort), Protocol: oneOf(a, "tcp", "udp", "udp")}
-		if a.oneIn(10) {
-			port.Protocol = oneOf(a, spellings[port.Protocol]...)
+	for range sim.OneOf(a.Dice, 0, 1, 1, 2, 2, 3) {
+		host := sim.OneOf(a.Dice, hostPorts...)
+		port := testbed.Port{Host: host, Container: sim.OneOf(a.Dice, host, host, webPort), Protocol: sim.OneOf(a.Dice, "tcp", "udp", "udp")}
+		if a.OneIn(10) {
+			port.Protocol = sim.OneOf(a.Dice, sim.Spellings[port.Protocol]...)
 		}
-		if a.oneIn(4) {
-			port.HostIP = oneOf(a, "0.0.0.0", "::", localhost.String(), nodeV4.String(), nodeSecondV4.String(), nodeV6.String())
+		if a.OneIn(4) {
+			port.HostIP = sim.OneOf(a.Dice, "0.0.0.0", "::", localhost.String(), nodeV4.String(), nodeSecondV4.String(), nodeV6.String())
 		}
 		ports = append(ports, port)
 	}

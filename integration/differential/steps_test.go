@@ -1,14 +1,11 @@
 package differential
 
 import (
-	"crypto/sha256"
-	"encoding/json"
 	"fmt"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
-
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -19,14 +16,6 @@ type step interface {
 	take(*run) bool
 }
 
-// container has the same ports on each of its networks, as runtimes send them.
-type container struct {
-	name  string
-	ports []testbed.Port
-}
-
-func (c container) containerID() string { return fmt.Sprintf("%x", sha256.Sum256([]byte(c.name))) }
-
 // attachmentID names a container's place on a network.
 type attachmentID struct {
 	container string
@@ -35,25 +24,15 @@ type attachmentID struct {
 
 func (id attachmentID) String() string { return fmt.Sprintf("%s on net%d", id.container, id.network) }
 
+func idOf(a sim.Attachment) attachmentID { return attachmentID{a.Container, networkOf(a)} }
+
 // call makes the same call on both twins. Stock may refuse it, and then forwards less.
 func (r *run) call(verb testbed.Verb, a *attachment, bare bool) {
-	for _, t := range r.twins() {
-		pod := &testbed.Pod{ID: a.containerID()}
-		options := []testbed.Option{testbed.Config(a.config.members()), testbed.Env("CNI_IFNAME", a.link.Name), testbed.Config(`"prevResult": null`)}
-		if !bare {
-			pod.Netns = t.pathOf(a.name)
-			options = append(options, testbed.Config(`"prevResult": `+a.results[t]))
-			for _, port := range a.ports {
-				options = append(options, port)
-			}
-		}
-		t.node.Do(func() {
-			if t == r.ours {
-				r.mustSucceed(r.Call(verb, pod, options...))
-			} else if verb != testbed.Check {
-				r.Call(verb, pod, append(options, testbed.Stock)...)
-			}
-		})
+	request := sim.Request{Verb: verb, Attachment: a.Attachment, Bare: bare}
+	r.mustSucceed(r.ours.Start(request).Wait())
+	if verb != testbed.Check {
+		request.Stock = true
+		r.stock.Start(request).Wait()
 	}
 }
 
@@ -63,41 +42,36 @@ func (r *run) mustSucceed(reply testbed.Reply) {
 	}
 }
 
-// attach starts a container, or joins one to another network.
-type attach struct {
-	container
-	network int
-	link    wire.Link
-}
+// attach starts a container, or joins one to another network with the same ports, as runtimes do.
+// Its Network is empty, because a scenario's keys may still be left out.
+type attach struct{ sim.Attachment }
 
-func (s attach) id() attachmentID { return attachmentID{s.name, s.network} }
-
-func (s attach) clashes(other attach) bool {
-	return s.network == other.network && (s.name == other.name || s.link.Host == other.link.Host)
+// clash reports whether two attachments cannot run at once.
+func clash(a, b sim.Attachment) bool {
+	return a.Link.Bridge == b.Link.Bridge && (a.Container == b.Container || a.Link.Host == b.Link.Host)
 }
 
 func (s attach) String() string {
-	text := fmt.Sprintf("ADD %s at", s.id())
-	for _, p := range s.link.Addresses() {
+	text := fmt.Sprintf("ADD %s at", idOf(s.Attachment))
+	for _, p := range s.Link.Addresses() {
 		text += " " + p.Addr().String()
-		if s.link.Reach(p.Addr()) == wire.DefaultRoute {
+		if s.Link.Reach(p.Addr()) == wire.DefaultRoute {
 			text += " (default route)"
 		}
 	}
-	return fmt.Sprintf("%s, ports %v", text, s.ports)
+	return fmt.Sprintf("%s, ports %v", text, s.Ports)
 }
 
 func (s attach) take(r *run) bool {
 	if slices.ContainsFunc(r.attachments, func(a *attachment) bool {
-		return a.stage == running && a.clashes(s) || a.stage == lost && a.name == s.name
+		return a.stage == running && clash(a.Attachment, s.Attachment) || a.stage == lost && a.Container == s.Container
 	}) {
 		return false
 	}
-	a := &attachment{attach: s, config: r.networks[s.network], results: map[*twin]string{}}
+	a := &attachment{Attachment: s.Attachment, config: r.networks[networkOf(s.Attachment)]}
+	a.Network = a.config.request()
 	for _, t := range r.twins() {
-		pod := r.container(t, s.name)
-		t.node.Plug(pod, s.link)
-		a.results[t] = s.link.Result(pod, a.config.cniVersion)
+		t.Plug(a.Attachment)
 	}
 	r.call(testbed.Add, a, false)
 	r.attachments = append(r.attachments, a)
@@ -159,10 +133,7 @@ func (s del) take(r *run) bool {
 func (r *run) unplug(a *attachment) {
 	a.stage = lost
 	for _, t := range r.twins() {
-		t.node.Unplug(a.link)
-		if len(r.linksOf(a.name)) == 0 {
-			t.stop(a.name)
-		}
+		t.Unplug(a.Attachment)
 	}
 }
 
@@ -198,15 +169,14 @@ func (s gossip) take(r *run) bool {
 	}
 	s.probe.SourcePort = s.port
 	for _, t := range r.twins() {
-		r.prober.Serve(t.places[theLAN], theLAN, int(s.probe.To.Port()))
-		var outcome wire.Outcome
-		t.places[s.container].Do(func() { outcome = r.prober.Send(s.probe, patience) })
+		r.prober.Serve(t.LAN, sim.TheLAN, int(s.probe.To.Port()))
+		outcome := t.Send(sim.Packet{From: s.container, Probe: s.probe}, patience)
 		if !outcome.Answered {
 			r.fail(bystanderHit, "on the twin %q that datagram %s", t.name, outcome)
 		}
 		if t == r.ours {
 			reply := wire.Probe{Protocol: "udp", To: at(outcome.From, s.port), SourcePort: int(s.probe.To.Port())}
-			r.flows = append(r.flows, &flow{begunBy: a, reply: packet{theLAN, reply}})
+			r.flows = append(r.flows, &flow{begunBy: a, reply: sim.Packet{From: sim.TheLAN, Probe: reply}})
 		}
 	}
 	return true
@@ -219,9 +189,9 @@ func (repair) String() string { return "portmap-shim repair" }
 
 func (repair) take(r *run) bool {
 	for _, n := range r.networks {
-		r.WriteFile(confDir+"/"+n.name+".conf", `{"type": "portmap-shim", `+n.members()+"}", 0o644)
+		r.WriteFile(confDir+"/"+n.name+".conf", `{"type": "portmap-shim", `+n.request().Members()+"}", 0o644)
 	}
-	r.ours.node.Do(func() { r.mustSucceed(r.Command("repair", "--conf-dir", confDir)) })
+	r.mustSucceed(r.ours.StartCommand("repair", "--conf-dir", confDir).Wait())
 	for _, a := range r.those(func(a *attachment) bool { return a.stage == lost }) {
 		r.removed(a)
 	}
@@ -236,19 +206,14 @@ type gc struct{ network int }
 func (s gc) String() string { return fmt.Sprint("GC net", s.network) }
 
 func (s gc) take(r *run) bool {
-	var valid []types.GCAttachment // null if there is none, as libcni sends it
-	for _, a := range r.those(func(a *attachment) bool { return a.network == s.network }) {
+	var valid []sim.Attachment
+	for _, a := range r.those(func(a *attachment) bool { return networkOf(a.Attachment) == s.network }) {
 		if a.stage == running {
-			valid = append(valid, types.GCAttachment{ContainerID: a.containerID(), IfName: a.link.Name})
+			valid = append(valid, a.Attachment)
 		} else {
 			r.removed(a)
 		}
 	}
-	list, err := json.Marshal(valid)
-	r.Must(err)
-	n := r.networks[s.network]
-	n.cniVersion = "1.1.0"
-	request := fmt.Sprintf(`{"type": "portmap-shim", %s, "cni.dev/valid-attachments": %s}`, n.members(), list)
-	r.ours.node.Do(func() { r.mustSucceed(r.Call(testbed.GC, nil, testbed.Stdin(request))) })
+	r.mustSucceed(r.ours.StartGC(r.networks[s.network].request(), valid).Wait())
 	return true
 }

@@ -5,13 +5,8 @@ import (
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
-)
-
-// The places that are not containers.
-const (
-	theNode = "the node"
-	theLAN  = "the LAN"
 )
 
 var (
@@ -26,10 +21,8 @@ func address(text string) netip.Addr { return netip.MustParseAddr(text) }
 
 // twin is one of the two nodes. It serves every host port itself, and so does the LAN.
 type twin struct {
+	*sim.Host
 	name string
-	node *wire.Netns
-	// places has the node, the LAN and each running container.
-	places map[string]*wire.Netns
 }
 
 // nodeRules are what an interface plugin and kube-proxy in IPVS mode leave.
@@ -43,7 +36,8 @@ const nodeRules = `*nat
 COMMIT
 `
 
-func (p *player) newTwin(name string) *twin {
+// newTwin takes the folder of libcni's cache. The twins share their files, so only one can have the usual folder.
+func (p *player) newTwin(name, cacheDir string) *twin {
 	node, lan := wire.NewNetns(p.T, "/run/netns/"+name), wire.NewNetns(p.T, "/run/netns/"+name+"-lan")
 	on := netip.PrefixFrom
 	node.Cable("lan0", []netip.Prefix{on(nodeV4, 24), on(nodeSecondV4, 24), on(nodeV6, 32), on(nodeSecondV6, 32)}, lan, []netip.Prefix{on(clientV4, 24), on(clientV6, 32)})
@@ -67,31 +61,15 @@ func (p *player) newTwin(name string) *twin {
 	} {
 		node.Sysctl("net."+name, value)
 	}
-	p.prober.Serve(node, theNode, hostPorts...)
-	p.prober.Serve(lan, theLAN, hostPorts...)
-	return &twin{name, node, map[string]*wire.Netns{theNode: node, theLAN: lan}}
-}
-
-// container returns a container's namespace, and starts it if need be.
-func (p *player) container(t *twin, name string) *wire.Netns {
-	if t.places[name] == nil {
-		pod := wire.NewNetns(p.T, t.pathOf(name))
-		pod.Sysctl("net.ipv4.conf.all.rp_filter", "1")
-		p.prober.Serve(pod, name, append([]int{webPort}, hostPorts...)...)
-		t.places[name] = pod
-	}
-	return t.places[name]
-}
-
-func (t *twin) pathOf(container string) string { return t.node.Path + "-" + container }
-
-func (t *twin) stop(place string) {
-	t.places[place].Close()
-	delete(t.places, place)
+	p.prober.Serve(node, sim.TheNode, hostPorts...)
+	p.prober.Serve(lan, sim.TheLAN, hostPorts...)
+	return &twin{name: name, Host: sim.NewHost(p.Node, node, lan, sim.Options{
+		Prober: p.prober, ContainerPorts: append([]int{webPort}, hostPorts...), StrictRPFilter: true, CacheDir: cacheDir,
+	})}
 }
 
 func (t *twin) close() {
-	for place := range t.places {
-		t.stop(place)
-	}
+	t.Close()
+	t.Self.Close()
+	t.LAN.Close()
 }

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -15,7 +15,7 @@ type call struct {
 	kind, detail string
 	// subject is nil for GC and repair.
 	subject *attachment
-	start   func(more ...testbed.Option) *testbed.Process
+	start   func(keys ...string) *sim.Call
 	// ended is not called for a call that was to be killed.
 	ended func(testbed.Reply, conditions)
 }
@@ -23,34 +23,37 @@ type call struct {
 // moreCalls makes up a count of calls that a runtime could make at once: one at most for each attachment.
 func (s *soak) moreCalls(calls []*call, count int) []*call {
 	idle := func(wanted func(*attachment) bool) *attachment {
-		return oneOf(s, s.those(func(a *attachment) bool {
+		return sim.OneOf(s.dice, s.those(func(a *attachment) bool {
 			return wanted(a) && !slices.ContainsFunc(calls, func(c *call) bool { return c.subject == a })
-		}))
+		})...)
 	}
 	running := func(a *attachment) bool { return !a.hasEnded() }
 	for len(calls) < count {
-		if c := pick(s, []choice[func() *call]{
-			{28, func() *call { return s.addFirst(s.newPod()) }},
-			{10, func() *call { return s.addSibling(idle((*attachment).isLive)) }},
-			{9, func() *call { return s.addAgain(idle(running)) }},
-			{6, func() *call { return s.revive(idle((*attachment).hasEnded)) }},
-			{26, func() *call { return s.del(idle(running)) }},
-			{3, func() *call { return s.del(idle((*attachment).hasEnded)) }},
-			{3, func() *call {
+		if c := (sim.Urn[func() *call]{}).
+			With(28, func() *call { return s.addFirst(s.newPod()) }).
+			With(10, func() *call { return s.addSibling(idle((*attachment).isLive)) }).
+			With(9, func() *call { return s.addAgain(idle(running)) }).
+			With(6, func() *call { return s.revive(idle((*attachment).hasEnded)) }).
+			With(26, func() *call { return s.del(idle(running)) }).
+			With(3, func() *call { return s.del(idle((*attachment).hasEnded)) }).
+			With(3, func() *call {
 				return s.check(idle(func(a *attachment) bool { return a.isLive() && !a.flushed && !a.byStock && a.takesADD() }))
-			}},
-			{6, func() *call { return s.gc(oneOf(s, []role{primary, primary, secondNetwork}).network, !s.oneIn(3)) }},
-			{10, s.repair},
-		})(); c != nil {
+			}).
+			With(6, func() *call {
+				return s.gc(sim.OneOf(s.dice, primary, primary, secondNetwork).network, !s.dice.OneIn(3))
+			}).
+			With(10, s.repair).
+			Pick(s.dice)(); c != nil {
 			calls = append(calls, c)
 		}
 	}
 	return calls
 }
 
-func (s *soak) cni(verb testbed.Verb, a *attachment, options []testbed.Option) *call {
-	return &call{kind: string(verb), detail: a.String(), subject: a, start: func(more ...testbed.Option) *testbed.Process {
-		return s.Start(verb, a.pod(), slices.Concat(options, more)...)
+func (s *soak) cni(a *attachment, request sim.Request) *call {
+	request.Attachment = a.sim()
+	return &call{kind: string(request.Verb), detail: a.String(), subject: a, start: func(keys ...string) *sim.Call {
+		return s.host.Start(request, keys...)
 	}}
 }
 
@@ -64,13 +67,13 @@ func (s *soak) addFirst(a *attachment) *call {
 // addSibling joins a container to another network, mostly with the same ports.
 // It spares stock's containers, whose rules name no interface.
 func (s *soak) addSibling(of *attachment) *call {
-	role := oneOf(s, []role{secondLink, secondNetwork})
+	role := sim.OneOf(s.dice, secondLink, secondNetwork)
 	if of == nil || !of.takesADD() || slices.ContainsFunc(s.ofContainer(of.id), func(a *attachment) bool { return a.role == role || a.byStock || s.saved[a].byStock }) {
 		return nil
 	}
 	of.twoLinks = of.twoLinks || role == secondLink
 	a := &attachment{role: role, container: of.container, ports: of.ports}
-	if s.oneIn(3) {
+	if s.dice.OneIn(3) {
 		a.ports = s.anyPorts()
 	}
 	return s.addFirst(a)
@@ -80,7 +83,7 @@ func (s *soak) addAgain(a *attachment) *call {
 	if a == nil || !a.takesADD() {
 		return nil
 	}
-	if s.oneIn(2) && a.ports != nil {
+	if s.dice.OneIn(2) && a.ports != nil {
 		a.ports = s.anyPorts()
 	}
 	return s.add(a, unsure)
@@ -107,7 +110,7 @@ func (s *soak) add(a *attachment, onFailure stage) *call {
 	// An ADD that fails, or is killed, may lose the attachment's place among its container's.
 	a.muddled = a.muddled || a.stage == unsure && a.joined != s.turn
 	s.adding(a)
-	c := s.cni(testbed.Add, a, a.request())
+	c := s.cni(a, sim.Request{Verb: testbed.Add})
 	c.detail += " " + a.describe()
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if reply.Exit != 0 && under.hurried {
@@ -129,13 +132,13 @@ func (s *soak) del(a *attachment) *call {
 	if a == nil {
 		return nil
 	}
-	c := s.cni(testbed.Del, a, a.request())
-	if s.oneIn(3) {
-		c = s.cni(testbed.Del, a, append(a.name(), testbed.Config(`"prevResult": null`), testbed.Env("CNI_NETNS", "")))
+	bare := s.dice.OneIn(3)
+	c := s.cni(a, sim.Request{Verb: testbed.Del, Bare: bare})
+	if bare {
 		c.detail += ", bare"
 	}
 	// An interface that outlasts the DEL tempts repair to bring the rules back.
-	leaves, hadEnded := s.oneIn(2), a.hasEnded()
+	leaves, hadEnded := s.dice.OneIn(2), a.hasEnded()
 	if !hadEnded {
 		a.stage = unsure
 	}
@@ -157,7 +160,7 @@ func (s *soak) check(a *attachment) *call {
 	if a == nil {
 		return nil
 	}
-	c := s.cni(testbed.Check, a, a.request())
+	c := s.cni(a, sim.Request{Verb: testbed.Check})
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if !under.hurried {
 			reply.OK()
@@ -168,16 +171,15 @@ func (s *soak) check(a *attachment) *call {
 
 // gc makes its list when it starts, so that the list has the ADDs that run beside it.
 func (s *soak) gc(network string, withList bool) *call {
-	start := func(more ...testbed.Option) *testbed.Process {
-		more = append(more, testbed.Config(fmt.Sprintf(`"name": %q`, network)))
-		var valid []string
+	start := func(keys ...string) *sim.Call {
+		if !withList {
+			return s.host.StartGCWithoutList(networkNamed(network).With(keys...))
+		}
+		var valid []sim.Attachment
 		for _, a := range s.those(func(a *attachment) bool { return a.network == network && !a.hasEnded() }) {
-			valid = append(valid, fmt.Sprintf(`{"containerID": %q, "ifname": %q}`, a.id, a.ifName))
+			valid = append(valid, a.sim())
 		}
-		if withList {
-			more = append(more, testbed.Config(`"cni.dev/valid-attachments": [`+strings.Join(valid, ", ")+`]`))
-		}
-		return s.Start(testbed.GC, nil, more...)
+		return s.host.StartGC(networkNamed(network).With(keys...), valid)
 	}
 	return &call{kind: "GC", detail: fmt.Sprintf("%s, list %v", network, withList), start: start, ended: func(reply testbed.Reply, under conditions) {
 		if under.canRemove() {
@@ -192,8 +194,8 @@ func (s *soak) gc(network string, withList bool) *call {
 }
 
 func (s *soak) repair() *call {
-	start := func(...testbed.Option) *testbed.Process {
-		return s.Spawn([]string{testbed.Shim, "repair", "--conf-dir", confDir(s.broken)})
+	start := func(...string) *sim.Call {
+		return s.host.StartCommand("repair", "--conf-dir", confDir(s.broken))
 	}
 	return &call{kind: repairKind, start: start, ended: func(reply testbed.Reply, under conditions) {
 		if !under.broken && !under.hurried {
@@ -242,13 +244,13 @@ func (s *soak) sweep() {
 	for _, a := range s.attachments {
 		// A killed ADD's record names no interface, so it proves nothing while the container runs.
 		_, err := os.Stat(a.file("records"))
-		killedAddLeftRecord := a.stage == crashed && !a.recorded && a.netns != nil && err == nil
+		killedAddLeftRecord := a.stage == crashed && !a.recorded && s.host.Netns(a.id) != nil && err == nil
 		if a.hasEnded() && a.lingers || killedAddLeftRecord {
 			do(s.gc(a.network, true))
 		}
 		if a.hasEnded() && a.lingers {
 			s.count("repair --remove", "%s", a)
-			s.Command("repair", "--remove", a.id).OK()
+			s.Command("repair", "--remove", a.sim().ContainerID()).OK()
 			s.turn, a.lingers = s.turn+1, false
 		}
 		if a.isLive() && (a.flushed || a.strays) {

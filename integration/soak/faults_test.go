@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 )
 
 // weather is what happens to the node while a step's calls run.
@@ -38,7 +39,8 @@ const delWatchdog = 200 * time.Millisecond
 const hangTimeout = 300 * time.Millisecond
 
 func (s *soak) anyWeather() weather {
-	return pick(s, []choice[weather]{{60, calm}, {20, kills}, {5, briefLock}, {4, stuckLock}, {6, deadlines}, {4, upgrade}, {2, hang}})
+	return sim.Urn[weather]{}.With(60, calm).With(20, kills).With(5, briefLock).With(4, stuckLock).
+		With(6, deadlines).With(4, upgrade).With(2, hang).Pick(s.dice)
 }
 
 // conditions are what a call had to cope with.
@@ -62,23 +64,23 @@ func (s *soak) run(w weather, calls ...*call) {
 		span += max(s.usual[c.kind], time.Millisecond)
 	}
 	moment := time.Duration(s.dice.Float64() * float64(span))
-	var options []testbed.Option
+	var keys []string
 	if w == hang {
-		options = append(options, testbed.Config(timeouts(hangTimeout)))
+		keys = append(keys, timeouts(hangTimeout))
 		defer s.hangBinaries()()
 	} else if under.hurried {
-		options = append(options, testbed.Config(timeouts(moment+time.Millisecond)))
+		keys = append(keys, timeouts(moment+time.Millisecond))
 	}
 	release := func() {}
 	if w == briefLock || w == stuckLock {
 		release = s.HoldLock()
 	}
 
-	running, doomed := make([]*testbed.Process, len(calls)), make([]bool, len(calls))
+	running, doomed := make([]*sim.Call, len(calls)), make([]bool, len(calls))
 	for i, c := range calls {
 		// Repair takes no deadline from its caller, so it would outwait a stuck lock.
-		doomed[i] = w == kills && (under.alone || s.oneIn(2)) || w == stuckLock && c.kind == repairKind
-		running[i] = c.start(options...)
+		doomed[i] = w == kills && (under.alone || s.dice.OneIn(2)) || w == stuckLock && c.kind == repairKind
+		running[i] = c.start(keys...)
 		// Repair looks long before it writes, so a call that starts with it is over by then.
 		if lead := s.dice.Float64(); c.kind == repairKind && i < len(calls)-1 {
 			time.Sleep(time.Duration(lead * float64(s.usual[repairKind])))
@@ -96,7 +98,7 @@ func (s *soak) run(w weather, calls ...*call) {
 	replies := make([]testbed.Reply, len(calls))
 	for i := range calls {
 		if doomed[i] {
-			_ = unix.Kill(running[i].PID(), unix.SIGKILL) // it may have ended
+			running[i].Abandon()
 		}
 	}
 	for i, c := range calls {
@@ -129,7 +131,7 @@ func (s *soak) run(w weather, calls ...*call) {
 		}
 	}
 	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
-	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.oneIn(2) {
+	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.dice.OneIn(2) {
 		s.run(calm, s.del(calls[i].subject))
 	}
 	s.reapOrphans()
@@ -243,14 +245,14 @@ func (s *soak) flipBinaries() {
 		s.Must(unix.Unmount("/usr/sbin", unix.MNT_DETACH))
 		return
 	}
-	s.broken = oneOf(s, s.unusableSbins())
+	s.broken = sim.OneOf(s.dice, s.unusableSbins()...)
 	s.count("break", "the binaries: %s", s.broken)
 	s.Must(unix.Mount(sbinFolder(s.broken), "/usr/sbin", "", unix.MS_BIND, ""))
 }
 
 // damageFile deletes or truncates a record, and truncates a pending teardown's mark.
 func (s *soak) damageFile() {
-	a, length := oneOf(s, s.attachments), int64(s.dice.IntN(60))
+	a, length := sim.OneOf(s.dice, s.attachments...), int64(s.dice.IntN(60))
 	if a == nil {
 		return
 	}
@@ -258,7 +260,7 @@ func (s *soak) damageFile() {
 	// Only the record names the earlier rules that an ADD could not remove.
 	a.unannounced = a.unannounced || a.isLive() && a.strays
 	// Either file may be absent.
-	if _ = os.Truncate(a.file("pending"), length); s.oneIn(2) {
+	if _ = os.Truncate(a.file("pending"), length); s.dice.OneIn(2) {
 		s.count("delete record", "%s", a)
 		_ = os.Remove(a.file("records"))
 	} else {

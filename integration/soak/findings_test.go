@@ -53,7 +53,7 @@ func TestRepairOfSharedRulesKeepsAPodAheadOfALeftover(t *testing.T) {
 }
 
 func record(pod *Pod) string {
-	return (&attachment{role: primary, container: &container{id: pod.ID}}).file("records")
+	return fmt.Sprintf("%s/records/%s,%s,eth0.json", DataDir, Network, pod.ID)
 }
 
 func TestClockThatWasSetBackDoesNotMakeAnOlderPodTheNewest(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 )
 
 // verify reads the stores that an ADD may have chosen. A sweep reads all.
@@ -133,7 +134,7 @@ func (s *soak) verifyTakeOver(a *attachment) {
 		}
 		if probe := probeOf(port, testbed.NodeV4); port.Protocol == "udp" && len(rivals) == 0 && a.rank == a.turn {
 			probe.SourcePort = 5000 // one flow through the whole run
-			s.expectAnswer(s.lan, probe)
+			s.expectAnswer(sim.TheLAN, probe)
 		}
 	}
 }

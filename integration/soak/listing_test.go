@@ -1,6 +1,9 @@
 package soak
 
-import "github.com/portmap-shim/portmap-shim/integration/testbed"
+import (
+	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
+)
 
 // listing is one store's rules. Listing takes two programs, which cost more than most calls.
 type listing struct {
@@ -19,11 +22,22 @@ func (s *soak) list(stores ...testbed.Store) (all testbed.NATListing) {
 			version = s.turn
 		}
 		if last, known := s.listings[store]; !known || last.version != version {
-			s.listings[store] = listing{s.ListNAT(store), version}
+			s.listings[store] = listing{byName(s.ListNAT(store)), version}
 		}
 		all.Forwards = append(all.Forwards, s.listings[store].Forwards...)
 		all.Traces = append(all.Traces, s.listings[store].Traces...)
 		all.Doubled = append(all.Doubled, s.listings[store].Doubled...)
 	}
 	return all
+}
+
+// byName puts the containers' names in place of their IDs.
+func byName(l testbed.NATListing) testbed.NATListing {
+	for i := range l.Forwards {
+		l.Forwards[i].Of.Container = sim.ContainerOf(l.Forwards[i].Of.Container)
+	}
+	for i := range l.Traces {
+		l.Traces[i].Container = sim.ContainerOf(l.Traces[i].Container)
+	}
+	return l
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -44,8 +45,6 @@ const (
 
 type container struct {
 	id string
-	// netns is nil while the container has no interface.
-	netns *wire.Netns
 	// pathless is true if the namespace's path was unmounted under the running container.
 	pathless bool
 	// twoLinks is true once it has had two interfaces on one network.
@@ -68,10 +67,8 @@ type attachment struct {
 	seeks int
 	// plugged is true while the link exists. It may outlast the DEL.
 	plugged bool
-	// path and result are what the runtime has cached.
-	path, result string
-	ports        []testbed.Port
-	stage        stage
+	ports   []testbed.Port
+	stage   stage
 	// turn orders the ADDs, and joined is that of the first. Those that ran together have the same.
 	turn, joined int
 	// endedAt is the turn of its crash or its last DEL.
@@ -120,7 +117,7 @@ func (a *attachment) provablyGone() bool {
 }
 
 func (a *attachment) isAt(address netip.Addr) bool {
-	return a.plugged && slices.ContainsFunc(a.link.Addresses(), func(p netip.Prefix) bool { return p.Addr() == address })
+	return a.plugged && a.sim().Has(address)
 }
 
 func contest(a, b testbed.Port) bool {
@@ -152,26 +149,16 @@ func (a *attachment) outranks(b *attachment, family netip.Addr) bool {
 	return a.joined < b.joined && b.link.Reach(family) != wire.DefaultRoute
 }
 
-func (a *attachment) pod() *testbed.Pod {
-	return &testbed.Pod{ID: a.id, Place: testbed.Place{Netns: a.path}}
+// sim is the attachment as the harness takes it.
+func (a *attachment) sim() sim.Attachment {
+	return sim.Attachment{Container: a.id, Network: networkNamed(a.network), Link: a.link, Ports: a.ports}
 }
 
-// request is what a runtime sends in ADD, CHECK and a full DEL.
-func (a *attachment) request() []testbed.Option {
-	options := append(a.name(), testbed.Config(`"prevResult": `+a.result))
-	for _, port := range a.ports {
-		options = append(options, port)
-	}
-	return options
-}
-
-func (a *attachment) name() []testbed.Option {
-	return []testbed.Option{testbed.Config(fmt.Sprintf(`"name": %q`, a.network)), testbed.Env("CNI_IFNAME", a.ifName)}
-}
+func networkNamed(name string) sim.Network { return sim.Network{Name: name, Version: "1.1.0"} }
 
 // file is the attachment's in one of the data folder's folders.
 func (a *attachment) file(folder string) string {
-	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.id, a.ifName)
+	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.sim().ContainerID(), a.ifName)
 }
 
 // wanted returns the ports that each of the attachment's addresses must get.

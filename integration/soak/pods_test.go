@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -19,7 +20,7 @@ const (
 func (s *soak) newPod() *attachment {
 	s.names++
 	a := &attachment{role: primary, container: &container{id: fmt.Sprintf("pod%05d", s.names)}}
-	if !s.oneIn(8) {
+	if !s.dice.OneIn(8) {
 		a.ports = s.anyPorts()
 	}
 	return a
@@ -36,10 +37,10 @@ func (s *soak) arrive(a *attachment) bool {
 			return false
 		}
 	}
-	if a.role != primary && !s.oneIn(3) {
+	if a.role != primary && !s.dice.OneIn(3) {
 		link.IPv4 = wire.Subnet
 	}
-	if s.oneIn(3) {
+	if s.dice.OneIn(3) {
 		link.IPv6 = link.IPv4
 	}
 	for _, ended := range s.those(func(other *attachment) bool { return other == a || other.sitsOn(link) }) {
@@ -48,11 +49,8 @@ func (s *soak) arrive(a *attachment) bool {
 	if !slices.Contains(s.attachments, a) {
 		s.attachments = append(s.attachments, a)
 	}
-	if a.netns == nil {
-		s.startContainer(a.container)
-	}
-	s.node.Plug(a.netns, link)
-	a.link, a.plugged, a.path, a.result = link, true, a.netns.Path, link.Result(a.netns, "1.1.0")
+	a.link, a.plugged = link, true
+	s.host.Plug(a.sim())
 	a.stage, a.joined, a.unhindered, a.repaired = unsure, s.turn, false, false
 	return true
 }
@@ -61,34 +59,21 @@ func (a *attachment) sitsOn(link wire.Link) bool {
 	return a.plugged && a.link.Bridge == link.Bridge && a.link.Host == link.Host
 }
 
-func (s *soak) startContainer(c *container) {
-	s.names++
-	c.netns, c.pathless = wire.NewNetns(s.T, fmt.Sprint("/run/netns/ns", s.names)), false
-	c.netns.Sysctl("net.ipv4.conf.all.rp_filter", "0")
-	c.netns.Sysctl("net.ipv4.conf.default.rp_filter", "0")
-	for i := range containerPorts + longestRange {
-		s.prober.Serve(c.netns, c.id, firstContainerPort+i)
-	}
-}
-
 // leave takes the attachment's link away, if it still has one, and the namespace with the last link.
 func (s *soak) leave(a *attachment) {
 	if !a.plugged {
 		return
 	}
 	a.plugged = false
-	s.node.Unplug(a.link)
-	if !slices.ContainsFunc(s.ofContainer(a.id), func(other *attachment) bool { return other.plugged }) {
-		a.netns.Close()
-		a.netns = nil
-	}
+	s.host.Unplug(a.sim())
+	a.pathless = a.pathless && s.host.Netns(a.id) != nil
 }
 
 // takesADD is false once the runtime has no path to give.
-func (a *attachment) takesADD() bool { return a.netns == nil || !a.pathless }
+func (a *attachment) takesADD() bool { return !a.pathless }
 
 func (s *soak) crashPod() {
-	if a := oneOf(s, s.those(func(a *attachment) bool { return !a.hasEnded() })); a != nil {
+	if a := sim.OneOf(s.dice, s.those(func(a *attachment) bool { return !a.hasEnded() })...); a != nil {
 		s.crash(a)
 	}
 }
@@ -103,24 +88,24 @@ func (s *soak) crash(a *attachment) {
 
 // replacePod ends a pod in a way that may leave its rules, and gives its address or its ports to a new one.
 func (s *soak) replacePod() {
-	old := oneOf(s, s.those(func(a *attachment) bool { return a.isLive() && a.role == primary }))
+	old := sim.OneOf(s.dice, s.those(func(a *attachment) bool { return a.isLive() && a.role == primary })...)
 	if old == nil {
 		return
 	}
-	if s.broken == "" && s.oneIn(2) {
+	if s.broken == "" && s.dice.OneIn(2) {
 		s.flipBinaries()
 	}
-	if s.oneIn(3) {
+	if s.dice.OneIn(3) {
 		s.crash(old)
 	} else {
 		s.run(s.anyWeather(), s.del(old))
 	}
 	s.verify()
 	successor := s.newPod()
-	if s.oneIn(2) {
+	if s.dice.OneIn(2) {
 		successor.ports = old.ports
 	}
-	if !s.oneIn(3) {
+	if !s.dice.OneIn(3) {
 		successor.seeks = old.link.Host
 	}
 	if c := s.addFirst(successor); c != nil {
@@ -130,9 +115,9 @@ func (s *soak) replacePod() {
 
 // unmountNetns leaves a container running with no path to its namespace.
 func (s *soak) unmountNetns() {
-	if a := oneOf(s, s.those((*attachment).isLive)); a != nil {
+	if a := sim.OneOf(s.dice, s.those((*attachment).isLive)...); a != nil {
 		s.count("unmount", "the namespace of %s", a.id)
-		a.netns.Unmount()
+		s.host.Netns(a.id).Unmount()
 		a.pathless = true
 	}
 }
@@ -140,13 +125,13 @@ func (s *soak) unmountNetns() {
 func (s *soak) anyPorts() (ports []testbed.Port) {
 	for range 1 + s.dice.IntN(3) {
 		port := testbed.Map(firstHostPort+s.dice.IntN(hostPorts), firstContainerPort+s.dice.IntN(containerPorts))
-		if s.oneIn(4) {
+		if s.dice.OneIn(4) {
 			port = port.UDP()
 		}
-		if s.oneIn(6) {
-			port = port.On(oneOf(s, []string{testbed.NodeV4, testbed.NodeSecondV4}))
+		if s.dice.OneIn(6) {
+			port = port.On(sim.OneOf(s.dice, testbed.NodeV4, testbed.NodeSecondV4))
 		}
-		for range pick(s, []choice[int]{{9, 1}, {1, 3}, {1, longestRange}}) {
+		for range (sim.Urn[int]{}).With(9, 1).With(1, 3).With(1, longestRange).Pick(s.dice) {
 			if !slices.ContainsFunc(ports, func(p testbed.Port) bool { return p.Host == port.Host && p.Protocol == port.Protocol }) {
 				ports = append(ports, port)
 			}

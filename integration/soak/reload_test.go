@@ -24,7 +24,7 @@ func (s *soak) afterReload() {
 		a.flushed, a.unranked, a.repaired = true, true, false
 	}
 	s.verify()
-	if beside := s.dice.IntN(6); !s.oneIn(3) {
+	if beside := s.dice.IntN(6); !s.dice.OneIn(3) {
 		s.run(s.anyWeather(), s.moreCalls([]*call{s.repair()}, 1+beside)...)
 	}
 }

@@ -2,12 +2,12 @@ package soak
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
@@ -29,11 +29,10 @@ func TestKernelFollowsTheModelThroughRandomCallsAndFaults(t *testing.T) {
 type soak struct {
 	*testbed.Node
 	model
-	dice *rand.Rand
+	dice sim.Dice
 	step int
 
-	node, lan *wire.Netns
-	prober    *wire.Prober
+	host *sim.Host
 
 	// broken names what covers /usr/sbin; empty while iptables works.
 	broken testbed.Sbin
@@ -52,58 +51,36 @@ type soak struct {
 
 func newSoak(n *testbed.Node, seed int) *soak {
 	s := &soak{
-		Node: n, dice: rand.New(rand.NewPCG(uint64(seed), 0)),
-		node: wire.Open(n.T, "/proc/self/ns/net"), lan: wire.Open(n.T, n.Client.Netns), prober: wire.NewProber(n.T),
+		Node: n, dice: sim.NewDice(seed, 0),
 		usual: map[string]time.Duration{}, tally: map[string]int{}, listings: map[testbed.Store]listing{},
 	}
+	options := sim.Options{Prober: wire.NewProber(n.T)}
+	for i := range containerPorts + longestRange {
+		options.ContainerPorts = append(options.ContainerPorts, firstContainerPort+i)
+	}
+	s.host = sim.NewHost(n, wire.Open(n.T, "/proc/self/ns/net"), wire.Open(n.T, n.Client.Netns), options)
 	for _, r := range []role{primary, secondLink, secondNetwork} {
-		s.node.AddBridge(r.bridge)
+		s.host.Self.AddBridge(r.bridge)
 	}
 	s.hasTwoStores = s.Store != testbed.Nftables
 	s.prepareFaults()
 	return s
 }
 
-// choice is something to pick, as often as its weight says.
-type choice[T any] struct {
-	weight int
-	value  T
-}
-
-func pick[T any](s *soak, choices []choice[T]) T {
-	var urn []T
-	for _, c := range choices {
-		for range c.weight {
-			urn = append(urn, c.value)
-		}
-	}
-	return oneOf(s, urn)
-}
-
-// oneOf returns the zero value if there is none.
-func oneOf[T any](s *soak, items []T) (item T) {
-	if len(items) > 0 {
-		item = items[s.dice.IntN(len(items))]
-	}
-	return item
-}
-
-func (s *soak) oneIn(n int) bool { return s.dice.IntN(n) == 0 }
-
 func (s *soak) takeStep() {
-	pick(s, []choice[func()]{
-		{50, func() { s.run(s.anyWeather(), s.moreCalls(nil, 1)...) }},
-		{22, func() { s.run(s.anyWeather(), s.moreCalls(nil, 2+s.dice.IntN(5))...) }},
-		{6, s.stockCalls},
-		{3, s.crashPod},
-		{5, s.replacePod},
-		{1, s.unmountNetns},
-		{4, s.damageFile},
-		{3, s.flipBinaries},
-		{2, s.reloadFirewall},
-		{3, s.saveOrLoad},
-		{3, s.sweep},
-	})()
+	(sim.Urn[func()]{}).
+		With(50, func() { s.run(s.anyWeather(), s.moreCalls(nil, 1)...) }).
+		With(22, func() { s.run(s.anyWeather(), s.moreCalls(nil, 2+s.dice.IntN(5))...) }).
+		With(6, s.stockCalls).
+		With(3, s.crashPod).
+		With(5, s.replacePod).
+		With(1, s.unmountNetns).
+		With(4, s.damageFile).
+		With(3, s.flipBinaries).
+		With(2, s.reloadFirewall).
+		With(3, s.saveOrLoad).
+		With(3, s.sweep).
+		Pick(s.dice)()
 }
 
 func (s *soak) note(format string, values ...any) {
@@ -112,7 +89,7 @@ func (s *soak) note(format string, values ...any) {
 
 func (s *soak) report(seed int) {
 	if !s.Failed() {
-		s.Logf("seed %d, %d steps, %d packets: %v", seed, s.step-1, s.prober.Sent, s.tally)
+		s.Logf("seed %d, %d steps, %d packets: %v", seed, s.step-1, s.host.Prober.Sent, s.tally)
 		return
 	}
 	last := func(lines []string, count int) string { return strings.Join(lines[max(0, len(lines)-count):], "\n") }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -14,7 +15,7 @@ func (s *soak) stockCalls() {
 	if s.broken != "" {
 		s.flipBinaries()
 	}
-	if c := pick(s, []choice[func() *call]{{4, s.stockAdd}, {3, s.stockDel}})(); c != nil {
+	if c := (sim.Urn[func() *call]{}).With(4, s.stockAdd).With(3, s.stockDel).Pick(s.dice)(); c != nil {
 		calls = append(calls, c)
 	}
 	// Stock takes none of our locks, so it doubles a shared jump that another call is making.
@@ -39,10 +40,11 @@ func (s *soak) stockAdd() *call {
 	if s.Store == testbed.Legacy {
 		// Stock asks `ip6tables-legacy -C`, which in 1.8.9 ignores ports, and so writes only the first.
 		a.link.IPv6 = wire.NoAddress
-		a.result = a.link.Result(a.netns, "1.1.0")
+		s.host.Unplug(a.sim())
+		s.host.Plug(a.sim())
 	}
 	s.adding(a)
-	c := s.cni(testbed.Add, a, append(a.request(), testbed.Stock))
+	c := s.cni(a, sim.Request{Verb: testbed.Add, Stock: true})
 	c.kind, c.detail = "stock ADD", fmt.Sprint(a, " ", a.describe())
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if under.alone || reply.Exit == 0 {
@@ -57,11 +59,11 @@ func (s *soak) stockAdd() *call {
 // stockDel picks a pod that stock can remove: one with a single attachment. Of two
 // interfaces on one network, whichever was written second keeps a chain with a name of our own.
 func (s *soak) stockDel() *call {
-	a := oneOf(s, s.those(func(a *attachment) bool { return a.isLive() && !a.twoLinks && len(s.ofContainer(a.id)) == 1 }))
+	a := sim.OneOf(s.dice, s.those(func(a *attachment) bool { return a.isLive() && !a.twoLinks && len(s.ofContainer(a.id)) == 1 })...)
 	if a == nil {
 		return nil
 	}
-	c := s.cni(testbed.Del, a, append(a.request(), testbed.Stock))
+	c := s.cni(a, sim.Request{Verb: testbed.Del, Stock: true})
 	c.kind, a.stage = "stock DEL", unsure
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if !under.alone && reply.Exit != 0 {

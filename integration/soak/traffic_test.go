@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
+	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
@@ -19,21 +20,16 @@ func probeOf(port testbed.Port, address string) wire.Probe {
 	return wire.Probe{Protocol: port.Protocol, To: netip.AddrPortFrom(netip.MustParseAddr(cmp.Or(port.HostIP, address)), uint16(port.Host))}
 }
 
-func (s *soak) send(from *wire.Netns, probe wire.Probe, wait time.Duration) (outcome wire.Outcome) {
-	from.Do(func() { outcome = s.prober.Send(probe, wait) })
-	return outcome
-}
-
 // verifyTraffic sends to one of the attachment's ports from the LAN, in each family, and from the node.
 func (s *soak) verifyTraffic(a *attachment) {
 	if len(a.ports) == 0 || a.flushed {
 		return
 	}
-	port := oneOf(s, a.ports)
-	s.expectAnswer(s.lan, probeOf(port, testbed.NodeV4))
-	s.expectAnswer(s.node, probeOf(port, "127.0.0.1"))
+	port := sim.OneOf(s.dice, a.ports...)
+	s.expectAnswer(sim.TheLAN, probeOf(port, testbed.NodeV4))
+	s.expectAnswer(sim.TheNode, probeOf(port, "127.0.0.1"))
 	if a.link.IPv6 != wire.NoAddress {
-		s.expectAnswer(s.lan, probeOf(port, testbed.NodeV6))
+		s.expectAnswer(sim.TheLAN, probeOf(port, testbed.NodeV6))
 	}
 }
 
@@ -58,7 +54,7 @@ func (s *soak) isCurrent(f testbed.ListedForward) bool {
 // expectAnswer wants the pod of a first rule. A rule whose teardown is pending
 // must give way to a newer pod's in another store. Other leftovers may take the
 // packet until something has had to remove them.
-func (s *soak) expectAnswer(from *wire.Netns, probe wire.Probe) {
+func (s *soak) expectAnswer(from string, probe wire.Probe) {
 	var want []netip.AddrPort
 	rules := s.firstRules(probe)
 	for _, f := range rules {
@@ -81,12 +77,9 @@ func (s *soak) expectAnswer(from *wire.Netns, probe wire.Probe) {
 	arrived := func(o wire.Outcome) bool {
 		return slices.Contains(want, o.At) && (o.Answered || !s.hasWayBack(s.resident(o.At.Addr()), probe))
 	}
-	outcome := s.send(from, probe, 0)
-	for deadline := time.Now().Add(patience); !arrived(outcome) && !outcome.Answered && time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
-		outcome = s.send(from, probe, patience/10)
-	}
-	if !arrived(outcome) {
-		s.Fatalf("a packet from %s to %s %s; want an answer from one of %v", from.Path, probe, outcome, want)
+	packet := sim.Packet{From: from, Probe: probe}
+	if outcome := s.host.SendUntil(packet, patience, arrived); !arrived(outcome) {
+		s.Fatalf("%s %s; want an answer from one of %v", packet, outcome, want)
 	}
 }
 
@@ -123,10 +116,10 @@ func (s *soak) verifyNobodyInherits() {
 			return s.owner(own.Of) == heir && own.Container == f.Container && contest(own.Port, f.Port)
 		})
 		target := netip.AddrPortFrom(f.Of.Address, uint16(f.Container))
-		if outcome := s.send(s.lan, probe, 0); outcome.At == target && !asked {
+		if outcome := s.host.Send(sim.Packet{From: sim.TheLAN, Probe: probe}, 0); outcome.At == target && !asked {
 			s.Fatalf("a packet to %s %s, by a rule that %s left in %s", probe, outcome, owner, f.Of.Store)
 		}
-		if probe.To = target; !s.send(s.node, probe, patience).Answered {
+		if probe.To = target; !s.host.Send(sim.Packet{From: sim.TheNode, Probe: probe}, patience).Answered {
 			s.Fatalf("%s does not answer at its own address, %s", heir, probe)
 		}
 	}

@@ -86,9 +86,12 @@ func (p *Process) PID() int { return p.cmd.Process.Pid }
 
 // Kill ends the process with SIGKILL, if it still runs, and waits for it.
 func (p *Process) Kill() Reply {
-	_ = p.cmd.Process.Kill()
+	p.SendKill()
 	return p.Wait()
 }
+
+// SendKill is Kill without the wait.
+func (p *Process) SendKill() { _ = p.cmd.Process.Kill() }
 
 // Wait waits for the process to end.
 func (p *Process) Wait() Reply {
