@@ -61,16 +61,3 @@ func TestASeccompFilterIsNotTakenForAMissingCapability(t *testing.T) {
 		})
 	})
 }
-
-func TestAKernelWithoutTheRawTableGetsOneWarningAndNoRepairs(t *testing.T) {
-	On(t, Legacy, func(n *Node) {
-		n.WriteFile("/usr/sbin/iptables", `#!/bin/bash
-			[[ $* != *'-t raw'* ]] || { echo "iptables: can't initialize iptables table 'raw': Table does not exist (do you need to insmod?)" >&2; exit 3; }
-			exec `+ToolDir+`/iptables-legacy "$@"`, 0o755)
-		web := n.Pod("web")
-		n.Contains(n.Add(web, port80).Stderr, "kernel-unsupported", "no guard keeps pods on br0")
-
-		n.Call(Check, web, port80).OK()
-		n.Lacks(n.Command("repair").OK().Stdout, "restored")
-	})
-}

@@ -40,9 +40,6 @@ func TestAFormat1RecordOfALivePodBringsItsRulesBack(t *testing.T) {
 		n.Client.Expect(TCP(8080).At(NodeV6), "web:80")
 		n.Client.Expect(UDP(5353), "web:80")
 		n.Client.Expect(TCP(8080).At(NodeSecondV4), Nobody)
-
-		n.Sh("iptables-legacy -t raw -F")
-		n.Contains(n.Command("repair").OK().Stdout, "no loopback guard on br0")
 	})
 }
 

@@ -2,7 +2,6 @@ package faults
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -76,25 +75,6 @@ func TestJumpsThatNoTextSelectsAreRemoved(t *testing.T) {
 		n.Client.Expect(TCP(7070), "before:80")
 		n.Client.Expect(TCP(9090), "after:80")
 	}, Legacy, IptablesNFT)
-}
-
-func TestGuardsDoNotPileUpWhenNftSavesAndLoadsTheRuleset(t *testing.T) {
-	Each(t, func(n *Node) {
-		guards := func(link string) int { return strings.Count(n.Sh("nft list ruleset"), `iifname "`+link+`"`) }
-		n.Sh(`for side in -s -d; do iptables-nft -t raw -A PREROUTING -i tap+ $side 127.0.0.0/8 -j DROP; done`)
-		for i := range 3 {
-			web := n.Pod(fmt.Sprint("web", i))
-			n.Add(web, port80)
-			n.Self.Expect(TCP(8080).At("127.0.0.1"), web.Name+":80")
-			n.Del(web)
-			n.Sh("(echo flush ruleset; nft list ruleset) >/run/saved; nft -f /run/saved")
-		}
-		Equal(n, "guards of br0", guards("br0"), 2)
-
-		n.Sh("ip link set br0 down; ip link set br0 name br1; ip link set br1 up")
-		n.Add(n.Ghost("next"), port80)
-		Equal(n, "guards of br0, br1 and the operator's", [3]int{guards("br0"), guards("br1"), guards("tap*")}, [3]int{0, 2, 2})
-	}, IptablesNFT, Nftables)
 }
 
 func TestATableThatOnlyIptablesCanReadIsListedThroughIt(t *testing.T) {

@@ -23,7 +23,6 @@ var iptablesDamage = []damage{
 	{`/-A POSTROUTING/d`, "POSTROUTING"},
 	{`/-j MASQUERADE/d`, "CNI-HOSTPORT-MASQ"},
 	{`/-j MARK/d`, "CNI-HOSTPORT-SETMARK"},
-	{`/-d 127.*loopback guard/d`, "no loopback guard on br0"},
 }
 
 var nftablesDamage = []damage{
@@ -38,7 +37,6 @@ var nftablesDamage = []damage{
 	{`/saddr 127.0.0.1.*masquerade/d`, "not masqueraded"},
 	{`/jump hostports_all/d`, "prerouting"},
 	{`/jump hostports$/d`, "hostports_all"},
-	{`/daddr 127.* drop/d`, "no loopback guard on br0"},
 }
 
 func TestCheckNamesEachKindOfDamageAndAddMendsIt(t *testing.T) {

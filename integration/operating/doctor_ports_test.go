@@ -177,13 +177,11 @@ func TestDoctorFindsALockThatIsAFolder(t *testing.T) {
 	})
 }
 
-func TestDoctorFindsALoopbackGuardThatWasNeverMade(t *testing.T) {
+func TestDoctorFindsAnUnprotectedLoopback(t *testing.T) {
 	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
 		n.Add(n.Pod("a"), web)
 		doctor(n).lacks("no-loopback-guard")
-		// This is what an ADD leaves on a kernel without the raw table.
-		n.Sh("iptables-legacy -t raw -F")
-		rewriteRecords(n, `s/,"guarded":"br0"//`)
+		n.Sh("ip xfrm policy flush")
 		doctor(n).finds("warning", "no-loopback-guard", "br0")
 	})
 }

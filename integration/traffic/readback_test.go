@@ -39,19 +39,6 @@ func TestAddDoesNotTrustAnExitStatus(t *testing.T) {
 	}
 }
 
-func TestAddDoesNotTrustAnExitStatusForTheLoopbackGuard(t *testing.T) {
-	Each(t, func(n *Node) {
-		filterRestore(n, "cat")
-		tool := ToolDir + "/" + string(n.Store)
-		n.Sh("rm /usr/sbin/iptables")
-		n.WriteFile("/usr/sbin/iptables", "#!/bin/sh\ncase \"$*\" in *raw*-I*) exit 0 ;; esac\nexec "+tool+" \"$@\"\n", 0o755)
-		pod := n.Pod("a")
-		n.Call(Add, pod, web, Config(`"backend": "iptables"`)).Refused(999, "binary-broken", "no loopback guard")
-		Equal(n, "holds the pod", n.Holds(pod), false)
-		Equal(n, "route_localnet", strings.TrimSpace(n.Sh("cat /proc/sys/net/ipv4/conf/br0/route_localnet")), "0")
-	}, Legacy, IptablesNFT)
-}
-
 func TestRepairDoesNotTrustAnExitStatus(t *testing.T) {
 	Each(t, func(n *Node) {
 		n.Add(n.Pod("a"), web, DualStack, Config(`"backend": "iptables"`))

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -27,7 +28,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 	}
 	warnOfIdleMappings(call, a)
 	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
-		err = call.Ports.AddWithoutPorts(ctx, a)
+		err = cmp.Or(call.Ports.AddWithoutPorts(ctx, a), call.Ports.ServeOnLocalhost(nil))
 	} else {
 		err = addPorts(ctx, call, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
 	}

@@ -56,7 +56,7 @@ func TestWithoutAnIPv6ModuleOnlyIPv6PodsAreRefused(t *testing.T) {
 
 func TestWithoutModulesThatTheOptionsDoNotUseAllIsWell(t *testing.T) {
 	unused := map[Store][]string{
-		Legacy:      {"xt_mark", "xt_MASQUERADE", "iptable_raw"},
+		Legacy:      {"xt_mark", "xt_MASQUERADE", "xfrm_user"},
 		IptablesNFT: {"xt_mark", "xt_MASQUERADE", "ip_tables", "ip6_tables"},
 		Nftables:    {"nft_masq", "nft_compat", "x_tables", "ip_tables", "ip6_tables", "xt_mark", "xt_nat"},
 	}
@@ -75,12 +75,13 @@ func TestWithoutModulesThatTheOptionsDoNotUseAllIsWell(t *testing.T) {
 	}
 }
 
-func TestWithoutTheRawTableTheMissingGuardIsReported(t *testing.T) {
-	fresh(t, Legacy, []string{"iptable_raw"}, func(n *Node) {
+func TestWithoutXfrmLoopbackStaysClosedAndTheModuleIsNamed(t *testing.T) {
+	fresh(t, Legacy, []string{"xfrm_user"}, func(n *Node) {
 		web, keys := n.Pod("web"), network(n, pinned[Legacy])
-		n.Contains(n.Add(web, keys, port80).Stderr, "kernel-unsupported", "iptable_raw")
+		n.Contains(n.Add(web, keys, port80).Stderr, "kernel-unsupported", "xfrm_user")
 		n.Client.Expect(TCP(8080), "web:80")
-		n.Contains(doctor(n, ""), "iptable_raw")
+		Equal(n, "route_localnet", n.Sh("cat /proc/sys/net/ipv4/conf/br0/route_localnet"), "0\n")
+		n.Contains(doctor(n, ""), "xfrm_user")
 		n.Call(Status, nil, keys).OK()
 	})
 }

@@ -29,8 +29,6 @@ type written struct {
 	siblings []Entry
 	// tried is true once a transaction was sent, and changed once one was committed.
 	tried, changed bool
-	// guarded is the interface that has a loopback guard for the attachment.
-	guarded string
 	// link is the pod's interface, if it was found.
 	link *PodLink
 	// arrived are the attachment's addresses that no earlier ADD of it had.
@@ -76,7 +74,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	w, localhostLinks := &written{}, []string(nil)
 	var lookUp sync.WaitGroup
 	defer lookUp.Wait()
-	lookUp.Go(func() { w.link, localhostLinks = netns.FindLink(mountns.Here(), a.Addresses), localhostLinksOf(plans) })
+	lookUp.Go(func() { w.link, localhostLinks = netns.FindLink(mountns.Here(), a.Addresses), LocalhostLinks(plans) })
 
 	// This ADD cancels only the DELs that came before it.
 	earlierDels := m.Teardowns().Overlapping(a.ID)
@@ -99,7 +97,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 		}
 	}
 	if lookUp.Wait(); err == nil {
-		w.guarded, err = m.serveOnLocalhost(ctx, backend, localhostLinks)
+		err = m.ServeOnLocalhost(localhostLinks)
 	}
 	if err != nil {
 		m.undo(ctx, backend, a, earlier, w)
@@ -107,7 +105,7 @@ func (m *Manager) addUnderLock(ctx context.Context, backend Backend, a Attachmen
 	}
 
 	m.cancelEarlierDels(a.ID, earlierDels)
-	record.Outcome, record.Store, record.Guarded, record.Netns.Link = Added, backend.Store(), w.guarded, w.link
+	record.Outcome, record.Store, record.Netns.Link = Added, backend.Store(), w.link
 	if len(w.siblings) == len(plans) {
 		if sibling := m.recordOwning(w.siblings[0]); sibling != nil {
 			record.Rank = sibling.rank()

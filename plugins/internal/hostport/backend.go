@@ -23,7 +23,6 @@ type Backend interface {
 	Store() Store
 	// Read needs no program and no lock. An absent store is an empty one.
 	Read(ctx context.Context, family xtables.Family, query Query) (Ruleset, error)
-	Guards(ctx context.Context) (Guards, error)
 }
 
 // Ruleset is one family of a store at one moment. Its transactions are made for
@@ -51,14 +50,6 @@ type Insertion struct {
 	Behind *Entry
 	// Last puts them behind all others, whatever Behind says.
 	Last bool
-}
-
-// Guards are the rules that shut 127.0.0.0/8 off from the pods' interfaces.
-type Guards interface {
-	// Has reports whether an interface is guarded.
-	Has(link string) bool
-	// Add guards the interfaces, and drops the guards of those that no longer exist.
-	Add(links []string, exists func(link string) bool) Transaction
 }
 
 // Transaction is a change that can be printed, and is applied whole or not at all.

@@ -32,8 +32,7 @@ type Record struct {
 	Rank    time.Duration `json:"rank,omitempty"`
 	Outcome Outcome       `json:"outcome"`
 	Store   Store         `json:"store,omitempty"`
-	// Guarded is the interface whose loopback guard the pod needs. It is empty if
-	// it needs none, or if the kernel could not make one.
+	// Guarded is only in the records of releases that guarded an interface with firewall rules.
 	Guarded string `json:"guarded,omitempty"`
 	// Strays are an earlier ADD's rules in another store, which this one could not remove.
 	Strays []StaleRules `json:"strays,omitempty"`

@@ -25,7 +25,7 @@ type Restoration struct {
 	Yielding map[Owner]bool
 }
 
-// Restore writes one transaction for each family, and then the loopback guards.
+// Restore writes one transaction for each family, and then serves 127.0.0.1.
 // It returns an outcome for each attachment.
 func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 	b := m.lockUnchanged(r.Attachments)
@@ -56,7 +56,7 @@ func (m *Manager) Restore(ctx context.Context, r Restoration) []error {
 		}
 	}
 	if err == nil {
-		_, err = m.serveOnLocalhost(ctx, backend, localhostLinksOf(plans))
+		err = m.ServeOnLocalhost(LocalhostLinks(plans))
 	}
 	for i, o := range r.Attachments {
 		if b.errs[i] = cmp.Or(b.errs[i], err); b.errs[i] == nil && (o.Record.Store != r.Store || o.Record.FromCache) {

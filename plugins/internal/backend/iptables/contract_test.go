@@ -178,20 +178,3 @@ func TestPutThatLosesTheRaceForSharedChainsLeavesNothing(t *testing.T) {
 		testbed.Equal(s.Node, "rules", s.Rules(), before)
 	})
 }
-
-func TestGuardsOfVanishedInterfacesGoWhenOneIsAdded(t *testing.T) {
-	eachStore(t, func(s store) {
-		guards := func() hostport.Guards {
-			guards, err := s.Guards(s.Context())
-			s.Must(err)
-			return guards
-		}
-		for _, link := range []string{"br0", "gone0", "fifteen-letters"} {
-			testbed.Equal(s.Node, link+" at first", guards().Has(link), false)
-			s.Must(guards().Add([]string{link}, func(other string) bool { return other != "gone0" }).Commit(s.Context()))
-		}
-		for link, want := range map[string]bool{"br0": true, "br": false, "gone0": false, "fifteen-letters": true} {
-			testbed.Equal(s.Node, link, guards().Has(link), want)
-		}
-	})
-}

@@ -10,10 +10,9 @@ import (
 )
 
 var (
-	commentMatch = netfilter.Extension{Name: "comment", Module: "xt_comment"}
 	// Every port needs these.
 	portExtensions = []netfilter.Extension{
-		commentMatch,
+		{Name: "comment", Module: "xt_comment"},
 		{Name: "addrtype", Module: "xt_addrtype"},
 		{Name: "multiport", Module: "xt_multiport"},
 		{Name: netfilter.DNAT, Module: "xt_nat", Target: true},
@@ -35,7 +34,7 @@ func (b Backend) KernelSupport(family xtables.Family) error {
 // Validate returns an error if the kernel would refuse the rules of an ADD with
 // the options. It may load modules, and changes no table.
 func (b Backend) Validate(ctx context.Context, family xtables.Family, options hostport.Options) error {
-	if err := b.checkTable(ctx, family, "nat"); err != nil {
+	if err := b.checkNATTable(ctx, family); err != nil {
 		return err
 	}
 	if err := b.KernelSupport(family); err != nil {
@@ -52,19 +51,8 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 	return nil
 }
 
-// ValidateGuard is Validate for the loopback guard, without which an ADD only warns.
-func (b Backend) ValidateGuard(ctx context.Context) error {
-	if err := b.checkTable(ctx, xtables.IPv4, guardTable); err != nil {
-		return err
-	}
-	return b.checkExtensions(xtables.IPv4, commentMatch)
-}
-
-func (b Backend) checkTable(ctx context.Context, family xtables.Family, name string) error {
+func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error {
 	if b.Mode == xtables.NFT {
-		if name == guardTable {
-			return netfilter.CheckNftables(b.Conn)
-		}
 		return nftables.Backend{Conn: b.Conn}.ValidateNATChain(family)
 	}
 	if netfilter.CheckLegacyLoaded(family) != nil {
@@ -76,7 +64,7 @@ func (b Backend) checkTable(ctx context.Context, family xtables.Family, name str
 			return err
 		}
 	}
-	return netfilter.CheckLegacyTable(family, name)
+	return netfilter.CheckLegacyTable(family, "nat")
 }
 
 func (b Backend) checkExtensions(family xtables.Family, extensions ...netfilter.Extension) (err error) {

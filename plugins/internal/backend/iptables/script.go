@@ -83,9 +83,6 @@ func (s *script) match(r netfilter.Rule) {
 	if r.Dest.IsValid() {
 		s.text = append(r.Dest.AppendTo(append(s.text, "-d "...)), ' ')
 	}
-	if r.In != "" {
-		s.words("-i", r.In)
-	}
 	if r.Protocol != 0 {
 		s.words("-p", hostport.Protocol(r.Protocol).String())
 	}

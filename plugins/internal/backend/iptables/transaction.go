@@ -91,9 +91,7 @@ func (t *transaction) explain(ctx context.Context, result xtables.Result, err er
 	}
 	failure := cause.Of(err)
 	var missing error
-	if t.table == guardTable {
-		missing = t.ValidateGuard(ctx)
-	} else if t.text != nil {
+	if t.text != nil {
 		missing = t.Validate(ctx, t.family, hostport.Options{SNAT: t.snat})
 	}
 	if cause.Is(missing, cause.KernelUnsupported) {

@@ -150,12 +150,6 @@ func destIsLocal() clause {
 		needing(fibModule)
 }
 
-func inputInterface(link string) clause {
-	name := make([]byte, unix.IFNAMSIZ)
-	copy(name, link)
-	return newClause(fmt.Sprintf("iifname %q", link), meta(expr.MetaKeyIIFNAME), compare(expr.CmpOpEq, name))
-}
-
 func hasMark(bit uint32) clause {
 	return newClause(fmt.Sprintf("meta mark & %#x == %#[1]x", bit),
 		meta(expr.MetaKeyMARK), bitwise(hostOrder(bit), hostOrder(0)), compare(expr.CmpOpEq, hostOrder(bit)))

@@ -38,9 +38,8 @@ func sharedChains() []netfilter.ChainName {
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
 		for table, chains := range map[string][]string{
 			"nat":                {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
-			"raw":                {"PREROUTING"},
 			"filter":             {"FORWARD", "CNI-FORWARD", "INPUT_ZONES"},
-			"cni_hostport":       {"hostports_all", "hostports", "hostip_hostports", "masquerading", "loopback_guard"},
+			"cni_hostport":       {"hostports_all", "hostports", "hostip_hostports", "masquerading"},
 			"portmap_shim_fence": {"postrouting"},
 		} {
 			for _, chain := range chains {

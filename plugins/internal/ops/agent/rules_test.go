@@ -20,7 +20,6 @@ func TestReloadsAreToldFromEverydayCommits(t *testing.T) {
 		{"STORE -t filter -A INPUT -j ACCEPT", netfilter.RulesetChanged},
 		{"STORE -t nat -F PREROUTING", netfilter.WatchedChainChanged},
 		{"STORE -t nat -F POSTROUTING", netfilter.WatchedChainChanged},
-		{"STORE -t raw -F", netfilter.WatchedChainChanged},
 		{"STORE -t filter -F", netfilter.WatchedChainChanged},
 		{`printf '*nat\nCOMMIT\n' | STORE-restore`, netfilter.WatchedChainChanged},
 	}
@@ -31,7 +30,6 @@ func TestReloadsAreToldFromEverydayCommits(t *testing.T) {
 			{"nft add table ip kube-proxy", netfilter.RulesetChanged},
 			{"nft flush chain ip cni_hostport hostports", netfilter.WatchedChainChanged},
 			{"nft flush chain ip cni_hostport masquerading", netfilter.WatchedChainChanged},
-			{"nft flush chain ip cni_hostport loopback_guard", netfilter.WatchedChainChanged},
 			{"nft flush chain ip cni_hostport prerouting", netfilter.WatchedChainChanged},
 			{"nft flush ruleset", netfilter.WatchedChainChanged},
 		},

@@ -34,11 +34,6 @@ func (e *examiner) checkBackEnd(ctx context.Context, n *node.Node, network strin
 	if err != nil {
 		return
 	}
-	if choice.Store != hostport.Nftables && options.SNAT {
-		if lack := n.Iptables(n.Mode(ctx).Mode).ValidateGuard(ctx); cause.Is(lack, cause.KernelUnsupported) {
-			e.findCause(NoLoopbackGuard, Warning, "ADD cannot make the rule that keeps pods away from the node's loopback services: ", lack)
-		}
-	}
 	if lack := conntrack.Validate(n.Conn); cause.Is(lack, cause.KernelUnsupported) {
 		e.findCause(MissingKernelFeature, Warning, "a UDP client may keep reaching the pod that had the port before: ", lack)
 	}

@@ -12,7 +12,7 @@ import (
 type Damage struct {
 	// Fault says what is missing or wrong.
 	Fault string
-	// Plans are those whose rules must be written again. A lost loopback guard needs none.
+	// Plans are those whose rules must be written again.
 	Plans []hostport.Plan
 	// Missing are the forwards that no rule carries out.
 	Missing []hostport.Forward
@@ -51,8 +51,6 @@ func (inv *Inventory) findDamage(a *AttachmentState) {
 			d.Strays = slices.DeleteFunc(d.Strays, func(e hostport.Entry) bool { return e.Family == plan.Family })
 			shared, _ := inv.table(a.Record.Store, plan.Family).MissingShared(plan)
 			d.MayBeDeleting = len(a.Entries) == 0 && len(shared) == 0
-		} else if guards := inv.guards[a.Record.Store]; guards != nil {
-			fault = a.Record.GuardFault(guards, plan)
 		}
 		if fault != "" && d.Fault == "" {
 			d.Fault = fmt.Sprintf("its %s rules %s", plan.Family, fault)

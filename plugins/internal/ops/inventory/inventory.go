@@ -31,7 +31,6 @@ type Inventory struct {
 	source  *Source
 	byOwner hostport.OwnerIndex[*AttachmentState]
 	tables  []*table
-	guards  map[hostport.Store]hostport.Guards
 	latest  map[netip.Addr]netconf.CachedAttachment
 }
 
@@ -62,7 +61,7 @@ type Unreadable struct {
 // Snapshot reads the records, then every store once, and joins them. An ADD or a
 // DEL may run meanwhile, so whatever looks wrong is checked against its record again.
 func (s *Source) Snapshot(ctx context.Context) *Inventory {
-	inv := &Inventory{source: s, guards: map[hostport.Store]hostport.Guards{}}
+	inv := &Inventory{source: s}
 	inv.readRecords()
 	s.cache() // before the kernel too, since a runtime caches an ADD after it has ended
 	inv.readKernel(ctx)
@@ -157,9 +156,6 @@ func (inv *Inventory) readKernel(ctx context.Context) {
 				inv.tables = append(inv.tables, &table{Ruleset: rules, store: backend.Store(), family: family})
 			}
 		}
-		if guards, err := backend.Guards(ctx); err == nil {
-			inv.guards[backend.Store()] = guards
-		}
 	}
 }
 
@@ -210,4 +206,15 @@ func (inv *Inventory) table(store hostport.Store, family xtables.Family) *table 
 		}
 	}
 	return nil
+}
+
+// LocalhostLinks returns the interfaces that must route 127.0.0.0/8 for the running pods.
+func (inv *Inventory) LocalhostLinks() []string {
+	var plans []hostport.Plan
+	for _, a := range inv.Attachments {
+		if a.isRestorable() {
+			plans = append(plans, a.Record.Request.Plans()...)
+		}
+	}
+	return hostport.LocalhostLinks(plans)
 }

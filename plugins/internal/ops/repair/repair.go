@@ -9,6 +9,7 @@ import (
 	"errors"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -76,6 +77,7 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 	if !p.RemoveOnly {
 		p.awaitDels(ctx)
 		p.restore(ctx)
+		p.repairLoopback(ctx)
 		p.repairFences(ctx)
 		err = p.restoreChained(ctx)
 	}
@@ -87,6 +89,14 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 		p.removeTraces(ctx)
 	}
 	return cmp.Or(p.inv.Err, err)
+}
+
+func (p pass) repairLoopback(ctx context.Context) {
+	state := loopback.Observe(p.inv.LocalhostLinks())
+	if fault := state.Fault(); fault != "" {
+		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: fault}
+		p.do(ctx, action, func(context.Context) error { return state.Apply(p.source.Node.Host) })
+	}
 }
 
 // limit bounds one step, so that a hung iptables does not stop the others.
