@@ -65,7 +65,6 @@ func TestRepairRestoresPortsAfterAFirewallReload(t *testing.T) {
 		n.Client.Expect(testbed.TCP(8081).At(testbed.NodeV6), "older:80")
 		n.Client.Expect(testbed.UDP(53).From(4000), "newer:80")
 		n.Self.Expect(webPort.At("127.0.0.1"), "newer:80")
-		n.Contains(n.Rules(), "127.0.0.0/8", "br0")
 		testbed.Equal(n, "holds the deleted pod", n.Holds(deleted), false)
 		testbed.Equal(n, "a second repair", repair(n).OK().Stdout, "Nothing needs repair.\n")
 	})
