@@ -32,7 +32,7 @@ var nftablesDamage = []damage{
 	{`s/dnat to 10.88.0.2/dnat to 10.88.0.9/`, "goes to 10.88.0.9:53"},
 	{`s/8080 : 80/8080 : 81/`, "goes to 10.88.0.2:81"},
 	{`s/ip daddr 192.0.2.1//`, "open on every address"},
-	{`/saddr 127.0.0.1.*mark set/d`, "not masqueraded"},
+	{`/saddr 127.0.0.1.*label set/d`, "not masqueraded"},
 	{`/masquerade comment/d`, "not masqueraded"},
 	{`/saddr 127.0.0.1.*masquerade/d`, "not masqueraded"},
 	{`/jump hostports_all/d`, "prerouting"},

@@ -101,3 +101,68 @@ func TestRepairFollowsTheAddressesOfANodeUnderIPVS(t *testing.T) {
 		client.Expect(TCP(53).At("203.0.113.1"), "dns:80")
 	})
 }
+
+// bind is service for a program that writes no rule to shield the address.
+func bind(n *Node, link string, addresses ...string) {
+	n.Helper()
+	for _, address := range addresses {
+		n.Sh(`address=` + address + ` link=` + link + `; [[ $address != *:* ]] || flags=nodad
+			ip link show $link || ip link add $link up type bridge
+			ip address add $address dev $link $flags`)
+		n.Self.Serve(address, 53, "service")
+	}
+}
+
+func TestServicesOfKubeRouterAreNotHostPorts(t *testing.T) {
+	Each(t, func(n *Node) {
+		dns, client := n.Pod("dns"), n.Pod("client")
+		n.Add(client, Stock, DualStack, Map(7070, 80))
+		bind(n, "kube-dummy-if", "10.96.0.10", "fd00:96::10", "192.0.2.50")
+		n.Add(dns, dnsPorts...)
+		bind(n, "kube-dummy-if", "10.96.0.11")
+
+		expectServices(n, client, "10.96.0.10", "fd00:96::10", "192.0.2.50", "10.96.0.11")
+		n.Client.Expect(TCP(53), "dns:80")
+		n.Client.Expect(TCP(53).At(NodeV6), "dns:80")
+		n.Self.Expect(TCP(53).At(localhost), "dns:80")
+		n.Call(Check, dns, dnsPorts...).OK()
+		n.Call(Check, client, Stock, DualStack, Map(7070, 80)).OK()
+
+		bind(n, "kube-dummy-if", "192.0.2.51")
+		n.Sh("ip address add 198.51.100.1/24 dev lan0")
+		n.Command("repair").OK()
+		expectServices(n, client, "192.0.2.51")
+		client.Expect(TCP(53).At("198.51.100.1"), "dns:80")
+
+		n.Sh("ip link delete kube-dummy-if")
+		n.Command("repair").OK()
+		n.Sh("ip address add 203.0.113.1/24 dev lan0")
+		client.Expect(TCP(53).At("203.0.113.1"), "dns:80")
+	})
+}
+
+func TestAFewBoundServicesLeaveTheNodesNewAddressesAlone(t *testing.T) {
+	Each(t, func(n *Node) {
+		dns, client := n.Pod("dns"), n.Pod("client")
+		bind(n, "nodelocaldns", "169.254.20.10", "10.96.0.10")
+		n.Add(dns, dnsPorts...)
+		n.Sh("ip address add 198.51.100.1/24 dev lan0")
+
+		expectServices(n, client, "169.254.20.10", "10.96.0.10")
+		client.Expect(TCP(53).At("198.51.100.1"), "dns:80")
+		n.Call(Check, dns, dnsPorts...).OK()
+	})
+}
+
+func TestIptablesLeavesKubeProxyToShieldItsServices(t *testing.T) {
+	Each(t, func(n *Node) {
+		dns, client := n.Pod("dns"), n.Pod("client")
+		n.KubeletUses(n.Store)
+		service(n, "10.96.0.10")
+		n.Add(dns, dnsPorts...)
+		n.Sh("ip address add 198.51.100.1/24 dev lan0")
+
+		expectServices(n, client, "10.96.0.10")
+		client.Expect(TCP(53).At("198.51.100.1"), "dns:80")
+	}, iptablesStores...)
+}

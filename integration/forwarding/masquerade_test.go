@@ -61,7 +61,7 @@ func TestWithoutSnatNothingIsMasqueraded(t *testing.T) {
 
 		Equal(n, "LAN", n.Client.SeenAs(TCP(8080)), ClientV4)
 		n.Self.Expect(TCP(8080).At(localhost), Nobody)
-		n.Lacks(n.Rules(), "MASQUERADE", "masquerade", "0x2000", "0x00002000")
+		n.Lacks(n.Rules(), "MASQUERADE", "masquerade", "0x2000", "label")
 		Equal(n, "route_localnet", readFile(n, routeLocalnet), "0\n")
 		n.Call(Check, web, request...).OK()
 	})
@@ -82,9 +82,9 @@ func TestNetworksKeepTheirOwnMarkBits(t *testing.T) {
 			Equal(n, "LAN", n.Client.SeenAs(TCP(8000+bit)), ClientV4)
 			n.Call(Check, pod, request(bit)...).OK()
 		}
-		n.Contains(n.Rules(), inSyntaxOf(n, "0x1/0x1", "0x00000001"), "0x80000000")
-		n.Lacks(n.Rules(), "0x2000", "0x00002000")
-	})
+		n.Contains(n.Rules(), "0x1/0x1", "0x80000000")
+		n.Lacks(n.Rules(), "0x2000")
+	}, iptablesStores...)
 }
 
 const (
@@ -132,4 +132,75 @@ func TestTrafficToAServiceIsNotMasqueraded(t *testing.T) {
 
 		Equal(n, "client of the NodePort", n.Client.SeenAs(TCP(30080)), ClientV4)
 	})
+}
+
+func TestAServiceOnTheHostPortsNumberIsNotMasqueraded(t *testing.T) {
+	Each(t, func(n *Node) {
+		web, neighbour := n.Pod("web"), n.Pod("neighbour")
+		routeLANToPods(n)
+		n.Add(web, Config(`"masqAll": true`), Map(80, 80))
+		n.Sh("iptables-nft -t nat -I PREROUTING -d 10.88.200.1 -j DNAT --to-destination " + web.IPv4)
+
+		Equal(n, "client of the Service", n.Client.SeenAs(TCP(80).At("10.88.200.1")), ClientV4)
+		Equal(n, "client of the host port", neighbour.SeenAs(TCP(80)), GatewayV4)
+	})
+}
+
+func TestNftablesMasqueradesThoughTheMarksAreOverwritten(t *testing.T) {
+	On(t, Nftables, func(n *Node) {
+		web, neighbour := n.Pod("web"), n.Pod("neighbour")
+		n.Add(web, DualStack, Map(8080, 80))
+		n.Sh(`for tool in ip{,6}tables-nft; do for chain in FORWARD OUTPUT; do
+			$tool -A $chain -j MARK --set-mark 0; $tool -A $chain -j CONNMARK --set-mark 0; done; done`)
+
+		Equal(n, "hairpin", web.SeenAs(TCP(8080)), GatewayV4)
+		Equal(n, "hairpin, IPv6", web.SeenAs(TCP(8080).At(NodeV6)), GatewayV6)
+		Equal(n, "neighbour", neighbour.SeenAs(TCP(8080)), GatewayV4)
+		Equal(n, "localhost", n.Self.SeenAs(TCP(8080).At(localhost)), GatewayV4)
+	})
+}
+
+// markAsAVPNDoes gives the LAN's packets a mark that has bit 13 among others.
+func markAsAVPNDoes(n *Node) {
+	n.Helper()
+	routeLANToPods(n)
+	n.Sh(`for tool in ip{,6}tables-nft; do $tool -t mangle -A PREROUTING -i lan0 -j MARK --set-mark 0x6d6f6c65; done`)
+}
+
+func TestAnotherProgramsMarkIsNotMasqueraded(t *testing.T) {
+	Each(t, func(n *Node) {
+		web := n.Pod("web")
+		markAsAVPNDoes(n)
+		n.Add(web, DualStack, Config(`"masqAll": true`), Map(8080, 80))
+
+		Equal(n, "straight to the pod", n.Client.SeenAs(TCP(80).At(web.IPv4)), ClientV4)
+		Equal(n, "straight to the pod, IPv6", n.Client.SeenAs(TCP(80).At(web.IPv6)), ClientV6)
+		Equal(n, "through the mapping", n.Client.SeenAs(TCP(8080)), GatewayV4)
+	})
+}
+
+func TestStocksMasqueradeRuleIsNarrowedOnceAndForAll(t *testing.T) {
+	for name, narrow := range map[string]func(*Node){
+		"by ADD":    func(n *Node) { n.Add(n.Ghost("ours"), Map(9090, 80)) },
+		"by repair": func(n *Node) { n.Command("repair").OK() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			Each(t, func(n *Node) {
+				web, spared := n.Pod("web"), n.Pod("spared")
+				markAsAVPNDoes(n)
+				n.Add(web, Stock, Map(8080, 80))
+				n.Sh(fmt.Sprintf("%s -t nat -I CNI-HOSTPORT-MASQ -d %s -j RETURN", n.Store, spared.IPv4))
+				Equal(n, "under stock", n.Client.SeenAs(TCP(80).At(web.IPv4)), GatewayV4)
+				n.Call(Check, web, Map(8080, 80)).OK()
+
+				narrow(n)
+				n.Add(spared, Stock, Config(`"masqAll": true`), Map(8081, 80))
+				Equal(n, "straight to the pod", n.Client.SeenAs(TCP(80).At(web.IPv4)), ClientV4)
+				Equal(n, "hairpin", web.SeenAs(TCP(8080)), GatewayV4)
+				Equal(n, "the operator's exception", n.Client.SeenAs(TCP(8081)), ClientV4)
+				n.Call(Check, web, Stock, Map(8080, 80)).OK()
+				n.Lacks(n.Command("repair").OK().Stdout, "masquerade")
+			}, iptablesStores...)
+		})
+	}
 }

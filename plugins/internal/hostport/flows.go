@@ -9,6 +9,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/conntrack"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/services"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
@@ -116,7 +117,7 @@ func (known localAddresses) has(address netip.Addr) bool {
 	local, asked := known[address]
 	if !asked && address != netip.IPv6Loopback() {
 		route, _ := lookUpRoute(address, &netlink.RouteGetOptions{FIBMatch: true}) // with no route it is not local
-		local = route.Local && route.Link != "kube-ipvs0"
+		local = route.Local && !slices.Contains(services.Links, route.Link)
 		known[address] = local
 	}
 	return local

@@ -50,7 +50,7 @@ func (b Backend) Table(ctx context.Context, family xtables.Family, name string) 
 
 // CheckMarkChain returns invalid-config if the options need a chain that is not there.
 func (b Backend) CheckMarkChain(ctx context.Context, family xtables.Family, options hostport.Options) error {
-	table, err := b.Table(ctx, family, "nat")
+	table, err := b.Table(ctx, family, natTable)
 	if err != nil {
 		return err
 	}
@@ -71,7 +71,7 @@ func (b Backend) checkMarkChain(table netfilter.Table, family xtables.Family, op
 // HasSecondChain reports whether the attachment has the chain of a container's
 // second interface on a network, whose name stock does not know.
 func (b Backend) HasSecondChain(ctx context.Context, family xtables.Family, id hostport.ID) (bool, error) {
-	table, err := b.Table(ctx, family, "nat")
+	table, err := b.Table(ctx, family, natTable)
 	if err != nil {
 		return false, err
 	}

@@ -20,6 +20,7 @@ var (
 	// Since 1.8.8, iptables-nft matches ports and marks without extensions.
 	legacyPortMatch = netfilter.Extension{Name: "tcp", Module: "xt_tcpudp"}
 	snatExtensions  = []netfilter.Extension{
+		{Name: "conntrack", Module: "xt_conntrack"},
 		{Name: netfilter.Mark, Module: "xt_mark", Target: true},
 		{Name: netfilter.Masquerade, Module: "xt_MASQUERADE", Target: true},
 	}
@@ -64,7 +65,7 @@ func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error
 			return err
 		}
 	}
-	return netfilter.CheckLegacyTable(family, "nat")
+	return netfilter.CheckLegacyTable(family, natTable)
 }
 
 func (b Backend) checkExtensions(family xtables.Family, extensions ...netfilter.Extension) (err error) {

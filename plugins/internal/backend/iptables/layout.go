@@ -29,6 +29,12 @@ const (
 	longestComment = 255
 )
 
+const (
+	natTable = "nat"
+	// servicesChain is ours alone, and exists only on a node that binds Services to an interface.
+	servicesChain = "CNI-HOSTPORT-SERVICES"
+)
+
 // The first rule of a pod's chain says whose the chain is, in full: the jumps'
 // comment has no interface, and may be cut short.
 const (
@@ -82,31 +88,45 @@ func ownerInFirstRule(comment string) (owner hostport.Owner, ok bool) {
 
 // sharedRule is a rule that all pods need, and the chain that it is in.
 type sharedRule struct {
-	chain string
+	// command is "-A" or "-I".
+	command, chain string
 	netfilter.Rule
-	first bool
 }
 
 // marksItself reports whether the options need our own rules to mark and masquerade.
 func marksItself(options hostport.Options) bool { return options.SNAT && options.MarkChain == "" }
 
-// sharedRules come in an order in which each one's target exists.
 func sharedRules(plan hostport.Plan) []sharedRule {
 	// Appended, so that kube-proxy's rules see a packet first.
 	toLocal := netfilter.Rule{Match: netfilter.Match{DestType: netfilter.Local}, Target: dnatChain}
-	rules := []sharedRule{{chain: "PREROUTING", Rule: toLocal}, {chain: "OUTPUT", Rule: toLocal}}
-	if marksItself(plan.Options) {
-		rules = append(rules,
-			sharedRule{chain: setMarkChain, Rule: netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: plan.Mark()}},
-			sharedRule{chain: masqChain, Rule: netfilter.Rule{Match: netfilter.Match{MarkBits: plan.Mark()}, Target: netfilter.Masquerade}},
-			sharedRule{chain: "POSTROUTING", Rule: netfilter.Rule{Comment: masqComment, Target: masqChain}, first: true})
+	rules := []sharedRule{{"-A", "PREROUTING", toLocal}, {"-A", "OUTPUT", toLocal}}
+	if !marksItself(plan.Options) {
+		return rules
 	}
-	return rules
+	setMark := netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: plan.Mark()}
+	toMasq := netfilter.Rule{Comment: masqComment, Target: masqChain}
+	return append(rules, sharedRule{"-A", setMarkChain, setMark}, sharedRule{"-I", "POSTROUTING", toMasq})
 }
 
 // isMetBy is loose on purpose: an operator may have narrowed a shared rule.
 func (s sharedRule) isMetBy(found netfilter.Rule) bool {
-	return found.Target == s.Target && found.SetBits == s.SetBits && (s.MarkBits == 0 || found.MarkBits == s.MarkBits)
+	return found.Target == s.Target && found.SetBits == s.SetBits
+}
+
+// conditionalRule is a rule, and further matches in iptables' words.
+type conditionalRule struct {
+	netfilter.Rule
+	conditions []string
+}
+
+// masqueradeRules leave alone a connection that was not translated, since another program's mark may have our bit.
+// One rule with "! --ctstate DNAT" would do, but `nft list ruleset` loses the negation.
+func masqueradeRules(mark uint32) []conditionalRule {
+	marked := netfilter.Match{MarkBits: mark}
+	return []conditionalRule{
+		{netfilter.Rule{Match: marked, Target: netfilter.Masquerade}, []string{"-m", "conntrack", "--ctstate", "DNAT"}},
+		{netfilter.Rule{Match: marked, Target: netfilter.Return}, nil},
+	}
 }
 
 // podRules yields the rules of the pod's chain.

@@ -17,12 +17,14 @@ type ruleset struct {
 	ctx    context.Context // that of the Read, whose rest MissingShared does on demand
 	family xtables.Family
 	table  netfilter.Table
-	// dnat is CNI-HOSTPORT-DNAT; nil if there is none.
-	dnat *netfilter.Chain
-	// shared has the other shared chains that were asked for.
+	// shared has the shared chains that were asked for; nil for one that is absent.
 	shared map[string]*netfilter.Chain
 	// present says whether the kernel has each shared rule that was asked for.
 	present map[sharedRule]bool
+	// services is nil until a plan needs it.
+	services *serviceFilter
+	// err is the first failure to read any of those.
+	err error
 
 	entries []hostport.Entry
 	// chains are by the entries' Ref.
@@ -49,7 +51,7 @@ func namesOf(chains []ownedChain) map[string]bool {
 
 // Read implements hostport.Backend.
 func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
-	table, err := b.Table(ctx, family, "nat")
+	table, err := b.Table(ctx, family, natTable)
 	if err != nil {
 		return nil, err
 	}
@@ -60,17 +62,24 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 func (b Backend) readOrList(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
 	rules, err := b.read(ctx, table, family, query)
 	if err != nil && ctx.Err() == nil && !errors.Is(err, netfilter.ErrChanged) {
-		if listed, listErr := b.listTable(ctx, family, "nat"); listErr == nil {
+		if listed, listErr := b.listTable(ctx, family, natTable); listErr == nil {
 			return b.read(ctx, listed, family, query)
 		}
 	}
 	return rules, err
 }
 
-func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (_ hostport.Ruleset, err error) {
-	r := &ruleset{Backend: b, ctx: ctx, family: family, table: table, shared: map[string]*netfilter.Chain{}, present: map[sharedRule]bool{}}
-	if r.dnat, err = table.Chain(ctx, dnatChain); err != nil {
-		return nil, err
+func (b Backend) newRuleset(ctx context.Context, table netfilter.Table, family xtables.Family) *ruleset {
+	return &ruleset{
+		Backend: b, ctx: ctx, family: family, table: table,
+		shared: map[string]*netfilter.Chain{}, present: map[sharedRule]bool{},
+	}
+}
+
+func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
+	r := b.newRuleset(ctx, table, family)
+	if r.sharedChain(dnatChain); r.err != nil {
+		return nil, r.err
 	}
 	candidates, err := r.candidates(query)
 	if err != nil {
@@ -99,10 +108,8 @@ func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables
 func isJump(rule netfilter.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
 
 func (r *ruleset) dnatRules() []netfilter.Rule {
-	if r.dnat == nil {
-		return nil
-	}
-	return r.dnat.Rules
+	rules, _ := r.sharedChain(dnatChain)
+	return rules
 }
 
 // candidates are the pods' chains that the query may want, judged by their jumps.
@@ -220,31 +227,3 @@ func markedSources(marks []netfilter.Rule, dnat netfilter.Match) (sources hostpo
 
 // Entries implements hostport.Ruleset.
 func (r *ruleset) Entries() []hostport.Entry { return r.entries }
-
-// MissingShared implements hostport.Ruleset.
-func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
-	missing, err := r.missing(plan)
-	for _, rule := range missing {
-		names = append(names, rule.Target+" rule in "+rule.chain)
-	}
-	return names, err
-}
-
-func (r *ruleset) missing(plan hostport.Plan) (missing []sharedRule, err error) {
-	for _, wanted := range sharedRules(plan) {
-		chain, read := r.shared[wanted.chain]
-		if !read {
-			if chain, err = r.table.Chain(r.ctx, wanted.chain); err != nil {
-				return nil, err
-			}
-			r.shared[wanted.chain] = chain
-		}
-		if _, asked := r.present[wanted]; !asked {
-			r.present[wanted] = chain != nil && slices.ContainsFunc(chain.Rules, wanted.isMetBy)
-		}
-		if !r.present[wanted] {
-			missing = append(missing, wanted)
-		}
-	}
-	return missing, nil
-}

@@ -27,6 +27,15 @@ func (s *script) command(words ...string) {
 	s.end()
 }
 
+// emptyChain creates a chain or flushes it. A declaration would do either, but iptables-nft 1.8.4 misreads one.
+func (s *script) emptyChain(name string, exists bool) {
+	if exists {
+		s.command("-F", name)
+	} else {
+		s.command("-N", name)
+	}
+}
+
 // end takes the place of the space after the last word.
 func (s *script) end() { s.text = append(bytes.TrimSuffix(s.text, []byte(" ")), '\n') }
 

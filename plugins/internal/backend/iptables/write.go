@@ -1,7 +1,6 @@
 package iptables
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -19,7 +18,7 @@ import (
 
 // Prepare implements hostport.Ruleset.
 func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) {
-	t := &transaction{Backend: r.Backend, family: r.family, table: "nat", from: dnatChain}
+	t := &transaction{Backend: r.Backend, family: r.family, table: natTable, from: dnatChain}
 	taken := map[string]bool{}
 	for _, owned := range r.chains {
 		taken[owned.name] = true
@@ -53,28 +52,26 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 
 	// In nft mode the old jumps go by handle, since iptables 1.8.2 and a ruleset
 	// that went through `nft list` spell them otherwise than we do.
-	if direct, ok := r.table.(netfilter.NFT); ok {
-		r.addJumps(t, change.Insert, names, nil)
-		return nftables.AddThenRemove(t, removalByHandle(direct, dnatChain, old)), nil
+	direct, hasHandles := r.table.(netfilter.NFT)
+	if !hasHandles {
+		t.old = old
 	}
-	t.old = old
-	r.addJumps(t, change.Insert, names, old)
-	return t, nil
+	r.addJumps(t, change.Insert, names)
+	r.serviceFilter().renew(t)
+	if hasHandles {
+		return nftables.AddThenRemove(t, removalByHandle(direct, dnatChain, old)), r.err
+	}
+	return t, r.err
 }
 
-// addPodChains creates each chain or flushes it. A declaration would do either,
-// but iptables-nft 1.8.4 misreads one under --noflush.
 func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, names []string) error {
 	// iptables-nft files each name in a sorted list that it searches from the start.
 	for _, name := range slices.Backward(slices.Sorted(slices.Values(names))) {
-		switch exists, err := r.table.Has(name); {
-		case err != nil:
+		exists, err := r.table.Has(name)
+		if err != nil {
 			return err
-		case exists:
-			t.command("-F", name)
-		default:
-			t.command("-N", name)
 		}
+		t.emptyChain(name, exists)
 	}
 	for i, insertion := range insertions {
 		podRules(insertion.Plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
@@ -83,9 +80,9 @@ func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, 
 	return nil
 }
 
-// addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps to the removed chains.
-func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string, removed []ownedChain) {
-	isRemoved := namesOf(removed)
+// addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps that the transaction deletes.
+func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string) {
+	isRemoved := namesOf(t.old)
 	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
 	// Pods' jumps stay behind whatever an operator put at the head of the chain.
 	head := slices.IndexFunc(r.dnatRules(), isJump)
@@ -97,13 +94,7 @@ func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chai
 		end[rule.Target] = i + 1
 	}
 
-	type jump struct {
-		netfilter.Rule
-		conditions []string
-	}
-	// behind has the jumps by the number of kept rules that come before them.
-	const last = -1
-	behind := map[int][]jump{}
+	behind := map[int][]conditionalRule{}
 	for i, insertion := range insertions {
 		position := head
 		if insertion.Last {
@@ -116,25 +107,33 @@ func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chai
 			t.conditions, t.conditionsKey = conditions, key
 		}
 		for _, rule := range jumpRules(insertion.Plan, chains[i]) {
-			behind[position] = append(behind[position], jump{rule, conditions})
+			behind[position] = append(behind[position], conditionalRule{rule, conditions})
 		}
 	}
+	r.insert(t, dnatChain, len(kept), behind)
+}
+
+// last is the position at the end of a chain, however long that has become.
+const last = -1
+
+// insert takes rules by the number of the chain's present rules that come before them.
+func (r *ruleset) insert(t *transaction, chain string, length int, behind map[int][]conditionalRule) {
 	// From the end, so that no insertion changes the numbers that later ones use.
 	for _, position := range slices.Backward(slices.Sorted(maps.Keys(behind))) {
-		jumps := behind[position]
-		for i, j := range jumps {
+		rules := behind[position]
+		for i, rule := range rules {
 			switch position {
 			case last:
-				t.rule(j.Rule, j.conditions, "-A", dnatChain)
+				t.rule(rule.Rule, rule.conditions, "-A", chain)
 			case 0: // with no number, iptables-nft need not read the chain
-				j = jumps[len(jumps)-1-i]
-				t.rule(j.Rule, j.conditions, "-I", dnatChain)
+				rule = rules[len(rules)-1-i]
+				t.rule(rule.Rule, rule.conditions, "-I", chain)
 			default:
 				number := position + 1 + i
-				if i > 0 && position < len(kept) && r.numbersIgnoreInsertions() {
+				if i > 0 && position < length && r.numbersIgnoreInsertions() {
 					number = position + 1
 				}
-				t.rule(j.Rule, j.conditions, "-I", dnatChain, strconv.Itoa(number))
+				t.rule(rule.Rule, rule.conditions, "-I", chain, strconv.Itoa(number))
 			}
 		}
 	}
@@ -150,41 +149,12 @@ func (r *ruleset) numbersIgnoreInsertions() bool {
 	return err == nil && binary.Version.Major == 1 && binary.Version.Minor == 8 && binary.Version.Patch < 3
 }
 
-func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) error {
-	// -N fails if another process has won the race. A declaration would flush its work.
-	if r.dnat == nil {
-		t.command("-N", dnatChain)
-	}
-	var added []sharedRule
-	for _, insertion := range insertions {
-		missing, err := r.missing(insertion.Plan)
-		if err = cmp.Or(err, r.checkMarkChain(r.table, r.family, insertion.Options)); err != nil {
-			return err
-		}
-		for _, rule := range missing {
-			if slices.Contains(added, rule) {
-				continue
-			}
-			isNew := r.shared[rule.chain] == nil && !slices.ContainsFunc(added, func(other sharedRule) bool { return other.chain == rule.chain })
-			if isNew && (rule.chain == setMarkChain || rule.chain == masqChain) {
-				t.command("-N", rule.chain)
-			}
-			if added = append(added, rule); rule.first {
-				t.rule(rule.Rule, nil, "-I", rule.chain)
-			} else {
-				t.rule(rule.Rule, nil, "-A", rule.chain)
-			}
-		}
-	}
-	return nil
-}
-
 // removal goes over netlink in nft mode, where it works with no binary at all.
 func (b Backend) removal(table netfilter.Table, family xtables.Family, from string, chains []ownedChain) hostport.Transaction {
 	if direct, ok := table.(netfilter.NFT); ok {
 		return removalByHandle(direct, from, chains)
 	}
-	return &transaction{Backend: b, family: family, table: "nat", from: from, old: chains}
+	return &transaction{Backend: b, family: family, table: natTable, from: from, old: chains}
 }
 
 func removalByHandle(table netfilter.NFT, from string, chains []ownedChain) *nftables.Transaction {
@@ -217,7 +187,7 @@ func (b Backend) RemoveMasquerade(ctx context.Context, family xtables.Family, id
 func (b Backend) removeMasquerade(ctx context.Context, family xtables.Family, id hostport.ID) error {
 	const from = "POSTROUTING"
 	owned := ownedChain{name: utils.FormatChainName(id.Network, id.Container)}
-	table, err := b.Table(ctx, family, "nat")
+	table, err := b.Table(ctx, family, natTable)
 	if err != nil {
 		return err
 	}

@@ -150,14 +150,26 @@ func destIsLocal() clause {
 		needing(fibModule)
 }
 
-func hasMark(bit uint32) clause {
-	return newClause(fmt.Sprintf("meta mark & %#x == %#[1]x", bit),
-		meta(expr.MetaKeyMARK), bitwise(hostOrder(bit), hostOrder(0)), compare(expr.CmpOpEq, hostOrder(bit)))
+// masqLabel is the conntrack label of a connection that went through a mapping and must be masqueraded. Other programs
+// overwrite the packet's mark and the connection's, but a label can only be added.
+const masqLabel = 113
+
+func labelBits() []byte {
+	bits := make([]byte, 16)
+	bits[masqLabel/8] = 1 << (masqLabel % 8)
+	return bits
 }
 
-func setMark(bit uint32) clause {
-	return newClause(fmt.Sprintf("meta mark set meta mark | %#x", bit),
-		meta(expr.MetaKeyMARK), bitwise(hostOrder(^bit), hostOrder(bit)), &expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1})
+func hasLabel() clause {
+	none := make([]byte, 16)
+	load := &expr.Ct{Key: expr.CtKeyLABELS, Register: 1}
+	return newClause(fmt.Sprint("ct label ", masqLabel), load, bitwise(labelBits(), none), compare(expr.CmpOpNeq, none))
+}
+
+func setLabel() clause {
+	value := &expr.Immediate{Register: 1, Data: labelBits()}
+	set := &expr.Ct{Key: expr.CtKeyLABELS, Register: 1, SourceRegister: true}
+	return newClause(fmt.Sprint("ct label set ", masqLabel), value, set).needing(labelModule)
 }
 
 // dnat looks the port up in a map, so that a packet costs the same however many there are.

@@ -25,7 +25,7 @@ const (
 // and for the others gives it a length that the kernel complains of in its log.
 func marshal(family netfilter.Family, expression expr.Any) ([]byte, error) {
 	ct, ok := expression.(*expr.Ct)
-	if !ok || ct.Key == expr.CtKeySTATUS || ct.Key == expr.CtKeyDIRECTION {
+	if !ok || ct.Key == expr.CtKeySTATUS || ct.Key == expr.CtKeyDIRECTION || ct.Key == expr.CtKeyLABELS {
 		return expr.Marshal(byte(family), expression)
 	}
 	return netlink.MarshalAttributes([]netlink.Attribute{netfilter.Text(unix.NFTA_EXPR_NAME, "ct"), netfilter.Nested(unix.NFTA_EXPR_DATA,

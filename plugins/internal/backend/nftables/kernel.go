@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -19,7 +20,8 @@ import (
 const scratchTable = "portmap_shim_check"
 
 const (
-	masqModule = "nft_masq"
+	masqModule  = "nft_masq"
+	labelModule = "nft_ct"
 	// fibModule is followed by the family.
 	fibModule = "nft_fib_ipv"
 )
@@ -126,8 +128,11 @@ func (t *Transaction) missingModule() error {
 		if !t.lacks(f) {
 			continue
 		}
-		if f.module == fibModule {
-			f.module += map[netfilter.Family]string{netfilter.IPv4: "4", netfilter.IPv6: "6"}[t.table.Family]
+		switch f.module {
+		case labelModule:
+			return netfilter.MissingModule(f.module, "conntrack labels (CONFIG_NF_CONNTRACK_LABELS)")
+		case fibModule:
+			f.module += strings.TrimPrefix(t.table.Family.String(), "IPv")
 		}
 		return netfilter.MissingModule(f.module, "NAT in nftables")
 	}

@@ -147,19 +147,19 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 	for _, g := range groupsOf(plan.Forwards) {
 		for _, source := range plan.MasqueradedSources() {
 			if isContiguous(g.ports) {
-				ports = append(ports, match(g, g.ports, sourceIn(source), setMark(plan.Mark())))
+				ports = append(ports, match(g, g.ports, sourceIn(source), setLabel()))
 				continue
 			}
 			for some := range slices.Chunk(g.ports, portsPerSet) {
-				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setMark(plan.Mark())))
+				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel()))
 			}
 		}
 		ports = append(ports, match(g, g.ports, dnat(g.protocol, plan.Address.Addr(), g.ports)))
 	}
-	// By the mark, and not by "ct status dnat", which is true of traffic to Services too.
+	// By the label, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.
 	for _, source := range plan.MasqueradedSources() {
-		clauses := slices.Concat(tags, []clause{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasMark(plan.Mark()), masquerade()})
+		clauses := slices.Concat(tags, []clause{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasLabel(), masquerade()})
 		masquerading = append(masquerading, rule{clauses, comment})
 	}
 	return ports, masquerading

@@ -151,18 +151,23 @@ func byOwner(rules []chainRule) (groups [][]chainRule) {
 }
 
 func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostport.Entry, err error) {
-	// The sources that are masqueraded, by the mark that they need. Stock's rules need none.
+	// Stock's rules go by the address alone. Ours need a rule that sets the label (0), or an earlier release's mark.
+	var byAddress hostport.Sources
 	masqueraded := map[uint32]hostport.Sources{}
 	for _, rule := range rules {
-		if rule.Target == netfilter.Masquerade {
+		switch _, ours := ownerTags(rule.Rule); {
+		case rule.Target != netfilter.Masquerade:
+		case ours:
 			masqueraded[rule.MarkBits] |= hostport.SourcesIn(rule.Source)
+		default:
+			byAddress |= hostport.SourcesIn(rule.Source)
 		}
 	}
 	var marks []chainRule
 	for _, rule := range rules {
 		entry.Unrecorded = entry.Unrecorded || rule.Native != nil && len(rule.Native.Tags) > 2 && rule.Native.Tags[0] == unrecordedTag
 		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
-		if rule.Target == netfilter.Mark {
+		if rule.Target == netfilter.Mark || rule.Target == "" { // setting a label decodes as no target
 			marks = append(marks, rule)
 		}
 		if rule.Target != netfilter.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
@@ -178,7 +183,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 			entry.Forwards = append(entry.Forwards, hostport.Forward{
 				Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: pair.Key},
 				HostIP: rule.Dest.Addr(), Target: netip.AddrPortFrom(rule.To.Addr(), pair.Value),
-				Masquerades: masqueraded[0] | markedSources(marks, masqueraded, pair.Key),
+				Masquerades: byAddress | markedSources(marks, masqueraded, pair.Key),
 			})
 		}
 		marks = nil // they stand right before the DNAT that they are for

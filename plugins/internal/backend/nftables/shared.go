@@ -13,7 +13,7 @@ type sharedState struct {
 	// stock 1.7 do. They let in traffic to any address, local or not.
 	direct     bool
 	incomplete []incompleteChain
-	ipvs       ipvsFilter
+	services   serviceFilter
 }
 
 // incompleteChain is a shared chain that is absent or lacks jumps, with just those jumps.
@@ -39,8 +39,8 @@ func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) 
 			names = append(names, "jump to "+target+" in "+c.name)
 		}
 	}
-	if shared.ipvs.outdated {
-		names = append(names, "current addresses in chain "+ipvsChain)
+	if shared.services.outdated {
+		names = append(names, "current addresses in chain "+servicesChain)
 	}
 	return names, nil
 }
@@ -71,7 +71,7 @@ func (r *ruleset) sharedState() (*sharedState, error) {
 		}
 	}
 	var err error
-	if s.ipvs, err = r.readIPVSFilter(); err != nil {
+	if s.services, err = r.readServiceFilter(); err != nil {
 		return nil, err
 	}
 	r.shared = s

@@ -48,7 +48,7 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	}
 	// Older releases of stock left rules in the chain that comes before hostports.
 	first := portsChain
-	if len(r.rules[hostIPChain]) > len(shared.ipvs.jumps) {
+	if len(r.rules[hostIPChain]) > len(shared.services.jumps) {
 		first = hostIPChain
 	}
 	var inReverse []func()
@@ -64,8 +64,8 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 				t.appendRule(portsChain, rule)
 			case anchor != nil:
 				inReverse = append(inReverse, func() { t.addRuleAfter(anchor.chain, anchor.Handle, rule) })
-			case first == hostIPChain && shared.ipvs.jumpsFirst:
-				inReverse = append(inReverse, func() { t.addRuleAfter(first, shared.ipvs.jumps[0], rule) })
+			case first == hostIPChain && shared.services.jumpsFirst:
+				inReverse = append(inReverse, func() { t.addRuleAfter(first, shared.services.jumps[0], rule) })
 			default:
 				inReverse = append(inReverse, func() { t.insertRule(first, rule) })
 			}
@@ -74,7 +74,7 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	for _, insert := range slices.Backward(inReverse) {
 		insert()
 	}
-	shared.ipvs.renew(t)
+	shared.services.renew(t)
 	return nil
 }
 

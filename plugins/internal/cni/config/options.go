@@ -70,7 +70,7 @@ func (r *Request) markChain(snat bool) (string, error) {
 		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d bytes, with no space, quote or backslash", maxChainLength))
 	}
 	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.
-	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {
+	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ", "CNI-HOSTPORT-SERVICES"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {
 		return "", r.MarkChain.invalid(key, "must be a chain that only sets a mark, such as KUBE-MARK-MASQ")
 	}
 	return chain, nil

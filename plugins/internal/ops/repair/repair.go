@@ -7,8 +7,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
@@ -78,6 +80,7 @@ func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Invento
 		p.awaitDels(ctx)
 		p.restore(ctx)
 		p.repairLoopback(ctx)
+		p.narrowMasquerades(ctx)
 		p.repairFences(ctx)
 		err = p.restoreChained(ctx)
 	}
@@ -96,6 +99,18 @@ func (p pass) repairLoopback(ctx context.Context) {
 	if fault := state.Fault(); fault != "" {
 		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: fault}
 		p.do(ctx, action, func(context.Context) error { return state.Apply(p.source.Node.Host) })
+	}
+}
+
+func (p pass) narrowMasquerades(ctx context.Context) {
+	for _, mode := range xtables.Modes() {
+		for _, family := range xtables.Families() {
+			backend := p.source.Node.Iptables(mode)
+			if change, _ := backend.NarrowMasquerades(ctx, family); change != nil { // the inventory reports a failed read
+				what := fmt.Sprintf("the %s masquerade rules in %s", family, backend.Store())
+				p.do(ctx, Action{Kind: Restore, What: what, Why: "they act on other programs' marks"}, change.Commit)
+			}
+		}
 	}
 }
 
