@@ -1,6 +1,7 @@
 package forwarding
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -21,7 +22,7 @@ func inUserNamespace() bool {
 // namespace may stop it, and then it must say so and leave nothing.
 func addLarge(n *Node, pod *Pod, request ...Option) (reply Reply, added bool) {
 	n.Helper()
-	if reply = n.Call(Add, pod, request...); reply.Exit != 0 && n.Store == Nftables && inUserNamespace() {
+	if reply = n.Call(Add, pod, request...); reply.Exit != 0 && inUserNamespace() {
 		reply.Refused(999, "permission-denied", "wmem_max")
 		expectGone(n, pod)
 		return reply, false
@@ -62,19 +63,40 @@ func TestTenThousandPortsWorkInUnder100MiB(t *testing.T) {
 }
 
 func TestEveryPortThereIsCanBeMapped(t *testing.T) {
-	Each(t, func(n *Node) {
+	On(t, Legacy, func(n *Node) {
 		// The limits are lifted because this is no test of speed.
-		web, request := n.Pod("web", 1, 32768, 65535), with(Map(1, 1).Run(65535), Config(`"timeout": "4m", "teardownTimeout": "4m"`))
+		web, request := n.Pod("web", 1, 32768, 65535), with(Map(1, 1).Run(65535), Map(1, 1).UDP().Run(65535), Config(`"timeout": "4m", "teardownTimeout": "4m"`))
 		if _, added := addLarge(n, web, request...); !added {
 			return
 		}
-		n.Client.Expect(TCP(1), "web:1")
+		Equal(n, "rules in iptables", n.Holds(web, Legacy), false)
+		n.Client.Expect(UDP(1), "web:1")
 		n.Client.Expect(TCP(32768), "web:32768")
 		n.Self.Expect(TCP(65535).At(localhost), "web:65535")
 		n.Call(Check, web, request...).OK()
 
 		n.Del(web, request...)
 		expectGone(n, web)
+	})
+}
+
+func TestAPodThatDelCouldNotRemoveIsRefused(t *testing.T) {
+	On(t, IptablesNFT, func(n *Node) {
+		web := n.Pod("web")
+		var everywhere []Option
+		for i := range 1025 {
+			everywhere = append(everywhere, Map(80, 80).On(fmt.Sprintf("198.18.%d.%d", i/256, i%256)))
+		}
+		for limit, request := range map[string][]Option{
+			"131070": with(Map(1, 1).Run(65535), Map(1, 1).UDP().Run(65535), sctp(1)),
+			"16384":  with(Map(1, 1).Run(16385), Config(`"backend": "iptables"`)),
+			"1024":   everywhere,
+		} {
+			refusal := n.Call(Add, web, request...)
+			refusal.Refused(7, "portMappings", limit)
+			expectPeakUnder(n, 200*mebibyte, refusal)
+			expectGone(n, web)
+		}
 	})
 }
 

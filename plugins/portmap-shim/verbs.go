@@ -42,7 +42,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 // addPorts writes to the store that the node's facts point to. A failure in iptables
 // is one more fact, which may point to nftables.
 func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, netns hostport.NetnsIdentity) error {
-	facts := call.Node.Probe(ctx, a.Options, a.Families()...)
+	facts := call.Node.Probe(ctx, a)
 	for {
 		choice, err := node.Choose(facts)
 		if err != nil {

@@ -1,5 +1,5 @@
 // Package logging sets up the log: JSON lines in a file of bounded size, and
-// warnings and errors on stderr too. A log that cannot be written fails nothing.
+// warnings and errors on stderr too. A log that is full or hangs fails nothing.
 package logging
 
 import (
@@ -25,15 +25,18 @@ const maxFieldLength = 16 << 10
 func New(stderr io.Writer) *logrus.Entry {
 	logger := logrus.New()
 	logger.Out, logger.Level = io.Discard, logrus.WarnLevel
-	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, stderr})
+	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, Stderr(stderr)})
 	return logrus.NewEntry(logger)
 }
 
-// AddFile makes a log write to a file of the host's as well.
+// AddFile makes a log write to a file of the host's as well. An empty path adds none.
 func AddFile(log *logrus.Entry, host mountns.Namespace, path string, level logrus.Level) {
+	if path == "" {
+		return
+	}
 	log.Logger.SetLevel(max(level, logrus.WarnLevel))
 	formatter := &logrus.JSONFormatter{TimestampFormat: time.RFC3339Nano, DisableHTMLEscape: true}
-	log.Logger.AddHook(sink{level, formatter, boundedFile{host, path}})
+	log.Logger.AddHook(sink{level, formatter, &limitedWait{out: boundedFile{host, path}, left: FileWait}})
 }
 
 // Failure adds an error and its root cause to a line.

@@ -27,21 +27,23 @@ type Operation struct {
 	Took  time.Duration `json:"took"`
 }
 
-// CountOperation appends to OperationsFile, if an agent has made it. It never waits and never fails.
+// CountOperation appends to OperationsFile, if an agent has made it. It never fails.
 func CountOperation(host mountns.Namespace, verb string, took time.Duration, err error) {
 	operation := Operation{Verb: verb, Took: took}
 	if err != nil {
 		operation.Cause = cause.Of(err).Kind
 	}
-	_ = host.Do(func() error {
-		file, err := os.OpenFile(OperationsFile, os.O_WRONLY|os.O_APPEND|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		if info, err := file.Stat(); err != nil || info.Size() >= OperationsLimit {
-			return err
-		}
-		return json.NewEncoder(file).Encode(operation)
-	})
+	Within(operationsWait, func() { _ = host.Do(operation.append) })
+}
+
+func (o Operation) append() error {
+	file, err := os.OpenFile(OperationsFile, os.O_WRONLY|os.O_APPEND|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || info.Size() >= OperationsLimit {
+		return err
+	}
+	return json.NewEncoder(file).Encode(o)
 }

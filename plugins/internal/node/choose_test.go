@@ -28,6 +28,10 @@ func TestTheChoiceFollowsFromTheFacts(t *testing.T) {
 		{Facts{Demand: hostport.EngineIptables, Iptables: broken}, "fails: binary-broken"},
 		{Facts{Iptables: broken, Nftables: absent}, "fails: binary-broken kernel-unsupported"},
 		{Facts{Iptables: denied, Nftables: denied}, "fails: permission-denied"},
+		{Facts{Mode: nft, Mappings: maxInIptables}, "iptables-nft"},
+		{Facts{Mode: legacy, Mappings: maxInIptables + 1}, "nftables"},
+		{Facts{Mappings: maxInIptables + 1, Demand: hostport.EngineIptables}, "fails: invalid-config"},
+		{Facts{Mappings: maxInIptables + 1, Nftables: absent}, "fails: invalid-config kernel-unsupported"},
 	}
 	for _, kind := range []cause.Kind{cause.LockTimeout, cause.InvalidConfig, cause.Unknown} {
 		rows = append(rows, row{Facts{Iptables: failure(kind)}, "fails: " + string(kind)})

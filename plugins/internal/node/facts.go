@@ -17,6 +17,8 @@ import (
 type Facts struct {
 	// Demand is the engine that the network's keys ask for, if they do.
 	Demand hostport.Engine
+	// Mappings counts the pod's in the family that has most.
+	Mappings int
 	// Mode, Binary and Iptables are not looked at when nftables is demanded.
 	Mode xtables.Decision
 	// Binary is that of the first family.
@@ -25,9 +27,28 @@ type Facts struct {
 	Iptables, Nftables error
 }
 
-// Probe gathers the facts for a network's rules in the families. It changes nothing.
-func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...xtables.Family) Facts {
-	facts := Facts{Demand: options.Engine, Nftables: n.Nftables().NATSupport(families...)}
+// FactsOf returns the facts that follow from the attachment alone.
+func FactsOf(a hostport.Attachment) Facts {
+	facts := Facts{Demand: a.Options.Engine}
+	for _, family := range a.Families() {
+		count := 0
+		for _, mapping := range a.Mappings {
+			if mapping.In(family) {
+				count++
+			}
+		}
+		facts.Mappings = max(facts.Mappings, count)
+	}
+	return facts
+}
+
+// Probe gathers the facts for an attachment's rules. It changes nothing.
+func (n *Node) Probe(ctx context.Context, a hostport.Attachment) Facts {
+	return n.probe(ctx, FactsOf(a), a.Families()...)
+}
+
+func (n *Node) probe(ctx context.Context, facts Facts, families ...xtables.Family) Facts {
+	facts.Nftables = n.Nftables().KernelSupport()
 	if facts.Demand == hostport.EngineNftables {
 		facts.Nftables = n.suggestLegacy(ctx, facts.Nftables, families)
 		return facts
@@ -38,7 +59,7 @@ func (n *Node) Probe(ctx context.Context, options hostport.Options, families ...
 		facts.Iptables = facts.Nftables
 	case facts.Mode.Mode == xtables.Legacy && !proc.HasCapability(unix.CAP_NET_RAW):
 		facts.Iptables = cause.New(cause.PermissionDenied, "iptables-legacy needs CAP_NET_RAW")
-	case facts.Mode.Mode == xtables.NFT && cause.Is(facts.Nftables, cause.KernelUnsupported) && n.Nftables().KernelSupport() != nil:
+	case facts.Mode.Mode == xtables.NFT && cause.Is(facts.Nftables, cause.KernelUnsupported):
 		facts.Nftables = n.suggestLegacy(ctx, facts.Nftables, families)
 		facts.Iptables = facts.Nftables
 	default:
@@ -90,7 +111,7 @@ func (n *Node) Ready(ctx context.Context, options hostport.Options) (Choice, err
 
 // readyIn goes through an ADD's choices, and has the kernel judge the rules in place of writing them.
 func (n *Node) readyIn(ctx context.Context, options hostport.Options, family xtables.Family, conditions []string) (Choice, error) {
-	facts := n.Probe(ctx, options, family)
+	facts := n.probe(ctx, Facts{Demand: options.Engine}, family)
 	if facts.Demand != hostport.EngineNftables && facts.Iptables == nil {
 		facts.Iptables = n.Iptables(facts.Mode.Mode).Validate(ctx, family, options)
 	}

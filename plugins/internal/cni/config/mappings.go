@@ -11,6 +11,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
+const (
+	// maxMappings is every port of two protocols.
+	maxMappings = 2 * 65535
+	// maxHostIPs counts an address once for each protocol. In nftables each has its own rules and sets, which
+	// the kernel handles in quadratic time.
+	maxHostIPs = 1024
+)
+
 type mappingDocument struct {
 	HostPort      scalar `json:"hostPort"`
 	ContainerPort scalar `json:"containerPort"`
@@ -25,14 +33,22 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 		return nil, err
 	}
 	var mappings hostport.Mappings
-	seen := map[hostport.Mapping]bool{}
+	seen, hostIPs := map[hostport.Mapping]bool{}, map[hostport.Mapping]bool{}
 	err = eachObject(runtime.PortMappings, "portMappings", func(i int, item mappingDocument) error {
 		mapping, err := item.mapping()
 		if err != nil {
-			return cause.New(cause.InvalidConfig, fmt.Sprintf("portMappings[%d].%s", i, cause.Of(err).Summary)).WithRemedy("correct the pod's ports")
+			return badMappings(fmt.Sprintf("[%d].%s", i, cause.Of(err).Summary))
 		}
 		if !seen[mapping] {
-			mappings, seen[mapping] = append(mappings, mapping), true
+			mappings = append(mappings, mapping)
+			seen[mapping] = true
+			hostIPs[hostport.Mapping{Protocol: mapping.Protocol, HostIP: mapping.HostIP}] = true
+		}
+		switch {
+		case len(mappings) > maxMappings:
+			return badMappings(fmt.Sprintf(": a pod may have at most %d mappings", maxMappings))
+		case len(hostIPs) > maxHostIPs:
+			return badMappings(fmt.Sprintf(": a pod may have at most %d pairs of hostIP and protocol", maxHostIPs))
 		}
 		return nil
 	})
@@ -40,6 +56,10 @@ func (r *Request) Mappings() (hostport.Mappings, error) {
 		return nil, err
 	}
 	return mappings, nil
+}
+
+func badMappings(problem string) error {
+	return cause.New(cause.InvalidConfig, "portMappings"+problem).WithRemedy("correct the pod's ports")
 }
 
 func (d mappingDocument) mapping() (hostport.Mapping, error) {

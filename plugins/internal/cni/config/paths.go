@@ -13,6 +13,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
 // CheckPaths checks the paths that a network's configuration names. That may come from
@@ -37,19 +38,27 @@ func CheckPaths(s Settings) (Settings, error) {
 		}
 		check("hostRoot", &s.HostRoot, "", problem)
 	}
-	if s.DataDir != defaults.DataDir || s.LogFile != defaults.LogFile {
-		// A host that cannot be entered gets no files either.
-		_ = s.Host().Do(func() error {
-			if s.DataDir != defaults.DataDir {
-				check("dataDir", &s.DataDir, defaults.DataDir, checkOwner(s.DataDir, true))
-			}
-			if s.LogFile != defaults.LogFile {
-				check("logFile", &s.LogFile, defaults.LogFile, checkOwner(s.LogFile, true))
-			}
-			return nil
-		})
+	if s.DataDir != defaults.DataDir {
+		check("dataDir", &s.DataDir, defaults.DataDir, checkOwnerOn(s.Host(), s.DataDir))
+	}
+	if s.LogFile != defaults.LogFile {
+		host, path, problem := s.Host(), s.LogFile, error(nil)
+		if logging.Within(logging.FileWait, func() { problem = checkOwnerOn(host, path) }) {
+			check("logFile", &s.LogFile, defaults.LogFile, problem)
+		} else {
+			s.LogFile = "" // its disk hangs
+		}
 	}
 	return s, errors.Join(failures...)
+}
+
+// checkOwnerOn finds no fault with a host that cannot be entered, which gets no files either.
+func checkOwnerOn(host mountns.Namespace, path string) (problem error) {
+	_ = host.Do(func() error {
+		problem = checkOwner(path, true)
+		return nil
+	})
+	return problem
 }
 
 // checkOwner returns an error if anybody else could change what the path leads

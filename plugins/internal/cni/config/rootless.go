@@ -5,23 +5,39 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 	"syscall"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 	"golang.org/x/sys/unix"
 )
 
-// orInUserState returns a system folder, unless a rootless runtime may not write
-// there. It then returns a folder below the user's own state folder.
-func orInUserState(folder, below string) string {
-	if !isRootless() || !isForbidden(folder) {
-		return folder
+// defaultLogDir is looked up once, since /var/log may hang.
+var defaultLogDir = sync.OnceValue(func() string {
+	const system = "/var/log/portmap-shim"
+	var forbidden bool
+	if isRootless() && (!logging.Within(logging.FileWait/2, func() { forbidden = isForbidden(system) }) || forbidden) {
+		return inUserState("", system)
 	}
+	return system
+})
+
+func defaultDataDir() string {
+	if isRootless() && isForbidden(state.DefaultDataDir) {
+		return inUserState("data", state.DefaultDataDir)
+	}
+	return state.DefaultDataDir
+}
+
+// inUserState returns a folder below the user's own state folder, or the fallback if the user has none.
+func inUserState(below, fallback string) string {
 	home := os.Getenv("XDG_STATE_HOME")
 	if !filepath.IsAbs(home) {
 		home = filepath.Join(os.Getenv("HOME"), ".local/state")
 	}
 	if !filepath.IsAbs(home) {
-		return folder
+		return fallback
 	}
 	return filepath.Join(home, "portmap-shim", below)
 }

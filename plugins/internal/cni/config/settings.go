@@ -10,7 +10,6 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Settings are the keys that both plugins have.
@@ -30,8 +29,8 @@ func Defaults() Settings {
 	return Settings{
 		Timeout:         time.Minute,
 		TeardownTimeout: 10 * time.Second,
-		DataDir:         orInUserState(state.DefaultDataDir, "data"),
-		LogFile:         filepath.Join(orInUserState("/var/log/portmap-shim", ""), "portmap-shim.log"),
+		DataDir:         defaultDataDir(),
+		LogFile:         filepath.Join(defaultLogDir(), "portmap-shim.log"),
 		LogLevel:        logrus.InfoLevel,
 	}
 }

@@ -3,7 +3,6 @@ package plugin
 import (
 	"bytes"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -40,7 +39,7 @@ func moveToWorker() {
 	worker := &exec.Cmd{
 		Path: "/proc/self/exe", Args: os.Args, Env: append(os.Environ(), fmt.Sprint(workerVariable, "=", os.Getpid())),
 		// The runtime waits for its pipes too, so the worker does not get them to write to.
-		Stdin: os.Stdin, Stderr: struct{ io.Writer }{os.Stderr},
+		Stdin: os.Stdin, Stderr: logging.Stderr(os.Stderr),
 		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
 	}
 	stdout, err := worker.StdoutPipe()

@@ -1,11 +1,13 @@
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -88,17 +90,17 @@ func (inv *Inventory) dirOf(request *config.Request) *DataDir {
 
 // chooseStores says where the rules of pods from the cache belong: where they are, or else where an ADD would put them.
 func (inv *Inventory) chooseStores(ctx context.Context) {
-	chosen := map[hostport.Engine]hostport.Store{}
 	for _, a := range inv.Attachments {
 		if a.Record == nil || !a.Record.FromCache {
 			continue
 		}
-		options := a.Record.Request.Options
 		if len(a.Entries) > 0 {
 			a.Record.Store = a.Entries[0].Store
-		} else if a.Record.Store = chosen[options.Engine]; a.Record.Store == "" {
-			choice, _ := node.Choose(node.Facts{Demand: options.Engine, Mode: inv.source.Node.Mode(ctx)})
-			a.Record.Store, chosen[options.Engine] = choice.Store, choice.Store
+		} else {
+			facts := node.FactsOf(a.Record.Request)
+			facts.Mode = inv.source.Node.Mode(ctx)
+			choice, _ := node.Choose(facts)
+			a.Record.Store = cmp.Or(choice.Store, iptables.StoreOf(facts.Mode.Mode))
 		}
 	}
 }

@@ -68,7 +68,7 @@ func (p pass) restoreGroup(ctx context.Context, group []*inventory.AttachmentSta
 		if failure == nil || store == hostport.Nftables || len(network) == 0 {
 			continue
 		}
-		facts := network[0].Dir.Node.Probe(ctx, network[0].Record.Request.Options, network[0].Record.Request.Families()...)
+		facts := network[0].Dir.Node.Probe(ctx, network[0].Record.Request)
 		facts.Iptables = failure
 		if choice, err := node.Choose(facts); err == nil {
 			choice.Log(p.source.Node.Log, facts)
