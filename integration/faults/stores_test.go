@@ -90,15 +90,3 @@ func TestATableThatOnlyIptablesCanReadIsListedThroughIt(t *testing.T) {
 		n.Call(Check, web, blind, legacy, Map(8081, 80)).OK()
 	})
 }
-
-func TestBeforeLinux418NftablesDoesNotStandInBesideLegacyNAT(t *testing.T) {
-	On(t, Legacy, func(n *Node) {
-		old := Via("setarch", "--uname-2.6")
-		first, second := n.Pod("first"), n.Pod("second")
-		n.Add(first, old, port80)
-		n.Install(Broken)
-		n.Call(Add, second, old, Map(8081, 80)).Refused(internal, "binary-broken: ", "Linux 4.18")
-		expectIn(n, second, nowhere)
-		n.Client.Expect(TCP(8080), "first:80")
-	})
-}

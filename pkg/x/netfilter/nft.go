@@ -101,10 +101,7 @@ func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*Raw
 		m.restart()
 		complete, look := true, firstLook
 		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, chain)), func(item Attributes, interrupted bool) bool {
-			// Before Linux 4.5 the kernel sends every table's.
-			if string(item.Get(unix.NFTA_RULE_TABLE).bytes()) == t.Name && string(item.Get(unix.NFTA_RULE_CHAIN).bytes()) == chain {
-				complete = m.add(item, interrupted) && complete
-			}
+			complete = m.add(item, interrupted) && complete
 			if enough == nil || !complete || len(m.list) < look {
 				return true
 			}

@@ -19,7 +19,7 @@ var ErrChanged = errors.New("another program changed the rules at the same time"
 // handle twice, but a reload makes a new table that counts from 1 again.
 type version struct {
 	generation uint32
-	// table is the table's own handle, absentTable, or 0 before Linux 4.16.
+	// table is the table's own handle, or absentTable.
 	table uint64
 }
 
@@ -66,7 +66,7 @@ func (t NFT) generationForHandles() (uint32, error) {
 		return 0, fmt.Errorf("table %s was not pinned before its handles were read", t.Name)
 	}
 	now, err := t.version()
-	if err == nil && (now.table != t.pin.table || now.table == 0 && now != *t.pin) {
+	if err == nil && now.table != t.pin.table {
 		err = t.changed()
 	}
 	return now.generation, err

@@ -77,17 +77,14 @@ func (w *Watcher) pollNftables() Change {
 	return WatchedChainChanged
 }
 
-// tableHandleAttribute is NFTA_TABLE_HANDLE, of Linux 4.16.
-const tableHandleAttribute = 4
-
 func (w *Watcher) outlineOf(name ChainName) chainOutline {
 	table := NFT{Conn: &w.conn, Family: name.Family, Name: name.Table}
 	chain, _ := table.describe(name.Chain)
 	if chain == nil {
 		return chainOutline{}
 	}
-	header, _ := w.conn.Get(table.Request(unix.NFT_MSG_GETTABLE))
-	return chainOutline{header.Get(tableHandleAttribute).Number(), chain.Get(unix.NFTA_CHAIN_HANDLE).Number(), chain.Get(unix.NFTA_CHAIN_USE).Number()}
+	handle, _ := table.handle()
+	return chainOutline{handle, chain.Get(unix.NFTA_CHAIN_HANDLE).Number(), chain.Get(unix.NFTA_CHAIN_USE).Number()}
 }
 
 func (w *Watcher) pollLegacy() Change {

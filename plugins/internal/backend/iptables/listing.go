@@ -16,14 +16,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// list returns the commands that `iptables -S` prints for a chain.
-func (b Backend) list(ctx context.Context, family xtables.Family, table, chain string) (commands [][]string, err error) {
-	err = b.Finder.WithIPTables(ctx, b.Mode, family, func(handle *iptables.IPTables) error {
-		lines, err := handle.List(table, chain)
-		commands = parseListing(strings.Join(lines, "\n"))
+// listChain returns the commands that `iptables -S` prints for a chain.
+func (b Backend) listChain(ctx context.Context, family xtables.Family, table, chain string) ([][]string, error) {
+	var lines []string
+	err := b.Finder.WithIPTables(ctx, b.Mode, family, func(handle *iptables.IPTables) (err error) {
+		lines, err = handle.List(table, chain)
 		return err
 	})
-	return commands, err
+	return parseListing(strings.Join(lines, "\n")), err
 }
 
 // listedTable is a table as the iptables program lists it. Its rules have no handles.
@@ -35,10 +35,10 @@ type listedTable struct {
 
 // listTable is the second reader, for when the kernel's table cannot be read or decoded.
 func (b Backend) listTable(ctx context.Context, family xtables.Family, name string) (netfilter.Table, error) {
-	// With an option in place of the chain, one process lists every chain.
-	commands, err := b.list(ctx, family, name, "--verbose")
+	// go-iptables would take a process for each chain.
+	listing, err := b.Finder.Run(ctx, b.Mode, family, xtables.Invocation{Args: []string{"-t", name, "-S"}})
 	t := listedTable{map[string][]netfilter.Rule{}, map[string]string{}, map[string]int{}}
-	for _, words := range commands {
+	for _, words := range parseListing(string(listing.Stdout)) {
 		switch {
 		case len(words) > 2 && words[0] == "-P":
 			t.chains[words[1]], t.policies[words[1]] = nil, words[2]
@@ -82,7 +82,6 @@ func parseOption(r *netfilter.Rule, option, value string, negated bool) bool {
 		option, locality = "! "+option, netfilter.NotLocal
 	}
 	switch option {
-	case "-c":
 	case "-m":
 		return slices.Contains([]string{"tcp", "udp", "sctp", "multiport", "comment", "addrtype", "mark", "conntrack"}, value)
 	case "-s":

@@ -48,7 +48,7 @@ func (t *transaction) listedDeletions(ctx context.Context, chains []ownedChain) 
 	if chains == nil {
 		return s, nil
 	}
-	listing, err := t.list(ctx, t.family, t.table, t.from)
+	listing, err := t.listChain(ctx, t.family, t.table, t.from)
 	wanted := namesOf(chains)
 	for _, words := range listing {
 		if words[0] == "-A" && wanted[words[len(words)-1]] {

@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -37,37 +36,10 @@ var natChains = feature{module: "nft_chain_nat"}
 // KernelSupport returns an error if the kernel has no nf_tables for this process.
 func (b Backend) KernelSupport() error { return netfilter.CheckNftables(b.Conn) }
 
-// NATSupport is KernelSupport, and also returns an error where the kernel would
-// give a family's packets to a legacy nat table alone. It is quick enough to ask before each ADD.
-func (b Backend) NATSupport(families ...xtables.Family) error {
-	if err := b.KernelSupport(); err != nil {
-		return err
-	}
-	var system unix.Utsname
-	_ = unix.Uname(&system) // it fails only for a bad pointer
-	release := unix.ByteSliceToString(system.Release[:])
-	if sharesNAT(release) {
-		return nil
-	}
-	for _, family := range families {
-		if tables, _ := netfilter.LegacyTables(family); slices.Contains(tables, "nat") {
-			return cause.New(cause.KernelUnsupported, fmt.Sprintf("Linux %s cannot do NAT in nftables beside the legacy %s nat table", release, family)).
-				WithRemedy("use iptables-legacy on this node, or Linux 4.18 or later")
-		}
-	}
-	return nil
-}
-
-func sharesNAT(release string) bool {
-	var major, minor int
-	_, err := fmt.Sscanf(release, "%d.%d", &major, &minor)
-	return err != nil || major > 4 || major == 4 && minor >= 18
-}
-
 // Validate returns an error if the kernel would refuse the rules of an ADD with
 // the options, their conditions aside. It may load modules, and changes no table.
 func (b Backend) Validate(ctx context.Context, family xtables.Family, options hostport.Options) error {
-	if err := b.NATSupport(family); err != nil {
+	if err := b.KernelSupport(); err != nil {
 		return err
 	}
 	options.ConditionsV4, options.ConditionsV6 = nil, nil

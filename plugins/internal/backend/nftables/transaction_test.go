@@ -114,13 +114,3 @@ func TestRefusedBatchNamesTheOneModuleThatIsMissing(t *testing.T) {
 		testbed.Equal(n, "tables", n.Sh("nft list tables"), "")
 	})
 }
-
-func TestOnlyKernelsSince418ShareNATWithLegacy(t *testing.T) {
-	for release, want := range map[string]bool{
-		"3.10.0-1160.el7.x86_64": false, "4.9.0-19-amd64": false, "4.17.19": false, "4.18.0-553.el8": true, "5.4.0": true, "10.0": true, "": true,
-	} {
-		if sharesNAT(release) != want {
-			t.Errorf("%q: want %v", release, want)
-		}
-	}
-}
