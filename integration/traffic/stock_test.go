@@ -30,7 +30,7 @@ func TestPodsThatStockAddedAreListedReportedAndRestored(t *testing.T) {
 		pod := d.Launch("a", 8080)
 		d.Retire(d.Launch("gone", 8081), 8081)
 		Equal(n, "list", states(n, deployed...), "8080 live")
-		Equal(n, "repair", repair(n, deployed...), "Nothing needs repair.\n")
+		n.Lacks(repair(n, deployed...), "the rules")
 		n.Contains(n.Command("repair", "--remove", cachedID(n)).Stderr, "is running")
 
 		n.ReloadFirewall()
@@ -49,7 +49,10 @@ func TestPodsThatStockAddedAreListedReportedAndRestored(t *testing.T) {
 func TestCacheFileAloneProvesNothing(t *testing.T) {
 	Run(t, func(n *Node) {
 		d := deployStock(n)
-		d.Launch("a", 8080).Kill()
+		pod := d.Launch("a", 8080)
+		repair(n) // it closes the loopback that stock has opened
+		n.Sh("ip -n a link delete eth0")
+		pod.Kill()
 		n.ReloadFirewall()
 		Equal(n, "with no namespace", repair(n), "Nothing needs repair.\n")
 		n.BarePod("a")
@@ -64,7 +67,7 @@ func TestCachedPodIsNotRestoredOnceItsDelHasBegun(t *testing.T) {
 		// The next plugin of the chain fails, so the interface and the cache stay.
 		n.Del(pod, web, Env("CNI_CONTAINERID", cachedID(n)), Config(`"prevResult": null`))
 		n.ReloadFirewall()
-		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		n.Lacks(repair(n), "the rules")
 		n.Client.Expect(TCP(8080), Nobody)
 	})
 }

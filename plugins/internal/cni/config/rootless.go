@@ -8,9 +8,10 @@ import (
 	"sync"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
-	"golang.org/x/sys/unix"
 )
 
 // defaultLogDir is looked up once, since /var/log may hang.
