@@ -51,7 +51,7 @@ mv all/boot/vmlinu* root/vmlinuz
 mv "$(find all -type d -path '*/lib/modules')" root/usr/lib/
 cd root/usr/lib/modules
 find . -regextype posix-extended -name '*.ko*' \
-	! -regex '.*/(net/(netfilter|ipv[46]|bridge|sctp|802|llc)/.*|veth\..*|[^/]*(crc32c|hmac|md5|sha1)[^/]*)' -delete
+	! -regex '.*/(net/(netfilter|ipv[46]|xfrm|bridge|sctp|802|llc)/.*|veth\..*|[^/]*(crc32c|hmac|md5|sha1)[^/]*)' -delete
 find . -name '*.ko.xz' -exec unxz {} +
 find . -name '*.ko' -exec env LC_ALL=C sed -i 's/\x00\.BTF\x00/\x00.off\x00/; s/~Module signature appended~$//' {} +
 ln -s usr/lib ../../../lib

@@ -10,9 +10,9 @@ import (
 
 func TestWithoutANeededModuleEverythingNamesIt(t *testing.T) {
 	needed := map[Store][]string{
-		Legacy:      {"ip_tables", "iptable_nat", "xt_nat", "xt_mark"},
+		Legacy:      {"ip_tables", "iptable_nat", "xt_nat", "xt_mark", "xt_conntrack"},
 		IptablesNFT: {"nft_compat", "nft_chain_nat", "xt_multiport", "xt_MASQUERADE"},
-		Nftables:    {"nft_chain_nat", "nft_nat", "nft_masq", "nft_fib_ipv4"},
+		Nftables:    {"nft_chain_nat", "nft_nat", "nft_masq", "nft_fib_ipv4", "nft_ct"},
 	}
 	for _, store := range Stores {
 		for _, module := range needed[store] {
@@ -58,7 +58,7 @@ func TestWithoutModulesThatTheOptionsDoNotUseAllIsWell(t *testing.T) {
 	unused := map[Store][]string{
 		Legacy:      {"xt_mark", "xt_MASQUERADE", "xfrm_user"},
 		IptablesNFT: {"xt_mark", "xt_MASQUERADE", "ip_tables", "ip6_tables"},
-		Nftables:    {"nft_masq", "nft_compat", "x_tables", "ip_tables", "ip6_tables", "xt_mark", "xt_nat"},
+		Nftables:    {"nft_masq", "nft_ct", "nft_compat", "x_tables", "ip_tables", "ip6_tables", "xt_mark", "xt_nat"},
 	}
 	for _, store := range Stores {
 		t.Run(string(store), func(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 func TestWithoutModuleLoadingTheMissingModuleIsNamed(t *testing.T) {
 	fresh(t, Legacy, nil, func(n *Node) {
 		web := n.Pod("web")
-		n.Sh("modprobe -a iptable_filter xt_nat xt_mark xt_MASQUERADE xt_addrtype xt_comment xt_multiport xt_tcpudp")
+		n.Sh("modprobe -a iptable_filter nft_ct xt_conntrack xt_nat xt_mark xt_MASQUERADE xt_addrtype xt_comment xt_multiport xt_tcpudp")
 		n.Add(web, Config(pinned[Nftables]+`, "snat": false`), port80)
 		n.Del(web)
 		n.Must(os.WriteFile("/proc/sys/kernel/modules_disabled", []byte("1"), 0o644))
