@@ -47,7 +47,7 @@ func TestAnAddKilledBetweenFamiliesCanBeRepeatedOrDeleted(t *testing.T) {
 		eventually(n, "IPv6 hangs", func() bool { return n.Running(HungCommand) })
 		add.Kill()
 		n.Install(LegacyDefault)
-		n.Call(Check, web, port80, DualStack).Refused(internal, "the IPv6 rules")
+		n.Call(Check, web, port80, DualStack).Refused(internal, "its IPv6 rules")
 
 		n.Call(next, web, port80, DualStack).OK()
 

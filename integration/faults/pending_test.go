@@ -3,6 +3,7 @@ package faults
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
@@ -96,31 +97,23 @@ func TestTheNextOwnerOfAnAddressGetsNoneOfItsOldTraffic(t *testing.T) {
 	})
 }
 
-func TestTeardownsThatKeepFailingGetAFewTriesPerCallAndTakeTurns(t *testing.T) {
+func TestTeardownsThatKeepFailingShareOneTryPerCall(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		var pods []*Pod
 		for i := range 12 {
 			pods = append(pods, n.Ghost(fmt.Sprint("pod", i)))
 			n.Add(pods[i], Map(8000+i, 80))
 		}
-		n.Install(Broken)
+		beforeRestore(n, "iptables", "echo >>/run/restores; kill -SEGV $$")
 		for _, pod := range pods {
 			n.Del(pod)
 		}
+		forgetLog(n)
+		n.Sh("rm /run/restores")
 
-		tried := map[string]bool{}
-		eventually(n, "each has had a turn", func() bool {
-			forgetLog(n)
-			n.Call(Status, nil).OK()
-			tries := slices.DeleteFunc(logLines(n), func(l line) bool { return l.Msg != "a teardown is still pending" })
-			if len(tries) > 3 {
-				n.Fatalf("one call made %d tries", len(tries))
-			}
-			for _, try := range tries {
-				tried[try.Container] = true
-			}
-			return len(tried) == len(pods)
-		})
+		n.Call(Status, nil).OK()
+		Equal(n, "teardowns that were tried", strings.Count(n.Log(), "a teardown is still pending"), len(pods))
+		Equal(n, "runs of iptables", n.Sh("wc -l </run/restores"), "1\n")
 	})
 }
 

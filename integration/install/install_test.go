@@ -124,7 +124,7 @@ func TestNoConflistNamesABinaryThatCannotRun(t *testing.T) {
 func TestUpgradeReplacesBinariesThatAreRunning(t *testing.T) {
 	run(t, func(n node) {
 		n.must("install --as-portmap")
-		repairing := n.Spawn(words(shim, "repair --every 1h"))
+		repairing := n.Spawn(words(shim, "explain 8080 --wait 1h"))
 		defer repairing.Kill()
 
 		next := n.nextRelease()

@@ -10,8 +10,8 @@ import (
 func TestBadUsageExitsTwo(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		for _, line := range []string{
-			"docter", "doctor --jsno", "doctor now", "list --host-root /nowhere", "repair --every soon", "repair --every 0s",
-			"repair --every 1s --remove x", "version 2", "repair --remove=", "completion nope", "help nope",
+			"docter", "doctor --jsno", "doctor now", "list --host-root /nowhere", "repair --every 30s",
+			"version 2", "repair --remove=", "completion nope", "help nope",
 		} {
 			reply := n.Command(strings.Fields(line)...)
 			testbed.Equal(n, "exit status of "+line, reply.Exit, 2)
@@ -25,7 +25,7 @@ func TestEveryCommandHasHelpWithExamples(t *testing.T) {
 		for _, command := range []string{"doctor", "list", "repair", "install", "uninstall", "version"} {
 			n.Contains(n.Command(command, "--help").OK().Stdout, "Examples:\n", "portmap-shim "+command, "--json", "--conf-dir", "--data-dir")
 		}
-		n.Contains(n.Command("help", "repair").OK().Stdout, "--every")
+		n.Contains(n.Command("help", "repair").OK().Stdout, "--remove")
 		n.Contains(n.Command().OK().Stdout, "Available Commands")
 	})
 }

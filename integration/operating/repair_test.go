@@ -3,7 +3,6 @@ package operating
 import (
 	"fmt"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
@@ -141,11 +140,11 @@ func TestRepairLeavesANewerReleasesRecordAndDropsADamagedOne(t *testing.T) {
 	})
 }
 
-func TestRepairEveryKeepsAtItBesideAddsAndDels(t *testing.T) {
+func TestRepairIsSafeBesideAddsAndDels(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
 		n.Add(n.Pod("a"), web)
-		n.Add(n.Ghost("stocks"), testbed.Map(8081, 80), testbed.Stock)
-		loop := n.Spawn([]string{testbed.Shim, "repair", "--every", "5ms"})
+		loop := n.Spawn([]string{"sh", "-c", "while :; do " + testbed.Shim + " repair; done"})
+		defer loop.Kill()
 		busy := n.Ghost("busy")
 		for range 15 {
 			n.Add(busy, testbed.Map(9000, 80))
@@ -153,10 +152,6 @@ func TestRepairEveryKeepsAtItBesideAddsAndDels(t *testing.T) {
 			n.Del(busy)
 			testbed.Equal(n, "holds the pod after DEL", n.Holds(busy, n.Store), false)
 		}
-		n.ReloadFirewall()
-		n.Sh(fmt.Sprintf("until grep -q 'restored the rules for 8080' %s; do sleep 0.05; done", testbed.LogFile))
-		n.Must(syscall.Kill(loop.PID(), syscall.SIGTERM))
-		testbed.Equal(n, "times that the kept rules are mentioned", strings.Count(loop.Wait().OK().Stdout, "kept the rules for 8081"), 1)
 	})
 }
 
@@ -175,7 +170,7 @@ func TestRepairFromAContainerWithTheHostsRoot(t *testing.T) {
 
 func TestRepairSaysWhenItCannotEnterTheHostsRoot(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		reply := n.Exec([]string{testbed.Shim, "repair", "--every", "1s", "--host-root", "/opt"}, testbed.Without("sys_chroot"))
+		reply := n.Exec([]string{testbed.Shim, "repair", "--host-root", "/opt"}, testbed.Without("sys_chroot"))
 		testbed.Equal(n, "exit status", reply.Exit, 1)
 		n.Contains(reply.Stderr, "CAP_SYS_CHROOT")
 	})

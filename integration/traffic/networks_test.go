@@ -91,7 +91,7 @@ func TestLostNetworkInAnotherStoreDoesNotKeepThePorts(t *testing.T) {
 		}
 		pod := n.Pod("a", 80, 81)
 		n.Add(pod, append(joinBack(n, pod, ""), otherStore)...)
-		n.Contains(n.Add(pod, web, DualStack).Stderr, "on another network too, in another store")
+		n.Add(pod, web, DualStack)
 		n.Contains(n.Rules(), "10.77.0.2")
 
 		n.Sh("ip link delete back")
@@ -150,7 +150,7 @@ func TestPortsStayWithTheFirstNetworkWhenTheSecondGoesToAnotherStore(t *testing.
 	}
 }
 
-func TestTwoNetworksKeepTheirOrderWhenTheyMoveToAThirdsStore(t *testing.T) {
+func TestTwoNetworksKeepTheirOrderWhenAThirdGoesToAnotherStore(t *testing.T) {
 	for name, test := range map[string]struct{ routes, wantIPv4, wantIPv6 string }{
 		"the first has the ports":        {"", "a:80", "a:80"},
 		"the second has them in IPv4":    {`{"dst": "0.0.0.0/0"}`, "a:81", "a:80"},
@@ -165,7 +165,6 @@ func TestTwoNetworksKeepTheirOrderWhenTheyMoveToAThirdsStore(t *testing.T) {
 				n.Install(map[Store]Sbin{Legacy: LegacyDefault, IptablesNFT: NFTDefault}[n.Store])
 				n.Add(pod, joinThird(n, pod)...)
 
-				Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
 				n.Client.Expect(TCP(8080).At(NodeV4), test.wantIPv4)
 				n.Client.Expect(TCP(8080).At(NodeV6), test.wantIPv6)
 				Equal(n, "repair", repair(n), "Nothing needs repair.\n")
@@ -174,7 +173,7 @@ func TestTwoNetworksKeepTheirOrderWhenTheyMoveToAThirdsStore(t *testing.T) {
 	}
 }
 
-func TestNetworkThatMovesToItsSiblingsStorePassesAnOlderPodButNotANewerOne(t *testing.T) {
+func TestNewestPodGetsThePortWhicheverStoresTheOthersAreIn(t *testing.T) {
 	Each(t, func(n *Node) {
 		older, pod, newer := n.Pod("older"), n.Pod("a", 80, 81), n.Pod("newer")
 		n.Add(older, web, DualStack)
@@ -215,7 +214,7 @@ func TestSecondNetworkLeavesThePortsWithAnAttachmentThatStockAdded(t *testing.T)
 	})
 }
 
-func TestNetworkThatMovesToItsSiblingsStorePassesANewerPodsLeftover(t *testing.T) {
+func TestPodInNftablesPassesAnOlderPodAndANewerPodsStaleRules(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		older, pod, newer := n.Pod("older"), n.Pod("a", 80, 81), n.Pod("newer")
 		n.Add(newer, web, DualStack)
@@ -245,18 +244,20 @@ func TestSecondNetworkPassesAnOlderPodThoughARuleAheadGoesMeanwhile(t *testing.T
 	}, Legacy, IptablesNFT)
 }
 
-func TestSecondNetworkIsAsNewAsItsAddInAFamilyThatTheFirstLacks(t *testing.T) {
+func TestJoiningANetworkDoesNotMakeAContainerNewerButARepeatedAddDoes(t *testing.T) {
 	Each(t, func(n *Node) {
 		pod := n.Pod("a", 80, 81)
-		n.Add(pod, web)
+		n.Add(pod, web, DualStack)
 		n.Add(n.Pod("b"), web, DualStack)
-		n.Add(pod, joinBack(n, pod, "")...)
-		n.Sh("ip -n " + pod.Name + " route replace default via fd00:77::1")
-		n.Client.Expect(TCP(8080).At(NodeV6), "a:81")
-		Equal(n, "repair", repair(n), "Nothing needs repair.\n")
+		back := joinBack(n, pod, "")
+		n.Add(pod, back...)
+		expectWeb(n, "b:80")
+
+		n.Add(pod, back...)
+		expectWeb(n, "a:80")
+		n.Del(pod, back...)
 		n.ReloadFirewall()
 		repair(n)
-		n.Client.Expect(TCP(8080), "b:80")
-		n.Client.Expect(TCP(8080).At(NodeV6), "a:81")
+		expectWeb(n, "a:80")
 	})
 }

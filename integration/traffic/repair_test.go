@@ -37,14 +37,14 @@ func TestMacvlanPodIsJudgedByItsInterfaceToo(t *testing.T) {
 	})
 }
 
-func TestRulesAreNotRestoredForAnInterfaceThatLostItsAddress(t *testing.T) {
+func TestRulesAreNotRestoredForAnInterfaceWhoseAddressIsAnotherPods(t *testing.T) {
 	Each(t, func(n *Node) {
 		pod := n.Pod("a")
 		n.Add(pod, web)
 		n.Sh("ip -n a -4 address flush dev eth0")
 		n.ReloadFirewall()
 		n.Successor("b", pod)
-		n.Contains(repair(n), "lost a mapped address")
+		n.Contains(repair(n), "its address now belongs to another pod")
 		n.Client.Expect(TCP(8080), Nobody)
 	})
 }
@@ -255,28 +255,24 @@ func TestRepairOrdersRulesThatAKilledRepairLeftInAnotherStore(t *testing.T) {
 	})
 }
 
-func TestRepairKeepsTheOnlyRightRulesAfterAMoveThatWasKilledBetweenTheFamilies(t *testing.T) {
+func TestRepairKeepsAPodsRulesInAnotherStoreUntilItsOwnAreRight(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
-		pod := n.Pod("a", 80, 81)
-		n.Add(pod, Map(9090, 80), DualStack)
+		pod, demand := n.Pod("a"), Config(`"backend": "iptables"`)
+		n.Add(pod, web, DualStack, demand)
+		n.ReloadFirewall()
+		n.Add(pod, web, DualStack, Stock, Config(`"backend": "nftables"`))
 		n.Install(Broken)
-		// The rules for 9090 cannot be removed, and stay in iptables.
-		n.Add(pod, web, DualStack)
-		n.Install(LegacyDefault)
-		n.WriteFile("/usr/sbin/ip6tables-restore", "#!/bin/sh\ncase $(cat) in *8080*) kill -KILL $PPID;; esac\n"+
-			`[ "$1" != --version ] || exec `+ToolDir+"/ip6tables-legacy-restore --version\n", 0o755)
-		onlyIPv4 := Config(fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "ips": [{"address": "%s/24"}]}`, pod.IPv4))
-		Equal(n, "exit status", n.Call(Add, pod, append(joinBack(n, pod, ""), onlyIPv4)...).Exit, -1)
-		n.Install(LegacyDefault)
+		Equal(n, "exit status", n.Command("repair").Exit, 1)
 		expectWeb(n, "a:80")
 
+		n.Install(LegacyDefault)
 		repair(n)
 		expectWeb(n, "a:80")
 		Equal(n, "nftables holds the pod", n.Holds(pod, Nftables), false)
 	})
 }
 
-func TestJumpThatAKilledRewriteLeftTwiceDoesNoHarm(t *testing.T) {
+func TestJumpThatAKilledRewriteLeftTwiceIsRemoved(t *testing.T) {
 	for name, plugin := range map[string][]Option{"our DEL": nil, "stock's DEL": {Stock}} {
 		t.Run(name, func(t *testing.T) {
 			On(t, IptablesNFT, func(n *Node) {
@@ -286,8 +282,9 @@ func TestJumpThatAKilledRewriteLeftTwiceDoesNoHarm(t *testing.T) {
 				// New jumps are added in one transaction, and the old ones are removed in the next.
 				n.Sh(`{ echo '*nat'; iptables-save -t nat | grep '^-A CNI-HOSTPORT-DNAT'; echo COMMIT; } | iptables-restore --noflush`)
 
-				n.Call(Check, newer, web).OK()
+				n.Call(Check, newer, web).Refused(999, "twice")
 				repair(n)
+				Equal(n, "jumps", strings.Count(n.Rules(), "-A CNI-HOSTPORT-DNAT"), 2)
 				n.Client.Expect(TCP(8080), "newer:80")
 				n.Call(Del, newer, append(plugin, web)...).OK()
 				Equal(n, "iptables holds the pod", n.Holds(newer, IptablesNFT), false)

@@ -115,25 +115,17 @@ func TestAPluginThatIsNotWrappedGetsItsRulesInTheIptablesOnItsPath(t *testing.T)
 	})
 }
 
-func TestNoRuleIsRestoredForAPodThatIsGoneOrBeingDeleted(t *testing.T) {
+func TestNoRuleIsRestoredForAPodThatIsGone(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		d := deploy(n, plainBridge, `{"type": "slow"}`, plainFirewall)
-		n.WriteFile(testbed.DeployedBinDir+"/slow", `#!/bin/sh
-			[ $CNI_COMMAND = ADD ] && exec sed -E 's/.*"prevResult":(\{.*\}),"type".*/\1/'
-			touch /run/deleting; until [ -e /run/go ]; do sleep 0.02; done`, 0o755)
-		gone, leaving, staying := d.Launch("gone", 0), d.Launch("leaving", 0), d.Launch("staying", 0)
+		d := deploy(n, plainBridge, plainFirewall)
+		gone, staying := d.Launch("gone", 0), d.Launch("staying", 0)
 		n.Sh("ip -n gone link del eth0")
 		gone.Kill()
-		del := n.Spawn([]string{testbed.Cnitool, "del", testbed.Network, leaving.Netns},
-			testbed.Env("CNI_PATH", testbed.DeployedBinDir), testbed.Env("NETCONFPATH", testbed.DeployedConfDir))
-		n.Sh("until [ -e /run/deleting ]; do sleep 0.02; done")
 		n.ReloadFirewall()
 
 		n.Command("repair").OK()
 
-		n.Sh("touch /run/go")
-		del.Wait().OK()
-		n.Lacks(pluginRules(n), "10.99.0.2", "10.99.0.3")
+		n.Lacks(pluginRules(n), "10.99.0.2")
 		expectOutbound(n, staying)
 	})
 }

@@ -43,7 +43,7 @@ func add(ctx context.Context, call *plugin.Call) error {
 }
 
 func del(ctx context.Context, call *plugin.Call) error {
-	call.NoteDeleted()
+	call.Ports.NoteDeleted(call.ID)
 	w, err := wrap(call)
 	if err != nil {
 		return plugin.NothingPending(err)
@@ -57,7 +57,7 @@ func pass(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	defer w.Teardowns().CatchUp(ctx, hostport.IdleBudget)
+	defer w.Teardowns().CatchUp(ctx, state.IdleBudget)
 	_, err = w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
 	return err
 }

@@ -1,23 +1,23 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/repair"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 func attachmentOf(call *plugin.Call) (hostport.Attachment, config.Result, error) {
 	a, previous, err := call.Request.Attachment(call.ID, call.Pod)
-	call.Outcome["mappings"] = len(a.Mappings)
+	a.PodUID, call.Outcome["mappings"] = call.PodUID, len(a.Mappings)
 	return a, previous, err
 }
 
@@ -27,10 +27,11 @@ func add(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	warnOfIdleMappings(call, a)
+	sandbox := pod.Sandbox{Netns: call.Netns, Links: previous.NodeLinks()}
 	if len(a.Mappings) == 0 || len(a.Addresses) == 0 {
-		err = cmp.Or(call.Ports.AddWithoutPorts(ctx, a), call.Ports.ServeOnLocalhost(nil))
+		err = call.Ports.AddWithoutPorts(ctx, a, sandbox)
 	} else {
-		err = addPorts(ctx, call, a, hostport.ObserveNetns(call.Netns, previous.NodeLinks()))
+		err = addPorts(ctx, call, a, sandbox)
 	}
 	if err != nil {
 		return err
@@ -39,23 +40,20 @@ func add(ctx context.Context, call *plugin.Call) error {
 	return err
 }
 
-// addPorts writes to the store that the node's facts point to. A failure in iptables
-// is one more fact, which may point to nftables.
-func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, netns hostport.NetnsIdentity) error {
+// addPorts starts with the store that the node's facts point to.
+func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, sandbox pod.Sandbox) error {
+	began := time.Now()
 	facts := call.Node.Probe(ctx, a)
-	for {
-		choice, err := node.Choose(facts)
-		if err != nil {
-			return err
-		}
-		choice.Log(call.Log, facts)
-		call.Outcome["store"] = choice.Store
-		err = call.Ports.Add(ctx, choice.Store, a, netns)
-		if err == nil || choice.Store == hostport.Nftables || ctx.Err() != nil {
-			return err
-		}
-		facts.Iptables = err
+	choice, err := node.Choose(facts)
+	if err != nil {
+		return err
 	}
+	choice.Log(call.Log, facts)
+	call.Outcome["store"], err = call.Ports.Add(ctx, choice.Store, a, sandbox.Identify(hostport.AddressesOf(a.Addresses)))
+	if err == nil {
+		call.Ports.CatchUp(ctx, began, state.BudgetSince(began))
+	}
+	return err
 }
 
 // warnOfIdleMappings names the first mapping that no packet can use. Stock takes
@@ -83,9 +81,17 @@ func warnOfIdleMappings(call *plugin.Call, a hostport.Attachment) {
 }
 
 func del(ctx context.Context, call *plugin.Call) error {
+	began := time.Now()
 	a, _, _ := attachmentOf(call) // the kernel says what there is to remove
-	call.NoteDeleted()
-	return call.Ports.Del(ctx, a)
+	call.Ports.NoteDeleted(a.ID)
+	if err := call.Ports.Del(ctx, a); err != nil {
+		return err
+	}
+	if len(a.Mappings) == 0 {
+		ctx = xtables.WithoutWaiting(ctx)
+	}
+	call.Ports.CatchUp(ctx, began, state.BudgetSince(began))
+	return nil
 }
 
 func check(ctx context.Context, call *plugin.Call) error {
@@ -93,7 +99,7 @@ func check(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx))
+	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx), time.Now(), state.IdleBudget)
 	return call.Ports.Check(ctx, a)
 }
 
@@ -102,8 +108,8 @@ func gc(ctx context.Context, call *plugin.Call) error {
 	if err != nil {
 		return err
 	}
-	defer call.Ports.CatchUp(ctx)
-	return repair.GC(ctx, inventory.Of(call.Node, call.Ports), call.ID.Network, listed)
+	defer call.Ports.CatchUp(ctx, time.Now(), state.IdleBudget)
+	return call.Ports.GC(ctx, call.ID.Network, listed)
 }
 
 // status finishes pending teardowns too: containerd calls it every few seconds,
@@ -114,7 +120,7 @@ func status(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	call.Node.Finder.Cache = nil // a library may have broken under an unchanged binary
-	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx))
+	defer call.Ports.CatchUp(xtables.WithoutWaiting(ctx), time.Now(), state.IdleBudget)
 	choice, err := call.Node.Ready(ctx, options)
 	if err == nil {
 		call.Outcome["store"] = choice.Store

@@ -1,6 +1,5 @@
-// Package hostport has the values that describe host ports, and the write path:
-// add, check, remove and restore. It owns the families, the records, the locks and
-// conntrack; a Backend only reads and writes rules.
+// Package hostport has the values that describe host ports, and the contract of the
+// stores that hold their rules. It does no I/O.
 package hostport
 
 import (
@@ -9,17 +8,14 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
-
-// ID names an attachment: one interface of a container on one network.
-type ID = state.Key
 
 // Attachment is what a request asks for.
 type Attachment struct {
 	ID ID `json:"-"`
-	// Pod is "namespace/name", as far as CNI_ARGS tells.
-	Pod string `json:"pod,omitempty"`
+	// Pod is "namespace/name" and PodUID its UID in Kubernetes, as far as CNI_ARGS tells.
+	Pod    string `json:"pod,omitempty"`
+	PodUID string `json:"podUID,omitempty"`
 	// Addresses has at most one of each family, with the length of its subnet.
 	Addresses []netip.Prefix `json:"addresses"`
 	// DefaultRoutes are those in the result of the plugins before this one.
@@ -57,7 +53,8 @@ func (a Attachment) Families() (families []xtables.Family) {
 	return families
 }
 
-func (a Attachment) has(address netip.Addr) bool {
+// Has reports whether the address is one of the pod's.
+func (a Attachment) Has(address netip.Addr) bool {
 	return slices.ContainsFunc(a.Addresses, func(p netip.Prefix) bool { return p.Addr() == address })
 }
 
@@ -100,10 +97,26 @@ func (a Attachment) Plans() (plans []Plan) {
 }
 
 // Forwards returns those of all its plans.
-func (a Attachment) Forwards() []Forward { return forwardsIn(a.Plans()) }
+func (a Attachment) Forwards() (forwards []Forward) {
+	for _, plan := range a.Plans() {
+		forwards = append(forwards, plan.Forwards...)
+	}
+	return forwards
+}
 
-func (a Attachment) forwardsFor(family xtables.Family) []Forward {
-	return forwardsIn(slices.DeleteFunc(a.Plans(), func(plan Plan) bool { return plan.Family != family }))
+// HasDefaultRoute reports whether the attachment's result has the family's default route.
+func (a Attachment) HasDefaultRoute(family xtables.Family) bool {
+	return slices.ContainsFunc(a.DefaultRoutes, func(route netip.Prefix) bool {
+		return xtables.FamilyOf(route.Addr()) == family
+	})
+}
+
+// AddressesOf drops the prefixes' lengths.
+func AddressesOf(prefixes []netip.Prefix) (addresses []netip.Addr) {
+	for _, prefix := range prefixes {
+		addresses = append(addresses, prefix.Addr())
+	}
+	return addresses
 }
 
 // Conditions returns the network's conditions for the family, and their key.
@@ -131,8 +144,8 @@ func (p Plan) MasqueradedSources() []netip.Prefix {
 	return []netip.Prefix{p.Address.Masked(), Only(localhost)}
 }
 
-// servesLocalhost reports whether the node reaches the pod at 127.0.0.0/8.
-func (p Plan) servesLocalhost() bool {
+// ServesLocalhost reports whether the node reaches the pod at 127.0.0.0/8.
+func (p Plan) ServesLocalhost() bool {
 	return p.Family == xtables.IPv4 && p.Options.SNAT && slices.ContainsFunc(p.Forwards, func(f Forward) bool {
 		return cmp.Or(f.HostIP, localhost).IsLoopback()
 	})

@@ -62,11 +62,11 @@ type Transaction interface {
 type Query struct {
 	// ID selects the entries that may be its container's on its network.
 	ID ID
-	// Owner selects entries that may have that owner.
-	Owner Owner
 	// Ports selects entries that may have one of these ports.
 	Ports *PortSet
 	All   bool
+	// Adding lets Read leave out entries that take no port, if it finds no others.
+	Adding bool
 	// UpToID lets Read leave out the entries behind the one that has exactly that ID.
 	UpToID bool
 }
@@ -74,9 +74,7 @@ type Query struct {
 // Selects reports whether the query wants an owner's entries, whatever their ports.
 func (q Query) Selects(owner Owner) bool {
 	anyInterface := ID{Network: q.ID.Network, Container: q.ID.Container}
-	return q.All ||
-		q.Owner != Owner{} && (owner.Container == "" || owner.Container == q.Owner.Container) ||
-		q.ID.Container != "" && owner.MayBe(anyInterface)
+	return q.All || q.ID.Container != "" && owner.MayBe(anyInterface)
 }
 
 // Entry is one owner's rules in one family of one store, whoever wrote them.
@@ -90,8 +88,8 @@ type Entry struct {
 	Conditional bool
 	// Unrecorded is true if the ADD could not write its record, so that any record is outdated.
 	Unrecorded bool
-	// NoHandles is true if the rules were read without handles, so that a program must remove them.
-	NoHandles bool
+	// Admitted counts the ports that lead into the rules, with repetitions.
+	Admitted int
 	// Ref tells the Ruleset which of its rules these are.
 	Ref int
 }
@@ -99,10 +97,10 @@ type Entry struct {
 // IsStock reports whether stock portmap wrote the rules. Ours name their interface.
 func (e Entry) IsStock() bool { return e.Owner.Interface == "" }
 
-// owns reports whether the entry is the attachment's. Stock's rules do not name
+// Owns reports whether the entry is the attachment's. Stock's rules do not name
 // their interface, nor in nftables their network, so they are spared if the
 // request shows them to be for another address of the container's.
-func (a Attachment) owns(e Entry) bool {
+func (a Attachment) Owns(e Entry) bool {
 	switch {
 	case !e.Owner.MayBe(a.ID):
 		return false
@@ -111,18 +109,7 @@ func (a Attachment) owns(e Entry) bool {
 	case e.Store != Nftables && len(a.Mappings) > 0:
 		return true // stock itself keeps one chain for all of a network's interfaces
 	}
-	return slices.ContainsFunc(e.Forwards, func(f Forward) bool { return a.has(f.Target.Addr()) })
-}
-
-func split(entries []Entry, selects func(Entry) bool) (selected, others []Entry) {
-	for _, entry := range entries {
-		if selects(entry) {
-			selected = append(selected, entry)
-		} else {
-			others = append(others, entry)
-		}
-	}
-	return selected, others
+	return slices.ContainsFunc(e.Forwards, func(f Forward) bool { return a.Has(f.Target.Addr()) })
 }
 
 // ForwardsOf returns the entries' forwards, in order. The caller must not change them.

@@ -3,10 +3,7 @@ package hostport
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"testing"
-
-	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/conntrack"
 )
 
 func tcp(port uint16, target string) Forward {
@@ -38,7 +35,7 @@ func TestForwardsContestOnlyIfOnePacketSuitsBoth(t *testing.T) {
 		{on("192.0.2.1", tcp(80, web)), on("192.0.2.1", tcp(80, web)), true},
 		{on("192.0.2.9", tcp(80, web)), on("192.0.2.1", tcp(80, web)), false},
 	} {
-		if (len(IndexOf([]Forward{c.a}).Overlapping([]Forward{c.b})) > 0) != c.want || (len(IndexEntries([]Entry{{Forwards: []Forward{c.b}}}).Overlapping([]Forward{c.a})) > 0) != c.want {
+		if (len(IndexOf([]Forward{c.a}).Overlapping([]Forward{c.b})) > 0) != c.want || (len(Overlaps([][]Forward{{c.a}, {c.b}})[0]) > 0) != c.want {
 			t.Errorf("%s and %s: want %v", c.a, c.b, c.want)
 		}
 	}
@@ -103,35 +100,8 @@ func TestOnlyClientsThatWouldMissTheReplyAreMasqueraded(t *testing.T) {
 			Addresses: []netip.Prefix{netip.MustParsePrefix(c.address)},
 			Mappings:  Mappings{{TCP, netip.MustParseAddr(c.hostIP), 8080, 80}}, Options: c.options,
 		}.Plans()[0]
-		if plan.Forwards[0].Masquerades != c.want || plan.servesLocalhost() != c.localhost {
-			t.Errorf("%+v: masquerades %03b, serves localhost %v", c, plan.Forwards[0].Masquerades, plan.servesLocalhost())
-		}
-	}
-}
-
-func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
-	local := []string{"192.0.2.1", "192.0.2.9"}
-	change := flowChange{
-		added:   IndexOf([]Forward{udp(53, web), on("192.0.2.9", udp(54, web))}),
-		removed: IndexOf([]Forward{udp(53, web), udp(55, "10.88.0.3:80")}),
-		isLocal: func(address netip.Addr) bool { return slices.Contains(local, address.String()) },
-	}
-	for _, c := range []struct {
-		name, asked, server string
-		want                bool
-	}{
-		{"began before the rule", "192.0.2.1:53", "192.0.2.1:53", true},
-		{"goes to the last owner", "192.0.2.1:53", "10.88.0.3:80", true},
-		{"goes to the pod, whose rule was replaced", "192.0.2.1:53", web, false},
-		{"goes to a resolver elsewhere", "198.51.100.1:53", "198.51.100.1:53", false},
-		{"is for the hostIP", "192.0.2.9:54", "192.0.2.9:54", true},
-		{"is for another hostIP", "192.0.2.1:54", "192.0.2.1:54", false},
-		{"went by a removed rule", "192.0.2.1:55", "10.88.0.3:80", true},
-		{"goes to a rival of the removed rule", "192.0.2.1:55", "10.88.0.4:80", false},
-	} {
-		flow := conntrack.Flow{Protocol: uint8(UDP), Original: conntrack.Tuple{Dest: netip.MustParseAddrPort(c.asked)}, Reply: conntrack.Tuple{Source: netip.MustParseAddrPort(c.server)}}
-		if got := change.isStale(flow); got != c.want {
-			t.Errorf("a flow that %s: got %v", c.name, got)
+		if plan.Forwards[0].Masquerades != c.want || plan.ServesLocalhost() != c.localhost {
+			t.Errorf("%+v: masquerades %03b, serves localhost %v", c, plan.Forwards[0].Masquerades, plan.ServesLocalhost())
 		}
 	}
 }
@@ -162,7 +132,11 @@ func TestCheckNamesTheFirstDifference(t *testing.T) {
 			entry.Owner.Interface = "eth0"
 		}
 		plan := Plan{Attachment: Attachment{Options: Options{ConditionsV4: c.conditions}}, Forwards: c.want}
-		if got := difference(plan, []Entry{entry}); got != c.fault {
+		got := plan.Difference(entry)
+		if plan.LacksConditions(entry) {
+			got += "conditionsV4 is not applied"
+		}
+		if got != c.fault {
 			t.Errorf("want %v, have %v: got %q, want %q", c.want, c.have, got, c.fault)
 		}
 	}

@@ -36,65 +36,70 @@ func (ix Index) Overlapping(forwards []Forward) []Forward {
 	})
 }
 
+// Unmatched returns those of the forwards that the index would deliver elsewhere, or not at all.
+func (ix Index) Unmatched(forwards []Forward) []Forward {
+	return slices.DeleteFunc(slices.Clone(forwards), func(f Forward) bool {
+		return slices.ContainsFunc(ix[f.Port], func(other Forward) bool {
+			return other.Target == f.Target && (other.HostIP == f.HostIP || !other.HostIP.IsValid())
+		})
+	})
+}
+
 func hostIPsOverlap(a, b netip.Addr) bool { return !a.IsValid() || !b.IsValid() || a == b }
 
-// EntryIndex finds the entries that have a port.
-type EntryIndex map[Port][]indexedForward
-
-type indexedForward struct {
-	hostIP netip.Addr
-	entry  int
-}
-
-// IndexEntries indexes entries by their positions.
-func IndexEntries(entries []Entry) EntryIndex {
-	ix := EntryIndex{}
-	for i, entry := range entries {
-		for _, f := range entry.Forwards {
-			ix[f.Port] = append(ix[f.Port], indexedForward{f.HostIP, i})
-		}
+// Overlaps returns, for each list of forwards, the positions of the other lists that match one of its packets.
+func Overlaps(lists [][]Forward) [][]int {
+	overlaps := make([][]int, len(lists))
+	if len(lists) < 2 {
+		return overlaps
 	}
-	return ix
-}
-
-// Overlapping returns the positions, in order, of the entries that match a packet which one of the forwards matches.
-func (ix EntryIndex) Overlapping(forwards []Forward) (positions []int) {
-	for _, f := range forwards {
-		for _, other := range ix[f.Port] {
-			if hostIPsOverlap(f.HostIP, other.hostIP) {
-				positions = append(positions, other.entry)
+	type indexed struct {
+		hostIP netip.Addr
+		list   int
+	}
+	byPort := map[Port][]indexed{}
+	for i, forwards := range lists {
+		var earlier []int
+		for _, f := range forwards {
+			for _, other := range byPort[f.Port] {
+				if other.list != i && hostIPsOverlap(f.HostIP, other.hostIP) {
+					earlier = append(earlier, other.list)
+				}
 			}
 		}
+		slices.Sort(earlier)
+		for _, j := range slices.Compact(earlier) {
+			overlaps[i], overlaps[j] = append(overlaps[i], j), append(overlaps[j], i)
+		}
+		for _, f := range forwards {
+			byPort[f.Port] = append(byPort[f.Port], indexed{f.HostIP, i})
+		}
 	}
-	slices.Sort(positions)
-	return slices.Compact(positions)
+	return overlaps
 }
 
-// OwnerIndex finds the attachments that rules may belong to, by each form in
-// which a rule can name a container. The zero value is empty.
-type OwnerIndex[T any] struct{ byName map[string][]T }
+// OwnerIndex finds the attachments that rules may belong to, by each form in which a rule can name a container.
+type OwnerIndex[T any] map[string][]T
 
 // Add files a value under an attachment.
-func (ix *OwnerIndex[T]) Add(o Observed, value T) {
-	if ix.byName == nil {
-		ix.byName = map[string][]T{}
+func (ix OwnerIndex[T]) Add(id ID, value T) {
+	for _, name := range namesOf(id) {
+		ix[name] = append(ix[name], value)
 	}
-	names := namesOf(o.ID)
-	if o.RuleOwner != (Owner{}) {
-		names = []string{o.RuleOwner.indexName()}
-	}
-	for _, name := range names {
-		ix.byName[name] = append(ix.byName[name], value)
-	}
+}
+
+// AddOwner files a value under what rules say.
+func (ix OwnerIndex[T]) AddOwner(owner Owner, value T) {
+	ix[owner.indexName()] = append(ix[owner.indexName()], value)
 }
 
 // Find returns the values of the owner's container.
-func (ix *OwnerIndex[T]) Find(owner Owner) []T { return ix.byName[owner.indexName()] }
+func (ix OwnerIndex[T]) Find(owner Owner) []T { return ix[owner.indexName()] }
 
 // FindFor returns the values of the rules that may be the attachment's.
-func (ix *OwnerIndex[T]) FindFor(id ID) (values []T) {
+func (ix OwnerIndex[T]) FindFor(id ID) (values []T) {
 	for _, name := range namesOf(id) {
-		values = append(values, ix.byName[name]...)
+		values = append(values, ix[name]...)
 	}
 	return values
 }

@@ -153,11 +153,3 @@ func (s *PortSet) HasAny(protocol Protocol, first, last uint16) bool {
 	}
 	return false
 }
-
-func (ms Mappings) ports() *PortSet {
-	var set PortSet
-	for _, m := range ms {
-		set.Add(Port{m.Protocol, m.HostPort})
-	}
-	return &set
-}

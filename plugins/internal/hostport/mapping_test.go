@@ -59,7 +59,9 @@ func TestDamagedMappingsAreRefused(t *testing.T) {
 }
 
 func TestPortSetKeepsProtocolsAndNeighboursApart(t *testing.T) {
-	set := Mappings{{Protocol: TCP, HostPort: 64}, {Protocol: SCTP, HostPort: 65535}}.ports()
+	set := &PortSet{}
+	set.Add(Port{TCP, 64})
+	set.Add(Port{SCTP, 65535})
 	for _, c := range []struct {
 		set         *PortSet
 		protocol    Protocol

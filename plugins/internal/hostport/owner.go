@@ -63,8 +63,15 @@ func (o Owner) MayBe(id ID) bool {
 	return named && o.Network.allows(id.Network) && (id.Interface == "" || o.Interface.allows(id.Interface))
 }
 
-// mayBeIn is MayBe for the key in a file's name, which is zero if the name is a digest.
-func (o Owner) mayBeIn(id ID) bool { return id == ID{} || o.MayBe(id) }
+// ID has as much as the rules say.
+func (o Owner) ID() ID {
+	return ID{Network: string(o.Network), Container: string(o.Container), Interface: string(o.Interface)}
+}
+
+// IsContainerOf reports whether the rules are those of the attachment's container, on any network.
+func (o Owner) IsContainerOf(id ID) bool {
+	return o.Container.Names(id.Container) || o.MayBe(ID{Network: id.Network, Container: id.Container})
+}
 
 func (o Owner) String() string {
 	if o.Container == "" {

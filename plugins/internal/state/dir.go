@@ -4,7 +4,10 @@
 package state
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"os"
+	"path"
 	"slices"
 
 	"github.com/sirupsen/logrus"
@@ -13,8 +16,14 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// RunDir holds the locks, the indexes, and whatever the data folder could not take.
-const RunDir = "/run/portmap-shim"
+const (
+	// DefaultDataDir is the data folder of a network that names none.
+	DefaultDataDir = "/var/lib/cni/portmap-shim"
+	// RunDir holds the locks, the indexes, and whatever a data folder could not take.
+	RunDir = "/run/portmap-shim"
+	// registry is the folder in RunDir that has a link to each other data folder in use.
+	registry = "datadirs"
+)
 
 // Access says whether a Dir may create its folders.
 type Access uint8
@@ -25,73 +34,100 @@ const (
 	ReadOnly
 )
 
-// Dir is the state of one data folder.
+// Dir is the node's state. It shows all data folders as one, because a conflist can change its dataDir while pods run.
 type Dir struct {
 	Log *logrus.Entry
-	*shared
 
-	dataDir string
-	data    place
-	// id names what RunDir holds for this data folder.
-	id string
-}
-
-// shared is what a Dir has in common with its Others. There is one lock file for
-// them all, because closing a second would drop the locks of the first.
-type shared struct {
 	host   mountns.Namespace
 	access Access
-	run    place
+	// folders start with the caller's own.
+	folders []dataFolder
+	run     place
 	// scratch is run again, for other packages.
 	scratch *os.Root
-	locks   *os.File
-	warned  []string
-	// opened is nil until Others is called.
-	opened []*Dir
+	// locks is the lock file's descriptor, once it is needed.
+	locks  int
+	warned []string
 }
+
+type dataFolder struct {
+	path string
+	place
+}
+
+// idOf names what RunDir holds for a data folder.
+func idOf(dataDir string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(dataDir))) }
 
 // Open opens the folders as the host sees them. If the host's RunDir is out of
 // reach, this process's own stands in.
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
-	d := &Dir{Log: log, shared: &shared{host: host, access: access}, dataDir: dataDir, id: idOf(dataDir)}
-	if err := host.Do(func() error {
-		d.data = openPlace(dataDir, access)
-		d.openRun()
-		return nil
-	}); err != nil {
-		d.data.err, d.run.err = err, err
+	d := &Dir{Log: log, host: host, access: access}
+	if err := host.Do(d.openRun); err != nil {
+		d.run.err = err
+		// A pending teardown that only this container sees is better than none.
+		if host != mountns.Here() && access == ReadWrite {
+			d.run.err = d.openRun()
+		}
 	}
-	// A pending teardown that only this container sees is better than none.
-	if d.run.err != nil && host != mountns.Here() && access == ReadWrite {
-		d.openRun()
+	d.AddFolder(dataDir)
+	d.AddFolder(DefaultDataDir)
+	for _, name := range (layer{d.run, registry}).names(0) {
+		if other, err := d.scratch.Readlink(path.Join(registry, name)); err == nil {
+			d.AddFolder(other)
+		}
 	}
-	d.register()
 	return d
 }
 
-func (d *Dir) openRun() {
-	if d.run = openPlace(RunDir, d.access); d.run.err == nil {
-		d.scratch, d.run.err = os.OpenRoot(RunDir)
+func (d *Dir) openRun() (err error) {
+	if d.run = openPlace(RunDir, d.access); d.run.err != nil {
+		return d.run.err
 	}
+	d.scratch, err = os.OpenRoot(RunDir)
+	return err
+}
+
+// AddFolder adds a data folder to the view, and makes it known to later calls. Only the first is created.
+func (d *Dir) AddFolder(dataDir string) {
+	if slices.Contains(d.Paths(), dataDir) {
+		return
+	}
+	folder, access := dataFolder{path: dataDir}, d.access
+	if d.folders != nil {
+		access = ReadOnly
+	}
+	folder.err = d.host.Do(func() error {
+		folder.place = openPlace(dataDir, access)
+		return folder.err
+	})
+	d.folders = append(d.folders, folder)
+
+	links := layer{d.run, registry}
+	if d.access == ReadWrite && dataDir != DefaultDataDir && links.err == nil {
+		link := func() error { return d.scratch.Symlink(dataDir, path.Join(registry, idOf(dataDir))) }
+		_ = links.inFolder(link) // mostly it is there already
+	}
+}
+
+// Paths are those of the data folders.
+func (d *Dir) Paths() (paths []string) {
+	for _, folder := range d.folders {
+		paths = append(paths, folder.path)
+	}
+	return paths
 }
 
 // Scratch is RunDir, for caches; nil if it could not be opened.
 func (d *Dir) Scratch() *os.Root { return d.scratch }
 
-// Close releases the folders and every lock.
+// Close releases the folders. Locks stay until they are unlocked, or the process ends.
 func (d *Dir) Close() {
-	places := []place{d.data, d.run}
-	for _, other := range d.opened {
-		places = append(places, other.data)
+	for _, folder := range d.folders {
+		folder.folder.Close()
 	}
-	for _, p := range places {
-		p.folder.Close()
-	}
+	d.run.folder.Close()
 	if d.scratch != nil {
 		d.scratch.Close()
-	}
-	if d.locks != nil {
-		d.locks.Close()
 	}
 }
 

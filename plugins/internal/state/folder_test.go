@@ -11,7 +11,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-var web, db = Key{"pods", "web", "eth0", ""}, Key{"pods", "db", "eth0", ""}
+var web, db = keyOf("pods", "web", "eth0", ""), keyOf("pods", "db", "eth0", "")
 
 const (
 	webFile  = testbed.DataDir + "/notes/pods,web,eth0.json"
@@ -43,7 +43,7 @@ func TestFilesAreKeptForRootAloneUnderKeysOfAnyLength(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		notes, warnings := openNotes(n)
 		for size := longestKey - 20; size < longestKey+20; size++ {
-			key := Key{"pods", strings.Repeat("c", size), "eth0", ""}
+			key := keyOf("pods", strings.Repeat("c", size), "eth0", "")
 			n.Must(notes.Put(key, "long"))
 			testbed.Equal(n, "files found with no interface", len(notes.Overlapping(Key{Network: key.Network, Container: key.Container})), 1)
 			notes.Delete(key)
@@ -69,7 +69,7 @@ func TestChangesGoToRunWhileTheDataFolderIsReadOnly(t *testing.T) {
 		notes.Delete(db)
 		testbed.Equal(n, "contents", contents(notes), "newer")
 		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "cannot write to "+testbed.DataDir), 1)
-		testbed.Equal(n, "another data folder's contents", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.Dir.Log), "notes")), "")
+		testbed.Equal(n, "what a call with another data folder sees", contents(In[string](Open(mountns.Here(), "/opt/other", ReadOnly, notes.Dir.Log), "notes")), "newer")
 
 		n.Sh("mount -o remount,bind,rw /var/lib")
 		n.Must(notes.Put(web, "newest"))
@@ -111,7 +111,7 @@ func TestTheDraftOfAKilledWriterIsClearedButNotOneInUse(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		notes, _ := openNotes(n)
 		n.WriteFile(webFile+draftSuffix, "{", 0o600)
-		release := hold(n, writeLock(web.fileName()))
+		release := hold(n, writeLock(fileName(web)))
 		testbed.Equal(n, "contents", contents(notes), "")
 		n.Contains(n.Sh("ls "+testbed.DataDir+"/notes"), draftSuffix)
 

@@ -32,9 +32,7 @@ func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
 			names = append(names, f.index(address.String()).names(0)...)
 		}
 		slices.Sort(names)
-		for _, name := range slices.Compact(names) {
-			files = append(files, f.read(name))
-		}
+		files = f.readAll(slices.Compact(names))
 	} else {
 		files = f.List(nil)
 	}
@@ -44,20 +42,12 @@ func (f Folder[T]) At(addresses ...netip.Addr) (files []*File[T]) {
 	}
 	// A file that was damaged since is still found under the addresses that it had.
 	return slices.DeleteFunc(files, func(file *File[T]) bool {
-		return file == nil || file.Err == nil && !slices.ContainsFunc(f.addressesOf(file), func(a netip.Addr) bool { return wanted[a] })
+		return file.Err == nil && !slices.ContainsFunc(f.addressesOf(file), func(a netip.Addr) bool { return wanted[a] })
 	})
 }
 
-// OthersAt is a quick look that reads no file. It is false only if At would find none but the key's.
-func (f Folder[T]) OthersAt(key Key, addresses ...netip.Addr) bool {
-	changed := f.changed()
-	return changed != 0 && (f.index("").modified(stampName) != changed || slices.ContainsFunc(addresses, func(address netip.Addr) bool {
-		return slices.ContainsFunc(f.index(address.String()).names(2), func(name string) bool { return name != key.fileName() })
-	}))
-}
-
 func (f Folder[T]) index(sub string) layer {
-	return layer{f.Dir.run, path.Join("index-"+f.Dir.id+"-"+f.name, sub)}
+	return layer{f.Dir.run, path.Join("index-"+f.name, sub)}
 }
 
 func (f Folder[T]) addressesOf(file *File[T]) []netip.Addr {
@@ -71,9 +61,12 @@ func (f Folder[T]) addressesOf(file *File[T]) []netip.Addr {
 }
 
 // changed differs after any file has come or gone. It is zero if there is no folder.
-func (f Folder[T]) changed() int64 {
-	fallback, data := f.layers()
-	return fallback.modified("") + data.modified("")
+func (f Folder[T]) changed() (sum int64) {
+	const storable = 1e18 // as a file's time, on any architecture
+	for _, l := range f.layers() {
+		sum = (sum + l.modified("")) % storable
+	}
+	return sum
 }
 
 func (f Folder[T]) indexIsCurrent() bool { return f.index("").modified(stampName) == f.changed() }
@@ -133,8 +126,8 @@ func (f Folder[T]) updateIndex(name string, from, to *File[T]) (done func(applie
 // modified returns zero for what is not there.
 func (l layer) modified(name string) int64 {
 	if l.err == nil {
-		if modified, err := l.modTime(path.Join(l.dir, name)); err == nil {
-			return modified.UnixNano()
+		if stat, err := l.stat(path.Join(l.dir, name)); err == nil {
+			return stat.Mtim.Nano()
 		}
 	}
 	return 0

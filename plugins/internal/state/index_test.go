@@ -40,7 +40,7 @@ func TestTheIndexFollowsEveryChangeAndKeepsNothingOfAFileThatIsGone(t *testing.T
 
 		notes.Delete(web)
 		notes.Delete(db)
-		testbed.Equal(n, "what is left", n.Sh("ls "+RunDir+"/index-*-notes"), stampName+"\n")
+		testbed.Equal(n, "what is left", n.Sh("ls "+RunDir+"/index-notes"), stampName+"\n")
 	})
 }
 
@@ -61,7 +61,7 @@ func TestALookUpReadsNoOtherFile(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		notes, read := openIndexed(n), map[string]bool{}
 		for i := range 100 {
-			n.Must(notes.Put(Key{"pods", fmt.Sprint(i), "eth0", ""}, fmt.Sprint("10.0.0.", i)))
+			n.Must(notes.Put(keyOf("pods", fmt.Sprint(i), "eth0", ""), fmt.Sprint("10.0.0.", i)))
 		}
 		counted := notes.IndexedBy(func(note string) []netip.Addr { read[note] = true; return notes.addresses(note) })
 		testbed.Equal(n, "found", containersAt(counted, "10.0.0.7"), "7")
@@ -82,7 +82,7 @@ func TestAFileThatCannotBeWrittenDoesNotStayOutOfDate(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.Sh("mkdir " + RunDir + ";" + fmt.Sprintf(fill, RunDir, ":") + "; mount -t tmpfs -o size=64k none /var/lib")
 		notes, _ := openNotes(n)
-		cache, kept := Key{"pods", "cache", "eth0", ""}, Key{"pods", "kept", "eth0", ""}
+		cache, kept := keyOf("pods", "cache", "eth0", ""), keyOf("pods", "kept", "eth0", "")
 		for _, key := range []Key{web, db, kept} {
 			n.Must(notes.Put(key, "old"))
 		}
@@ -101,16 +101,20 @@ func TestAFileThatCannotBeWrittenDoesNotStayOutOfDate(t *testing.T) {
 	})
 }
 
-func TestDataFoldersKnowOfEachOtherButNotOfTheirAliases(t *testing.T) {
+func TestAllDataFoldersAreOneAndAFileStaysInItsOwn(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		usual, _ := openNotes(n)
-		n.Must(usual.Put(web, "usual"))
+		n.Must(usual.Put(web, "first"))
 		n.Sh("ln -s /opt/other /opt/alias")
-		other := Open(mountns.Here(), "/opt/other", ReadWrite, usual.Dir.Log)
+		other := In[string](Open(mountns.Here(), "/opt/other", ReadWrite, usual.Dir.Log), "notes")
 		Open(mountns.Here(), "/opt/alias", ReadWrite, usual.Dir.Log)
+		n.Must(other.Put(db, "other"))
+		n.Must(other.Put(web, "second"))
 
-		testbed.Equal(n, "the usual one's others", len(usual.Dir.Others()), 1)
-		testbed.Equal(n, "the others", len(other.Others()), 1)
-		testbed.Equal(n, "their contents", contents(In[string](other.Others()[0], "notes")), "usual")
+		usual, _ = openNotes(n)
+		testbed.Equal(n, "the notes", contents(usual), "other second")
+		testbed.Equal(n, "the first one's file", usual.Get(web).Path, webFile)
+		usual.Delete(db)
+		testbed.Equal(n, "the notes after a deletion", contents(other), "second")
 	})
 }

@@ -6,35 +6,11 @@ import (
 	"net/url"
 	"strings"
 
-	"github.com/sirupsen/logrus"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Key says whose a file or a lock is.
-type Key struct {
-	Network   string `json:"network"`
-	Container string `json:"container"`
-	// Interface is empty in a teardown that is for all of them.
-	Interface string `json:"interface"`
-	// Delegate is the type of the wrapped plugin; empty for host ports.
-	Delegate string `json:"delegate,omitempty"`
-}
-
-// Overlaps reports whether both keys can mean the same attachment.
-func (k Key) Overlaps(other Key) bool {
-	if k.Interface == "" || other.Interface == "" {
-		k.Interface = other.Interface
-	}
-	return k == other
-}
-
-// Fields are for a log line about the key's attachment.
-func (k Key) Fields() logrus.Fields {
-	fields := logrus.Fields{"network": k.Network, "container": k.Container, "interface": k.Interface}
-	if k.Delegate != "" {
-		fields["delegate"] = k.Delegate
-	}
-	return fields
-}
+type Key = hostport.ID
 
 const (
 	fileSuffix = ".json"
@@ -43,7 +19,7 @@ const (
 
 // fileName spells out the key if it fits, so that the name alone is enough to
 // finish a teardown whose file was damaged.
-func (k Key) fileName() string {
+func fileName(k Key) string {
 	parts := []string{k.Network, k.Container, k.Interface}
 	if k.Delegate != "" {
 		parts = append(parts, k.Delegate)
@@ -59,12 +35,13 @@ func (k Key) fileName() string {
 }
 
 // keyIn returns the zero Key if the name does not spell one out.
-func keyIn(fileName string) Key {
+func keyIn(name string) Key {
 	var parts [4]string
-	for i, part := range strings.SplitN(strings.TrimSuffix(fileName, fileSuffix), ",", len(parts)) {
+	for i, part := range strings.SplitN(strings.TrimSuffix(name, fileSuffix), ",", len(parts)) {
 		parts[i], _ = url.QueryUnescape(part)
 	}
-	if key := (Key{parts[0], parts[1], parts[2], parts[3]}); key.fileName() == fileName {
+	key := Key{Network: parts[0], Container: parts[1], Interface: parts[2], Delegate: parts[3]}
+	if fileName(key) == name {
 		return key
 	}
 	return Key{}

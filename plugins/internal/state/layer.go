@@ -71,7 +71,7 @@ func (l layer) remove(name string) error {
 		return nil
 	}
 	// A read-only file system says so before it looks for the file.
-	if _, statErr := l.modTime(name); os.IsNotExist(statErr) || errors.Is(statErr, unix.ENOTDIR) {
+	if _, statErr := l.stat(name); os.IsNotExist(statErr) || errors.Is(statErr, unix.ENOTDIR) {
 		return nil
 	}
 	return err

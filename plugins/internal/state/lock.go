@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
-	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,25 +28,22 @@ type Lock struct {
 	offset int64
 }
 
-// NodeLock covers the creation of shared chains, and nothing else.
+// NodeLock covers changes to what pods share: their chains, and the fences.
 var NodeLock = Lock{name: "the node lock"}
 
 // ChainedLock keeps two repairs from both restoring another plugin's rules.
 var ChainedLock = Lock{name: "the lock of other plugins' rules", offset: offsetOf("chained")}
 
-// FenceLock covers working out the fences and writing them. It is taken after a key's lock.
-var FenceLock = Lock{name: "the fence lock", offset: offsetOf("fences")}
-
-// Lock covers one read and write of the key's rules and files. A container's
+// LockOf returns the lock of the key's rules and files. A container's
 // networks share it, because a rule may not say which network it is for. A
 // wrapped plugin has its own, because that plugin may be portmap-shim.
-func (k Key) Lock() Lock {
+func LockOf(k Key) Lock {
 	return Lock{name: fmt.Sprintf("the lock of container %q", k.Container), offset: offsetOf(k.Container + "\x00" + k.Delegate)}
 }
 
 // writeLock covers a file's draft. A DEL saves its teardown before it has the
 // key's lock, so two processes can write one file at once.
-func writeLock(fileName string) Lock { return Lock{name: fileName, offset: offsetOf(fileName)} }
+func writeLock(name string) Lock { return Lock{name: name, offset: offsetOf(name)} }
 
 func offsetOf(subject string) int64 {
 	hash := fnv.New64a()
@@ -55,34 +52,51 @@ func offsetOf(subject string) int64 {
 }
 
 // lockForWriting gives up on a holder that has stopped: a file at risk is better than a call that hangs.
-func (d *Dir) lockForWriting(fileName string) (unlock func()) {
-	if unlock, ok := d.TryLock(writeLock(fileName)); ok {
+func (d *Dir) lockForWriting(name string) (unlock func()) {
+	if unlock, ok := d.TryLock(writeLock(name)); ok {
 		return unlock
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	if unlock, err := d.Lock(ctx, writeLock(fileName)); err == nil {
+	if unlock, err := d.Lock(ctx, writeLock(name)); err == nil {
 		return unlock
 	}
 	return func() {}
 }
 
-func (d *Dir) control(lock Lock, command int, kind int16) (unix.Flock_t, error) {
-	region := unix.Flock_t{Type: kind, Start: lock.offset, Len: 1}
-	if d.locks == nil {
-		if d.run.err != nil {
-			return region, d.run.err
-		}
-		flags := os.O_RDWR | os.O_CREATE
-		if d.access == ReadOnly {
-			flags = os.O_RDONLY
-		}
-		var err error
-		if d.locks, err = d.run.open(lockFile, flags); err != nil {
-			return region, err
-		}
+// lockFiles has the descriptor of each lock file by its inode. None is ever closed,
+// because that would release every lock of the process.
+var lockFiles sync.Map
+
+func (d *Dir) openLocks() (fd int, err error) {
+	if d.run.err != nil {
+		return 0, d.run.err
 	}
-	err := unix.FcntlFlock(d.locks.Fd(), command, &region)
+	stat, _ := d.run.stat(lockFile) // the open says what is wrong
+	if known, isOpen := lockFiles.Load(stat.Ino); isOpen {
+		return known.(int), nil
+	}
+	flags := unix.O_RDWR | unix.O_CLOEXEC | unix.O_NOFOLLOW
+	if d.access == ReadWrite {
+		flags |= unix.O_CREAT
+	}
+	if fd, err = unix.Openat(d.run.fd(), lockFile, flags, 0o600); err != nil {
+		return 0, d.run.failure("open", lockFile, err)
+	}
+	if unix.Fstat(fd, &stat) == nil {
+		lockFiles.Store(stat.Ino, fd)
+	}
+	return fd, nil
+}
+
+func (d *Dir) control(lock Lock, command int, kind int16) (region unix.Flock_t, err error) {
+	region = unix.Flock_t{Type: kind, Start: lock.offset, Len: 1}
+	if d.locks == 0 {
+		d.locks, err = d.openLocks()
+	}
+	if err == nil {
+		err = unix.FcntlFlock(uintptr(d.locks), command, &region)
+	}
 	return region, err
 }
 

@@ -25,10 +25,10 @@ func hold(n *testbed.Node, lock Lock) (release func()) {
 func TestAContainersNetworksShareALockAndNothingElseDoes(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		dir, _ := open(n, ReadWrite)
-		defer hold(n, web.Lock())()
+		defer hold(n, LockOf(web))()
 		for lock, want := range map[Lock]bool{
-			web.Lock(): true, Key{"other", "web", "eth1", ""}.Lock(): true,
-			db.Lock(): false, Key{"pods", "web", "eth0", "bridge"}.Lock(): false, NodeLock: false, writeLock(web.fileName()): false,
+			LockOf(web): true, LockOf(keyOf("other", "web", "eth1", "")): true,
+			LockOf(db): false, LockOf(keyOf("pods", "web", "eth0", "bridge")): false, NodeLock: false, writeLock(fileName(web)): false,
 		} {
 			testbed.Equal(n, lock.name+" is busy", dir.Busy(lock), want)
 		}
@@ -56,10 +56,22 @@ func TestALockFileThatCannotBeOpenedIsOneWarning(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.Sh("mkdir -p " + RunDir + "/" + lockFile)
 		dir, warnings := open(n, ReadWrite)
-		for _, lock := range []Lock{NodeLock, web.Lock()} {
+		for _, lock := range []Lock{NodeLock, LockOf(web)} {
 			_, err := dir.Lock(n.Context(), lock)
 			n.Must(err)
 		}
 		testbed.Equal(n, "warnings", strings.Count(warnings.String(), "going on without locks"), 1)
+	})
+}
+
+func TestALockOutlastsAnotherDirOfTheProcess(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		dir, _ := open(n, ReadWrite)
+		unlock, _ := dir.TryLock(NodeLock)
+		defer unlock()
+		other, _ := open(n, ReadOnly)
+		other.Busy(LockOf(web))
+		other.Close()
+		n.Contains(n.Sh("cat /proc/locks"), "POSIX")
 	})
 }

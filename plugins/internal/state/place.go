@@ -91,10 +91,9 @@ func (p place) mkdirAll(name string) error {
 	return p.failure("mkdir", name, err)
 }
 
-func (p place) modTime(name string) (time.Time, error) {
-	var stat unix.Stat_t
-	err := unix.Fstatat(p.fd(), name, &stat, unix.AT_SYMLINK_NOFOLLOW)
-	return time.Unix(stat.Mtim.Unix()), p.failure("stat", name, err)
+func (p place) stat(name string) (stat unix.Stat_t, err error) {
+	err = unix.Fstatat(p.fd(), name, &stat, unix.AT_SYMLINK_NOFOLLOW)
+	return stat, p.failure("stat", name, err)
 }
 
 func (p place) setModTime(name string, to time.Time) error {

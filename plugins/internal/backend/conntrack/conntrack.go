@@ -1,6 +1,6 @@
 // Package conntrack removes flows that a change of rules has made wrong. NAT is
-// decided on a flow's first packet, and a UDP or SCTP flow that keeps sending
-// would go on to its old destination for ever.
+// decided on a flow's first packet, so a client that keeps sending, or that connects
+// again from the same port, would go on to its old destination.
 //
 // It takes the protocol's definitions from vishvananda/netlink, but not its
 // ConntrackDeleteFilters, which leaves out the ports of SCTP flows and holds
@@ -24,7 +24,7 @@ import (
 // Tuple is the addresses and ports of the packets in one direction of a flow.
 type Tuple struct{ Source, Dest netip.AddrPort }
 
-// Flow is a tracked UDP or SCTP flow. Without NAT, Reply is Original reversed.
+// Flow is a tracked flow. Without NAT, Reply is Original reversed.
 type Flow struct {
 	Protocol        uint8
 	Original, Reply Tuple
@@ -35,27 +35,26 @@ func Validate(conn *netfilter.Conn) error {
 	const getStatistics = 5 // IPCTNL_MSG_CT_GET_STATS
 	_, err := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: getStatistics})
 	if netfilter.LacksSubsystem(err) {
-		return netfilter.MissingModule("nf_conntrack_netlink", "clearing UDP and SCTP flows")
+		return netfilter.MissingModule("nf_conntrack_netlink", "clearing stale flows")
 	}
 	return err
 }
 
 // Purge reads a family's flows once, and removes those that are stale.
 func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (removed int, err error) {
-	if err := Validate(conn); err != nil {
-		return 0, err
-	}
 	// A dump walks the whole hash table, some 9 ms, however empty that is.
 	if count, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_count"); count == "0" {
 		return 0, nil
+	}
+	if err := Validate(conn); err != nil {
+		return 0, err
 	}
 	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: family}
 	var found [][]netlink.Attribute
 	err = conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
 		original := item.Get(nl.CTA_TUPLE_ORIG)
 		protocol := uint8(original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Number())
-		if (protocol == unix.IPPROTO_UDP || protocol == unix.IPPROTO_SCTP) &&
-			stale(Flow{protocol, tupleOf(original, family), tupleOf(item.Get(nl.CTA_TUPLE_REPLY), family)}) {
+		if stale(Flow{protocol, tupleOf(original, family), tupleOf(item.Get(nl.CTA_TUPLE_REPLY), family)}) {
 			found = append(found, identity(item))
 		}
 		return true

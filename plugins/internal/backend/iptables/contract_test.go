@@ -136,7 +136,7 @@ func TestOneChangePutsEachPlanInItsPlace(t *testing.T) {
 	})
 }
 
-func TestQuerySelectsByOwnerOrByPort(t *testing.T) {
+func TestQuerySelectsByAttachmentOrByPort(t *testing.T) {
 	eachStore(t, func(s store) {
 		web := s.plan("web", 80, 81)
 		s.put(web, s.plan("dns", 53))
@@ -146,7 +146,6 @@ func TestQuerySelectsByOwnerOrByPort(t *testing.T) {
 		s.expectOwners(hostport.Query{}, "")
 		s.expectOwners(hostport.Query{ID: web.ID}, "web")
 		s.expectOwners(hostport.Query{ID: hostport.ID{Network: "other", Container: "web"}}, "")
-		s.expectOwners(hostport.Query{Owner: s.read(everything).Entries()[0].Owner}, "dns")
 		s.expectOwners(hostport.Query{Ports: &ports}, "dns")
 		s.expectOwners(hostport.Query{ID: web.ID, Ports: &ports}, "dns web")
 	})

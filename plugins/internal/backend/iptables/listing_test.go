@@ -66,7 +66,6 @@ func TestChainsThatCannotBeDumpedAreListedAndRemovedByTheProgram(t *testing.T) {
 		rules, err := backendOn(n).readOrList(n.Context(), undumpable{}, xtables.IPv4, hostport.Query{All: true})
 		n.Must(err)
 		testbed.Equal(n, "forwards", len(hostport.ForwardsOf(rules.Entries())), 1)
-		testbed.Equal(n, "needs a program", rules.Entries()[0].NoHandles, true)
 
 		removal, err := rules.Prepare(hostport.Change{Remove: rules.Entries()})
 		n.Must(err)

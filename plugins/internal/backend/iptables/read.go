@@ -85,7 +85,6 @@ func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables
 	if err != nil {
 		return nil, err
 	}
-	_, hasHandles := table.(netfilter.NFT)
 	for _, owned := range candidates {
 		chain, err := table.Chain(ctx, owned.name)
 		if err != nil {
@@ -99,7 +98,7 @@ func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables
 			continue // nothing of the attachment's is left
 		}
 		entry := readEntry(owned, chain.Rules)
-		entry.Store, entry.Family, entry.NoHandles, entry.Ref = b.Store(), family, !hasHandles, len(r.chains)
+		entry.Store, entry.Family, entry.Ref = b.Store(), family, len(r.chains)
 		r.entries, r.chains = append(r.entries, entry), append(r.chains, owned)
 	}
 	return r, nil
@@ -135,7 +134,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 
 	var named []string
 	switch {
-	case query.All || query.Owner != hostport.Owner{}:
+	case query.All:
 		names, err := r.table.Names(r.ctx)
 		if err != nil {
 			return nil, err
@@ -188,6 +187,10 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 	admitsAll := false
 	for _, jump := range owned.jumps {
 		portsOf(jump, admitted.Add)
+		// A list of addresses in a condition makes a jump for each.
+		if jump.Source == owned.jumps[0].Source && jump.Dest == owned.jumps[0].Dest {
+			portsOf(jump, func(hostport.Port) { entry.Admitted++ })
+		}
 		admitsAll = admitsAll || jump.Multiport[0] == 0 && jump.LastPort == 0
 		comment, entry.Conditional = jump.Comment, entry.Conditional || !isPlain(jump)
 	}

@@ -2,9 +2,7 @@ package nftables
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -62,20 +60,21 @@ func fenceChain(address netip.Addr) string {
 	return fencePrefix + strings.ReplaceAll(address.String(), ":", "_")
 }
 
-// fenceRules have a digest of them all as the first one's comment.
+// fenceRules have labels as their comments, and the last one has the fence's digest.
 func fenceRules(fence hostport.Fence) (rules []rule) {
-	add := func(forwards []hostport.Forward, verdict clause) {
+	add := func(forwards []hostport.Forward, verdict clause, comment string) {
 		for _, run := range hostport.Runs(forwards) {
 			more := uint16(run.Count - 1)
-			rules = append(rules, rule{clauses: []clause{
-				portRange(run.Protocol, run.Target.Port(), run.Target.Port()+more), originalPortIn(run.Number, run.Number+more), originalDestIs(run.HostIP), verdict,
-			}})
+			target := portRange(run.Protocol, run.Target.Port(), run.Target.Port()+more)
+			clauses := []clause{target, originalPortIn(run.Number, run.Number+more), originalDestIs(run.HostIP), verdict}
+			rules = append(rules, rule{clauses, comment})
 		}
 	}
-	add(fence.Wanted, accept())
-	add(fence.Stale, drop())
-	rules[0].comment = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, rules)))
-	return rules
+	add(fence.Wanted, accept(), "")
+	for _, stale := range fence.Stale {
+		add(stale.Forwards, drop(), stale.Label())
+	}
+	return append(rules, rule{[]clause{returnToCaller()}, fence.Digest()})
 }
 
 // HasFence implements hostport.Fencer.
@@ -83,8 +82,7 @@ func (b Backend) HasFence(address netip.Addr) (bool, error) {
 	return b.fenceTable(xtables.FamilyOf(address)).Has(fenceChain(address))
 }
 
-// Fenced implements hostport.Fencer.
-func (b Backend) Fenced(family xtables.Family) (addresses []netip.Addr, err error) {
+func (b Backend) fenced(family xtables.Family) (addresses []netip.Addr, err error) {
 	request := b.fenceTable(family).Request(unix.NFT_MSG_GETSETELEM, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap))
 	err = b.Conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
 		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
@@ -100,52 +98,69 @@ func (b Backend) Fenced(family xtables.Family) (addresses []netip.Addr, err erro
 	return addresses, err
 }
 
-// RaiseFences implements hostport.Fencer.
-func (b Backend) RaiseFences(ctx context.Context, family xtables.Family, fences []hostport.Fence) (change hostport.FenceChange, err error) {
-	t, early, like := NewTransaction(b.fenceTable(family)), NewTransaction(b.table(family)), fences[0].Address
-	if err := errors.Join(t.addHooks(ctx, fenceHooks(like), func() { t.addFenceTable(like) }), early.addEarlyHooks(ctx)); err != nil {
-		return change, err
+// ReadFences implements hostport.Fencer.
+func (b Backend) ReadFences(ctx context.Context, family xtables.Family) (map[netip.Addr]hostport.InstalledFence, error) {
+	addresses, err := b.fenced(family)
+	if addresses == nil || err != nil {
+		return nil, err
 	}
-	hooksStand := len(t.messages)+len(early.messages) == 0
-	for _, fence := range fences {
-		name, rules := fenceChain(fence.Address), fenceRules(fence)
-		present, err := t.table.Chain(ctx, name)
+	missing, missingEarly, err := b.fenceHooks(ctx, addresses[0])
+	if err != nil {
+		return nil, err
+	}
+	fences := map[netip.Addr]hostport.InstalledFence{}
+	for _, address := range addresses {
+		chain, err := missing.table.Chain(ctx, fenceChain(address))
 		if err != nil {
-			return change, err
+			return nil, err
 		}
-		stands := present != nil && present.References > 0 && len(present.Rules) == len(rules) && present.Rules[0].Comment == rules[0].comment
-		if !stands {
-			t.writeChain(chain{name: name}, present != nil, rules...)
-			t.mapAddress(unix.NFT_MSG_NEWSETELEM, fence.Address)
+		var fence hostport.InstalledFence
+		for i := 0; chain != nil && i < len(chain.Rules); i++ {
+			fence.Digest = chain.Rules[i].Comment
+			fence.Labels = append(fence.Labels, chain.Rules[i].Comment)
 		}
-		if !stands || !hooksStand {
-			change.Addresses = append(change.Addresses, fence.Address)
+		if len(missing.messages)+len(missingEarly.messages) > 0 {
+			fence.Digest = ""
 		}
+		fences[address] = fence
 	}
-	change.Transactions = []hostport.Transaction{t, early}
-	return change, nil
+	return fences, nil
 }
 
-// LiftFences implements hostport.Fencer.
-func (b Backend) LiftFences(family xtables.Family, addresses []netip.Addr) (change hostport.FenceChange, err error) {
+// fenceHooks returns the transactions that add the base chains which fences need, in their table and in the pods'.
+func (b Backend) fenceHooks(ctx context.Context, like netip.Addr) (t, early *Transaction, err error) {
+	family := xtables.FamilyOf(like)
+	t, early = NewTransaction(b.fenceTable(family)), NewTransaction(b.table(family))
+	err = t.addHooks(ctx, fenceHooks(like), func() { t.addFenceTable(like) })
+	return t, early, errors.Join(err, early.addEarlyHooks(ctx))
+}
+
+// PrepareFences implements hostport.Fencer.
+func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise []hostport.Fence, lift []netip.Addr) (hostport.Transaction, error) {
 	t, early := NewTransaction(b.fenceTable(family)), NewTransaction(b.table(family))
-	fenced, err := b.Fenced(family)
-	for _, address := range fenced {
-		if slices.Contains(addresses, address) {
-			t.mapAddress(unix.NFT_MSG_DELSETELEM, address)
-			t.FlushChain(fenceChain(address))
-			t.DeleteChain(fenceChain(address))
-			change.Addresses = append(change.Addresses, address)
-		}
-	}
-	if len(fenced) > 0 && len(change.Addresses) == len(fenced) {
-		t = NewTransaction(t.table)
+	fenced, err := b.fenced(family)
+	switch {
+	case err != nil:
+	case len(raise) > 0:
+		t, early, err = b.fenceHooks(ctx, raise[0].Address)
+	case !slices.ContainsFunc(fenced, func(address netip.Addr) bool { return !slices.Contains(lift, address) }):
 		t.describe("delete table", "", nil)
 		t.request(unix.NFT_MSG_DELTABLE, 0)
-		err = errors.Join(err, early.removeHooks(earlyHooks("")))
+		return twoSteps{early, t}, early.removeHooks(earlyHooks(""))
 	}
-	change.Transactions = []hostport.Transaction{early, t}
-	return change, err
+	for _, fence := range raise {
+		name := fenceChain(fence.Address)
+		exists, unread := t.table.Has(name)
+		err = errors.Join(err, unread)
+		t.writeChain(chain{name: name}, exists, fenceRules(fence)...)
+		t.mapAddress(unix.NFT_MSG_NEWSETELEM, fence.Address)
+	}
+	for _, address := range lift {
+		t.mapAddress(unix.NFT_MSG_DELSETELEM, address)
+		t.FlushChain(fenceChain(address))
+		t.DeleteChain(fenceChain(address))
+	}
+	return twoSteps{t, early}, err
 }
 
 // addEarlyHooks adds nothing while no pod has been added to nftables.

@@ -86,7 +86,7 @@ func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error
 		}
 	}
 	// Masquerading rules by themselves take no port, so only a removal needs to find them.
-	if len(wanted) == 0 && query.Ports != nil && !query.All {
+	if len(wanted) == 0 && query.Adding && !query.All {
 		return nil, nil
 	}
 	if err := r.load(masqChain); err != nil {
@@ -186,6 +186,7 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 				Masquerades: byAddress | markedSources(marks, masqueraded, pair.Key),
 			})
 		}
+		entry.Admitted = len(entry.Forwards)
 		marks = nil // they stand right before the DNAT that they are for
 	}
 	return entry, nil

@@ -108,19 +108,23 @@ func firstKeys(text []byte) *Request {
 
 // PodIn returns the "namespace/name" that a value of CNI_ARGS has.
 func PodIn(args string) string {
-	var namespace, name string
-	for pair := range strings.SplitSeq(args, ";") {
-		switch key, value, _ := strings.Cut(pair, "="); key {
-		case "K8S_POD_NAMESPACE":
-			namespace = value + "/"
-		case "K8S_POD_NAME":
-			name = value
-		}
-	}
+	name := argument(args, "K8S_POD_NAME")
 	if name == "" {
 		return ""
 	}
-	return strings.TrimPrefix(namespace+name, "/")
+	return strings.TrimPrefix(argument(args, "K8S_POD_NAMESPACE")+"/"+name, "/")
+}
+
+// PodUIDIn returns the pod's UID that a value of CNI_ARGS has.
+func PodUIDIn(args string) string { return argument(args, "K8S_POD_UID") }
+
+func argument(args, name string) (value string) {
+	for pair := range strings.SplitSeq(args, ";") {
+		if rest, found := strings.CutPrefix(pair, name+"="); found {
+			value = rest
+		}
+	}
+	return value
 }
 
 // Network returns the network's name.

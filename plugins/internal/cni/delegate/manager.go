@@ -16,22 +16,24 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Manager looks after the wrapped plugins of one node and one data folder.
 type Manager struct {
 	Node  *node.Node
-	Ports *hostport.Manager
+	Ports *reconcile.Reconciler
 	// Stderr gets what delegates print there.
 	Stderr io.Writer
 }
 
 // Record says that a container and its addresses were added, and when.
 type Record struct {
-	Addresses []netip.Addr           `json:"addresses"`
-	Netns     hostport.NetnsIdentity `json:"sandbox"`
-	Time      time.Time              `json:"time"`
+	Addresses []netip.Addr `json:"addresses"`
+	Netns     pod.Identity `json:"sandbox"`
+	Time      time.Time    `json:"time"`
 }
 
 func recordsIn(dir *state.Dir) state.Folder[Record] {
@@ -43,9 +45,9 @@ func (m Manager) records() state.Folder[Record] { return recordsIn(m.Ports.State
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
 	began := time.Now()
-	defer func() { m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began)) }()
+	defer func() { m.Teardowns().CatchUp(ctx, state.BudgetSince(began)) }()
 	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
-	record := Record{Addresses: call.Addresses, Netns: hostport.ObserveNetns(netns, nil), Time: time.Now().UTC()}
+	record := Record{Addresses: call.Addresses, Netns: pod.Sandbox{Netns: netns}.Identify(nil), Time: time.Now().UTC()}
 	_ = m.records().Put(key, record) // it logs, and an ADD can do without its record
 	stdout, err := m.addLocked(ctx, key, netns, call)
 	switch {
@@ -66,13 +68,13 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 	if err := m.awaitReplays(ctx, key, call.Addresses); err != nil {
 		return nil, err
 	}
-	unlock, err := m.Ports.State.Lock(ctx, key.Lock())
+	unlock, err := m.Ports.State.Lock(ctx, state.LockOf(key))
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
 	if key.Delegate == netconf.Stock {
-		if err := m.Ports.MakeWayFor(ctx, attachmentOf(key, call)); err != nil {
+		if err := m.Ports.CleanUpBeforeDelegateAdd(ctx, attachmentOf(key, call), pod.Sandbox{Netns: netns}); err != nil {
 			return nil, err
 		}
 	}
@@ -137,7 +139,7 @@ func (m Manager) Unreadable() (failures []error) {
 // Living returns the attachments that were added and are not known to be gone.
 func (m Manager) Living() (keys []state.Key) {
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life != hostport.Dead {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life != pod.Dead {
 			keys = append(keys, file.Key)
 		}
 	}
@@ -148,7 +150,7 @@ func (m Manager) Living() (keys []state.Key) {
 func (m Manager) Forget() {
 	sweepLinks(m.Ports.State.Scratch())
 	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life == hostport.Dead {
+		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life == pod.Dead {
 			m.records().Discard(file)
 		}
 	}

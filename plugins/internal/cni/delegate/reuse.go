@@ -2,40 +2,31 @@ package delegate
 
 import (
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
-
-func (m Manager) everyDataDir() []*state.Dir { return append(m.Ports.State.Others(), m.Ports.State) }
 
 // addTimes returns the times of the attachment's ADDs, as far as the wrapper,
 // portmap-shim and the runtime have a trace of them.
 func (m Manager) addTimes(key state.Key) (times []time.Time) {
 	id := idOf(key)
-	for _, dir := range m.everyDataDir() {
-		for _, file := range recordsIn(dir).List(func(other state.Key) bool { return other == state.Key{} || idOf(other).Overlaps(id) }) {
-			if file.Err == nil && idOf(file.Key).Overlaps(id) {
-				times = append(times, file.Value.Time)
-			}
+	for _, file := range m.records().Of(id.Container) {
+		if file.Err == nil && idOf(file.Key).Overlaps(id) {
+			times = append(times, file.Value.Time)
 		}
 	}
-	for _, file := range m.Ports.RecordsOf(id) {
+	for _, file := range m.Ports.State.Records().Overlapping(id) {
 		if file.Err == nil {
 			times = append(times, file.Value.Time)
 		}
 	}
-	_ = m.Node.Host.Do(func() error { // a host that cannot be entered has no cache to show
-		if info, err := os.Stat(filepath.Join(netconf.CacheDir, id.Network+"-"+id.Container+"-"+id.Interface)); err == nil {
-			times = append(times, info.ModTime().UTC())
-		}
-		return nil
-	})
+	if cached := netconf.CachedAt(m.Node.Host, id); !cached.IsZero() {
+		times = append(times, cached.UTC())
+	}
 	return times
 }
 
@@ -56,13 +47,11 @@ func (m Manager) addressReused(key state.Key, t *Teardown) (reused bool) {
 	note := func(other state.Key, added time.Time, runs bool) {
 		reused = reused || !idOf(other).Overlaps(idOf(key)) && (runs || added.After(t.Time))
 	}
-	runs := func(pod hostport.NetnsIdentity) bool { return pod.Liveness(m.Node.Host).Life == hostport.Alive }
-	for _, dir := range m.everyDataDir() {
-		for _, file := range recordsIn(dir).At(t.Addresses...) {
-			note(file.Key, file.Value.Time, runs(file.Value.Netns))
-		}
+	runs := func(id pod.Identity) bool { return id.Liveness(m.Node.Host).Life == pod.Alive }
+	for _, file := range m.records().At(t.Addresses...) {
+		note(file.Key, file.Value.Time, runs(file.Value.Netns))
 	}
-	for _, file := range m.Ports.RecordsAt(t.Addresses...) {
+	for _, file := range m.Ports.State.Records().At(t.Addresses...) {
 		note(file.Key, file.Value.Time, runs(file.Value.Netns))
 	}
 	for _, cached := range netconf.ReadCache(m.Node.Host) {

@@ -30,13 +30,13 @@ type Teardown struct {
 }
 
 // PendingTeardown is the file of a delegate's DEL that is not finished.
-type PendingTeardown = hostport.PendingFile[Teardown]
+type PendingTeardown = state.PendingFile[Teardown]
 
 // Teardowns are the DELs that are not finished.
-func (m Manager) Teardowns() hostport.Queue[Teardown] {
-	folder := state.In[hostport.Pending[Teardown]](m.Ports.State, "wrapped-pending").
-		IndexedBy(func(p hostport.Pending[Teardown]) []netip.Addr { return p.Teardown.Addresses })
-	return hostport.Queue[Teardown]{Folder: folder, Do: m.replay}
+func (m Manager) Teardowns() state.Queue[Teardown] {
+	folder := state.In[state.Pending[Teardown]](m.Ports.State, "wrapped-pending").
+		IndexedBy(func(p state.Pending[Teardown]) []netip.Addr { return p.Teardown.Addresses })
+	return state.Queue[Teardown]{Folder: folder, Do: m.replay}
 }
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
@@ -59,7 +59,7 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 	if err := queue.Run(ctx, key, this); err != nil {
 		return err
 	}
-	m.Teardowns().CatchUp(ctx, hostport.BudgetSince(began))
+	m.Teardowns().CatchUp(ctx, state.BudgetSince(began))
 	return nil
 }
 
@@ -103,7 +103,7 @@ func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call
 	}
 	if err := errors.Join(e.iptablesErr, err); err != nil {
 		if key.Delegate == netconf.Stock {
-			_ = m.Ports.Teardowns().Run(ctx, idOf(key), hostport.Teardown{Request: attachmentOf(key, call)}) // it fences what it cannot remove
+			_ = m.Ports.Del(ctx, attachmentOf(key, call)) // it fences what it cannot remove
 		}
 		return err
 	}
@@ -125,7 +125,7 @@ func (m Manager) removeByName(ctx context.Context, key state.Key) error {
 	case "firewall":
 		return nil
 	case netconf.Stock, netconf.Shim:
-		return m.Ports.Teardowns().Run(ctx, id, hostport.Teardown{})
+		return m.Ports.Del(ctx, hostport.Attachment{ID: id})
 	}
 	return chained.RemoveMasquerade(ctx, m.Node, id)
 }

@@ -15,17 +15,35 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// CacheDir is where libcni keeps a file for each attachment.
-const CacheDir = "/var/lib/cni/results"
+// CacheDirs are where libcni keeps a file for each attachment: by default, under Multus and under cri-dockerd.
+var CacheDirs = []string{"/var/lib/cni/results", "/var/lib/cni/multus/results", "/var/lib/cni/cache/results"}
+
+// CachedAt returns the time at which the host's runtime cached the attachment's ADD; zero if it has not.
+func CachedAt(host mountns.Namespace, id hostport.ID) (written time.Time) {
+	_ = host.Do(func() error { // a host that cannot be entered has no cache to show
+		for _, dir := range CacheDirs {
+			if info, err := os.Stat(cachePath(dir, id)); err == nil {
+				written = info.ModTime()
+			}
+		}
+		return nil
+	})
+	return written
+}
+
+func cachePath(dir string, id hostport.ID) string {
+	return filepath.Join(dir, id.Network+"-"+id.Container+"-"+id.Interface)
+}
 
 // CachedAttachment is one ADD that a runtime has cached. The file outlives a
 // reboot, so it does not prove that the pod runs.
 type CachedAttachment struct {
 	Container, Network, Interface, Netns string
-	// Args is the value of CNI_ARGS, and Pod is the "namespace/name" in it.
-	Args, Pod string
+	// Args is the value of CNI_ARGS, and Pod and PodUID are the "namespace/name" and the UID in it.
+	Args, Pod, PodUID string
 	// List is the conflist that the ADD used.
 	List List
 	// Result is empty if it cannot be read.
@@ -41,10 +59,17 @@ type CachedAttachment struct {
 	capabilityArgs map[string]any
 }
 
+// ID names the attachment.
+func (a CachedAttachment) ID() hostport.ID {
+	return hostport.ID{Network: a.Network, Container: a.Container, Interface: a.Interface}
+}
+
 // ReadCache returns the host's attachments, except those whose file cannot be read.
 func ReadCache(host mountns.Namespace) (attachments []CachedAttachment) {
 	_ = host.Do(func() error { // a host that cannot be entered has none to show
-		attachments = readCache(CacheDir)
+		for _, dir := range CacheDirs {
+			attachments = append(attachments, readCache(dir)...)
+		}
 		return nil
 	})
 	return attachments
@@ -52,7 +77,7 @@ func ReadCache(host mountns.Namespace) (attachments []CachedAttachment) {
 
 func readCache(dir string) (attachments []CachedAttachment) {
 	all, _ := libcni.NewCNIConfigWithCacheDir(nil, filepath.Dir(dir), nil).GetCachedAttachments("")
-	booted := time.Now().Add(-hostport.Uptime())
+	booted := time.Now().Add(-pod.Uptime())
 	for _, cached := range all {
 		var args []string
 		for _, pair := range cached.CniArgs {
@@ -62,12 +87,13 @@ func readCache(dir string) (attachments []CachedAttachment) {
 			Container: cached.ContainerID, Network: cached.Network, Interface: cached.IfName, Netns: cached.NetNS,
 			Args: strings.Join(args, ";"), List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
 		}
-		a.Result, a.Added = readResult(filepath.Join(dir, a.Network+"-"+a.Container+"-"+a.Interface))
+		a.Result, a.Added = readResult(cachePath(dir, a.ID()))
 		for _, link := range a.Result.Interfaces {
 			a.Netns = cmp.Or(a.Netns, link.Sandbox) // older runtimes name it only there
 		}
 		_, err := os.Stat(a.Netns)
 		a.Pod, a.Addresses, a.HasNetns = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
+		a.PodUID = config.PodUIDIn(a.Args)
 		a.Runs = a.HasNetns && !a.Added.Before(booted)
 		attachments = append(attachments, a)
 	}

@@ -10,9 +10,9 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -22,11 +22,11 @@ type Call struct {
 	// ID has only its network in GC and STATUS.
 	ID    state.Key
 	Netns string
-	// Pod is "namespace/name", as far as CNI_ARGS tells.
-	Pod     string
-	Request *config.Request
-	Node    *node.Node
-	Ports   *hostport.Manager
+	// Pod is "namespace/name" and PodUID its UID, as far as CNI_ARGS tells.
+	Pod, PodUID string
+	Request     *config.Request
+	Node        *node.Node
+	Ports       *reconcile.Reconciler
 	// Log names the verb and the attachment in each line.
 	Log *logrus.Entry
 	// Outcome is what a handler adds to the operation's one line.
@@ -42,7 +42,7 @@ func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Reques
 	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
 	if verb.isForPod() {
 		call.ID.Container, call.ID.Interface = args.ContainerID, args.IfName
-		call.Netns, call.Pod = args.Netns, config.PodIn(args.Args)
+		call.Netns, call.Pod, call.PodUID = args.Netns, config.PodIn(args.Args), config.PodUIDIn(args.Args)
 		maps.Copy(fields, call.ID.Fields())
 	}
 	if call.Pod != "" {
@@ -50,19 +50,20 @@ func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Reques
 	}
 	call.Log = logging.New(os.Stderr).WithFields(fields)
 
-	call.Node, call.Ports = Open(settings, state.ReadWrite, call.Log)
+	call.Ports = Open(settings, state.ReadWrite, call.Log)
+	call.Node = call.Ports.Node
 	logging.AddFile(call.Log, call.Node.Host, settings.LogFile, settings.LogLevel)
 	return call
 }
 
 // Open opens the node and its data folder under a network's settings. The caller closes both.
-func Open(settings config.Settings, access state.Access, log *logrus.Entry) (*node.Node, *hostport.Manager) {
+func Open(settings config.Settings, access state.Access, log *logrus.Entry) *reconcile.Reconciler {
 	n := node.Open(settings, log)
 	dir := state.Open(n.Host, settings.DataDir, access, log)
 	if access == state.ReadWrite {
 		n.Finder.Cache = dir.Scratch()
 	}
-	return n, &hostport.Manager{Backends: n.Backends(), State: dir, Conn: n.Conn, Host: n.Host, Log: log}
+	return reconcile.New(n, dir)
 }
 
 // NothingPending wraps the error of a DEL that no later call can finish.
@@ -81,7 +82,7 @@ func (c *Call) conclude(err error) {
 		log.Info(string(c.Verb) + " done")
 	case errors.As(err, &nothingPending{}):
 		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
-	case errors.Is(err, hostport.ErrNotSaved):
+	case errors.Is(err, state.ErrNotSaved):
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and no later call will finish it")
 	case c.Verb == Del:
 		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")

@@ -32,9 +32,6 @@ type agent struct {
 
 	repairs, installs progress
 	findingsStale     chan struct{}
-	// stateLocks is held while repair may hold locks of package state. Those belong to
-	// the process, and it loses them all when it closes any data folder that has looked at one.
-	stateLocks sync.Mutex
 }
 
 // run returns when ctx ends, or with the error that a restart would cure.

@@ -47,7 +47,7 @@ func (a *agent) keepFindings(ctx context.Context) {
 
 func (a *agent) examine(ctx context.Context) {
 	source := a.openReadOnly()
-	defer a.closeAfterRepair(source)
+	defer source.Close()
 	ctx, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout)
 	defer cancel()
 	a.metrics.setFindings(doctor.Examine(ctx, source).Findings)

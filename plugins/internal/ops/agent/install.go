@@ -105,7 +105,7 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 // check publishes the state of the installation, and reports whether there is nothing to do.
 func (l *installLoop) check() (done bool) {
 	source := l.openReadOnly()
-	defer l.closeAfterRepair(source)
+	defer source.Close()
 	l.folders = source.Layouts.WatchDirs
 	status := install.Check(source, l.installing)
 	l.metrics.setInstalled(status.NodeProtected)
@@ -135,7 +135,7 @@ func (l *installLoop) check() (done bool) {
 // apply installs or uninstalls, and logs each action.
 func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
 	source := l.openReadOnly()
-	defer l.closeAfterRepair(source)
+	defer source.Close()
 	var failures []error
 	target := install.Target{Source: source, DryRun: l.dryRun, Report: func(action install.Action) {
 		log := l.log.WithFields(logrus.Fields{"action": action.Kind, "path": action.Path})

@@ -5,27 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/repair"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // openReadOnly opens the node anew, to see its binaries and conflists as they are now.
 func (a *agent) openReadOnly() *inventory.Source {
 	return inventory.Open(a.node, state.ReadOnly, logging.New(io.Discard))
-}
-
-// closeAfterRepair closes a source once that can release no lock of a running repair. It does not wait.
-func (a *agent) closeAfterRepair(source *inventory.Source) {
-	go func() {
-		a.stateLocks.Lock()
-		defer a.stateLocks.Unlock()
-		source.Close()
-	}()
 }
 
 // openForRepair also opens the plugin's log.
@@ -39,56 +33,81 @@ func (a *agent) openForRepair() *inventory.Source {
 	return source
 }
 
-// pass reads the node once, restores what is missing, and schedules the rest.
+// pass reads the node, restores what is missing, and schedules the rest.
 func (l *rulesLoop) pass(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
 	defer cancel()
-	defer l.saidOfPasses.nextRound()
+	defer l.passLog.nextRound()
 	if l.change != netfilter.Unchanged && !l.nextPass.IsZero() {
 		l.renewFindings() // another program's rule may drop the ports' traffic
 	}
-	l.change, l.nextPass = netfilter.Unchanged, time.Now().Add(l.every)
-	l.nextGlance = time.Now().Add(glanceInterval)
+	l.change, l.nextPass, l.nextPoll = netfilter.Unchanged, time.Now().Add(l.every), time.Now().Add(pendingPollInterval)
+	if time.Since(l.podsChanged) < podDelay {
+		l.passWithin(podDelay) // the runtime may not have cached the new pod yet
+	}
 	l.watcher.RetryNftables()
-	l.stateLocks.Lock()
-	defer l.stateLocks.Unlock()
 	source := l.openForRepair()
 	defer source.Close()
 
-	inv := source.Snapshot(ctx)
-	restores, removals := l.restore(ctx, source, inv), 0
-	_ = repair.RunOn(ctx, source, inv, repair.Options{DryRun: true, RemoveOnly: true}, func(action repair.Action) { // restore has had the error
-		if action.Kind != repair.Keep {
-			removals++
-		}
-	})
-	if removals > 0 {
+	before := source.Snapshot(ctx)
+	after, found := l.restore(ctx, source, before)
+	if found.leftStale {
 		l.cleanUps.schedule(l.nextCleanUp)
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in its way
 	}
-	l.publish(inv, troubles{restores, removals, len(inv.Shadows)})
+	if slices.ContainsFunc(after.Attachments, isUnsettled) {
+		l.passWithin(time.Second)
+	}
+	l.legacyDigest = legacyDigestOf(after)
+	l.publish(after, found)
 }
 
-// restore returns the number of actions that were needed. While the agent backs off, it only counts them.
-func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) (needed int) {
+// isUnsettled is true of an attachment that needs work, and that had to be left for now.
+func isUnsettled(a *inventory.AttachmentState) bool {
+	return a.Busy && (a.Fault != "" || a.Outranked || a.Fate == reconcile.Remove)
+}
+
+// awaitDels returns what selects the pods that stock portmap may just have deleted. One
+// that was seen to lose its rules in any other way is not waited for.
+func (l *rulesLoop) awaitDels(inv *inventory.Inventory) (spare func(*reconcile.Attachment) bool) {
+	suspects, until := inv.Plan.MayBeDeleted(), map[hostport.ID]time.Time{}
+	for _, a := range inv.Attachments {
+		switch earlier, wasDamaged := l.sparedUntil[a.ID]; {
+		case a.Fault == "":
+		case !slices.Contains(suspects, a.ID):
+			until[a.ID] = time.Time{}
+		case wasDamaged:
+			until[a.ID] = earlier
+		default:
+			until[a.ID] = time.Now().Add(delGrace)
+		}
+	}
+	l.sparedUntil = until
+	return func(a *reconcile.Attachment) bool { return time.Now().Before(until[a.ID]) }
+}
+
+// restore only counts what is needed while the agent backs off.
+func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) (_ *inventory.Inventory, found troubles) {
 	wait := time.Until(l.backOff.until())
-	t := tally{agent: l.agent, source: source, said: &l.saidOfPasses}
-	err := repair.RunOn(ctx, source, inv, repair.Options{DryRun: l.dryRun || wait > 0, RestoreOnly: true}, func(action repair.Action) {
-		if needed++; wait <= 0 {
+	t := tally{agent: l.agent, source: source, said: &l.passLog}
+	options := repair.Options{DryRun: l.dryRun || wait > 0, Spare: l.awaitDels(inv)}
+	inv, leftStale, err := repair.RestoreRules(ctx, source, inv, options, func(action repair.Action) {
+		if found.restores++; wait <= 0 {
 			t.note(ctx, action)
 		}
 	})
 	if err != nil {
-		l.warn(ctx, &l.saidOfPasses, err)
+		l.warn(ctx, &l.passLog, err)
 	}
-	l.backOff.observe(needed > 0, time.Now())
+	found.leftStale, found.shadows = leftStale, len(inv.Shadows)
+	l.backOff.observe(found.restores > 0, time.Now())
 	switch {
 	case t.changed:
 		// A poll cannot tell these writes from another program's, nor see that they were undone.
 		l.backOff.done(time.Now())
 		l.passWithin(0)
-	case needed > 0 && wait > 0:
-		if l.saidOfPasses.isNew("backing off") {
+	case found.restores > 0 && wait > 0:
+		if l.passLog.isNew("backing off") {
 			l.log.Warnf("another program keeps removing the host ports' rules, so the agent is backing off for %s; those ports are dead meanwhile", wait.Round(time.Second))
 		}
 		l.passWithin(wait)
@@ -97,7 +116,7 @@ func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *
 	case l.backOff.active():
 		l.passWithin(lastingWork) // to see that the fight is over
 	}
-	return needed
+	return inv, found
 }
 
 func (l *rulesLoop) passWithin(wait time.Duration) {
@@ -106,13 +125,16 @@ func (l *rulesLoop) passWithin(wait time.Duration) {
 	}
 }
 
-// troubles counts what a pass found wrong.
-type troubles struct{ restores, removals, shadows int }
+// troubles are what a pass found wrong.
+type troubles struct {
+	restores, shadows int
+	leftStale         bool
+}
 
 func (l *rulesLoop) publish(inv *inventory.Inventory, found troubles) {
 	var pending []time.Time
 	for _, a := range inv.Attachments {
-		if a.Pending != nil {
+		if a.Pending != nil && (!a.Busy || a.Pending.Value.Attempts > 0) {
 			pending = append(pending, a.Pending.Value.Since)
 		}
 	}
@@ -133,19 +155,17 @@ func (l *rulesLoop) publish(inv *inventory.Inventory, found troubles) {
 
 // cleanUp finishes pending teardowns, and removes what dead pods have left.
 func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
-	l.stateLocks.Lock()
-	defer l.stateLocks.Unlock()
 	source := l.openForRepair()
 	defer source.Close()
-	t := tally{agent: l.agent, source: source, said: &l.saidOfCleanUps}
-	_, err := repair.Run(ctx, source, repair.Options{DryRun: l.dryRun, RemoveOnly: true, Remove: l.remove}, func(action repair.Action) { t.note(ctx, action) })
+	t := tally{agent: l.agent, source: source, said: &l.cleanUpLog}
+	err := repair.CleanUp(ctx, source, repair.Options{DryRun: l.dryRun, Remove: l.remove}, func(action repair.Action) { t.note(ctx, action) })
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return 0
 	}
 	if err != nil && l.remove != nil { // otherwise a pass has said it
-		l.warn(ctx, &l.saidOfCleanUps, err)
+		l.warn(ctx, &l.cleanUpLog, err)
 	}
-	l.saidOfCleanUps.nextRound()
+	l.cleanUpLog.nextRound()
 	l.remove = nil
 	if t.failed {
 		l.nextCleanUp = time.Now().Add(retryInterval)
@@ -172,7 +192,7 @@ type tally struct {
 }
 
 func (t *tally) note(ctx context.Context, action repair.Action) {
-	if action.Failure != nil && errors.Is(ctx.Err(), context.Canceled) {
+	if errors.Is(ctx.Err(), context.Canceled) && (action.Failure != nil || action.Kind == repair.Finish) {
 		return
 	}
 	tried := !t.dryRun && action.Kind != repair.Keep

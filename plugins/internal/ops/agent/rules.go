@@ -2,6 +2,8 @@ package agent
 
 import (
 	"context"
+	"fmt"
+	"hash/crc32"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -10,10 +12,13 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 const (
@@ -22,8 +27,12 @@ const (
 	// business. The first few get a pass at once, and then one does every passInterval.
 	passBurst    = 5
 	passInterval = 5 * time.Second
-	// glanceInterval is the time between looks for a pending teardown that no DEL has told of.
-	glanceInterval = 8 * time.Second
+	// pendingPollInterval is the time between looks for what no poll of the ruleset shows.
+	pendingPollInterval = 8 * time.Second
+	// podDelay is the time from a pod's coming or going to the pass that looks at it.
+	podDelay = 500 * time.Millisecond
+	// delGrace is how long a pod that stock portmap may have deleted is left without its rules.
+	delGrace = 10 * time.Second
 	// tidyInterval is the time between clean-ups that no pass has asked for. They drop the wrapper's old files.
 	tidyInterval = 10 * time.Minute
 )
@@ -51,7 +60,7 @@ func sharedChains() []netfilter.ChainName {
 }
 
 // rulesLoop polls the ruleset, and restores the running pods' rules in a pass when it
-// has changed. Removals and pending teardowns can hang, so they are a chore between the passes.
+// has changed. Removals and pending teardowns can hang, so they are a background task between the passes.
 type rulesLoop struct {
 	*agent
 	watcher    netfilter.Watcher
@@ -60,18 +69,24 @@ type rulesLoop struct {
 	backOff    backOff
 
 	// change is the greatest that no pass has looked at yet.
-	change               netfilter.Change
-	nextPass, nextGlance time.Time
+	change             netfilter.Change
+	nextPass, nextPoll time.Time
 	// addressChanged asks for a pass: under IPVS the nftables store lists the node's subnets.
 	addressChanged atomic.Bool
+	// linkChanged becomes podsChanged, the time at which a pod last came or went.
+	linkChanged atomic.Bool
+	podsChanged time.Time
+	// sparedUntil has the pods whose rules were damaged in the last pass.
+	sparedUntil  map[hostport.ID]time.Time
+	legacyDigest uint32
 	// troubles are the last pass's. Findings are renewed when they change.
 	troubles troubles
 
-	cleanUps chore
+	cleanUps backgroundTask
 	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
 	nextCleanUp time.Time
 
-	saidOfPasses, saidOfCleanUps, saidOfOperations repeats
+	passLog, cleanUpLog, operationsLog repeats
 }
 
 func newRulesLoop(a *agent) *rulesLoop {
@@ -81,7 +96,7 @@ func newRulesLoop(a *agent) *rulesLoop {
 		operations: operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
 		limiter:    rate.NewLimiter(rate.Every(passInterval), passBurst),
 	}
-	l.cleanUps = chore{work: l.cleanUp, due: time.Now().Add(tidyInterval)}
+	l.cleanUps = backgroundTask{work: l.cleanUp, due: time.Now().Add(tidyInterval)}
 	if l.remove != nil {
 		l.cleanUps.schedule(time.Now())
 	}
@@ -94,6 +109,7 @@ func (l *rulesLoop) run(ctx context.Context) {
 	defer l.operations.close()
 	defer l.cleanUps.stop()
 	go l.watchAddresses(ctx)
+	go l.watchLinks(ctx)
 	polls := time.NewTicker(pollInterval)
 	defer polls.Stop()
 	for ctx.Err() == nil {
@@ -112,15 +128,20 @@ func (l *rulesLoop) step(ctx context.Context) {
 	if l.addressChanged.Swap(false) {
 		l.change = max(l.change, netfilter.RulesetChanged)
 	}
-	switch cleaning := l.cleanUps.isRunning(); {
+	cleaning := l.cleanUps.isRunning()
+	if !cleaning && l.linkChanged.Swap(false) {
+		l.podsChanged = time.Now()
+		l.passWithin(podDelay)
+	}
+	switch {
 	case l.passIsDue(cleaning):
 		l.cleanUps.stop()
 		l.pass(ctx)
 	case cleaning:
 	case l.cleanUps.isDue():
 		l.cleanUps.start(ctx)
-	case time.Now().After(l.nextGlance):
-		l.glanceAtTeardowns()
+	case time.Now().After(l.nextPoll):
+		l.pollPending(ctx)
 	}
 }
 
@@ -144,22 +165,60 @@ func (l *rulesLoop) countOperations() {
 			l.change = max(l.change, netfilter.RulesetChanged) // it left a pending teardown, and perhaps touched no rule
 		}
 	}
-	if err != nil && l.saidOfOperations.isNew(err.Error()) {
+	if err != nil && l.operationsLog.isNew(err.Error()) {
 		l.log.WithError(err).Warn("the plugins' calls cannot be counted")
 	}
-	l.saidOfOperations.nextRound()
+	l.operationsLog.nextRound()
 }
 
-// glanceAtTeardowns finds those of a DEL that was killed, or was an earlier release's. It costs far less than a pass.
-func (l *rulesLoop) glanceAtTeardowns() {
-	l.nextGlance = time.Now().Add(glanceInterval)
+// pollPending finds the teardown of a DEL that was killed or was an earlier release's, and a legacy
+// ruleset that was replaced by one of the same size. It costs far less than a pass.
+func (l *rulesLoop) pollPending(ctx context.Context) {
+	l.nextPoll = time.Now().Add(pendingPollInterval)
 	source := l.openReadOnly()
 	defer source.Close()
-	for _, dir := range source.Dirs {
-		if slices.ContainsFunc(dir.Ports.Teardowns().Waiting(), (*hostport.PendingTeardown).Usable) ||
-			slices.ContainsFunc(dir.Wrapper().Teardowns().Waiting(), (*delegate.PendingTeardown).Usable) {
-			l.passWithin(0)
+	isPending := slices.ContainsFunc(source.Ports.State.Teardowns().Waiting(), (*state.PendingTeardown).Usable) ||
+		slices.ContainsFunc(source.Wrapper().Teardowns().Waiting(), (*delegate.PendingTeardown).Usable)
+	if isPending || l.legacyDigest != 0 && l.legacyDigest != readLegacyDigest(ctx, source) {
+		l.passWithin(0)
+	}
+}
+
+// legacyDigestOf is zero if there are no host ports in iptables-legacy.
+func legacyDigestOf(inv *inventory.Inventory) (sum uint32) {
+	for _, a := range inv.Attachments {
+		for _, rules := range a.Installed {
+			if rules.Store == hostport.Legacy {
+				sum += digestOf(rules.Position, rules.Entry)
+			}
 		}
+	}
+	return sum
+}
+
+func readLegacyDigest(ctx context.Context, source *inventory.Source) (sum uint32) {
+	for _, family := range xtables.Families() {
+		if rules, err := source.Node.Iptables(xtables.Legacy).Read(ctx, family, hostport.Query{All: true}); err == nil {
+			for position, entry := range rules.Entries() {
+				sum += digestOf(position, entry)
+			}
+		}
+	}
+	return sum
+}
+
+func digestOf(position int, entry hostport.Entry) uint32 {
+	return crc32.ChecksumIEEE(fmt.Append(nil, position, entry.Owner, hostport.Runs(entry.Forwards)))
+}
+
+// watchLinks sees pods come and go, whichever plugin adds them. Rules that a dead pod has left must not reach the next.
+func (l *rulesLoop) watchLinks(ctx context.Context) {
+	updates := make(chan netlink.LinkUpdate)
+	if netlink.LinkSubscribe(updates, ctx.Done()) != nil {
+		return
+	}
+	for range updates {
+		l.linkChanged.Store(true)
 	}
 }
 

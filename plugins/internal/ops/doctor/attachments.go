@@ -7,6 +7,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
 const runRepair = "run `portmap-shim repair`"
@@ -18,18 +19,19 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 	var unknown []string
 	for _, a := range inv.Attachments {
 		owner := a.Owner
-		switch damage := a.Damage; {
+		switch {
+		case a.Busy && (a.Pending == nil || a.Pending.Value.Attempts == 0): // its call is under way
 		case a.Pending != nil:
 			e.findPending(owner, "the teardown", a.Pending.Value.Since, a.Pending.Value.Attempts, a.Pending.Value.Cause)
-		case damage.Fault != "":
-			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, damage), runRepair)
-		case len(a.Entries) == 0 && a.Liveness.Life == hostport.Unknown:
+		case a.Fault != "":
+			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair)
+		case len(a.Entries) == 0 && a.Liveness.Life == pod.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, a.Liveness.Reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
 		case len(a.Entries) == 0:
-		case a.Liveness.Life == hostport.Dead:
+		case a.Liveness.Life == pod.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
-		case a.Liveness.Life == hostport.Unknown:
+		case a.Liveness.Life == pod.Unknown:
 			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
 		}
 	}
@@ -41,10 +43,8 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 	for _, file := range inv.Unreadable {
 		e.findUnreadable(file.Err)
 	}
-	for _, dir := range e.source.Dirs {
-		for _, err := range dir.Wrapper().Unreadable() {
-			e.findUnreadable(err)
-		}
+	for _, err := range e.source.Wrapper().Unreadable() {
+		e.findUnreadable(err)
 	}
 	for _, teardown := range inv.Wrapped {
 		e.findPending(teardown.Owner, "the teardown in "+teardown.Delegate, teardown.Value.Since, teardown.Value.Attempts, teardown.Value.Cause)
@@ -69,8 +69,9 @@ func (e *examiner) findUnreadable(err error) {
 
 func (e *examiner) checkShadows(inv *inventory.Inventory) {
 	for _, shadow := range inv.Shadows {
-		loser, winner := shadow.Attachment, shadow.By
-		if loser.Liveness.Life == hostport.Dead {
+		loser, winner := shadow.Of, shadow.By
+		loserName, winnerName := e.source.OwnerOf(loser.Attachment), e.source.OwnerOf(winner.Attachment)
+		if loser.Liveness.Life == pod.Dead || shadow.IsStandby() && !shadow.IsWrong() || loser.Busy || winner.Busy {
 			continue
 		}
 		verb, remedy := "takes", "give one of the two pods another host port"
@@ -78,13 +79,13 @@ func (e *examiner) checkShadows(inv *inventory.Inventory) {
 			verb = "may take, from another store,"
 		}
 		switch {
-		case winner.Liveness.Life == hostport.Dead:
+		case winner.Liveness.Life == pod.Dead, shadow.IsWrong():
 			remedy = runRepair
-		case winner.Liveness.Life == hostport.Unknown:
-			remedy = "if it is gone, run `portmap-shim repair --remove " + winner.Owner.ShortContainer() + "`"
-		case loser.Liveness.Life == hostport.Unknown:
-			remedy = "if the second is gone, run `portmap-shim repair --remove " + loser.Owner.ShortContainer() + "`"
+		case winner.Liveness.Life == pod.Unknown:
+			remedy = "if it is gone, run `portmap-shim repair --remove " + winnerName.ShortContainer() + "`"
+		case loser.Liveness.Life == pod.Unknown:
+			remedy = "if the second is gone, run `portmap-shim repair --remove " + loserName.ShortContainer() + "`"
 		}
-		e.find(ShadowedPort, errorIf(loser.Liveness.Life == hostport.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winner.Owner, verb, hostport.Brief(shadow.Forwards), loser.Owner), remedy)
+		e.find(ShadowedPort, errorIf(loser.Liveness.Life == pod.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winnerName, verb, hostport.Brief(shadow.Forwards), loserName), remedy)
 	}
 }

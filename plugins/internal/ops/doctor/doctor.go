@@ -56,7 +56,7 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 	e.checkAttachments(inv)
 	e.checkChained(ctx, inv)
 	e.checkPorts(ctx, inv)
-	e.checkLoopback(inv.LocalhostLinks())
+	e.checkLoopback(inv.Plan.LocalhostLinks())
 	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return e.Report
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
 // Mapping is a row of the inventory, with what the checks need to know of its pod.
@@ -40,7 +41,7 @@ func Mappings(inv *inventory.Inventory) (mappings []Mapping) {
 			if len(entry.Forwards) > 0 {
 				f := entry.Forwards[0]
 				details[key{a.Owner, f.Target.Addr()}] = Mapping{
-					Netns: netnsOf(a), alive: a.Liveness.Life == hostport.Alive, outranked: a.Damage.Outranked,
+					Netns: netnsOf(a), alive: a.Liveness.Life == pod.Alive, outranked: a.Outranked,
 					masquerades: f.Masquerades, conditional: entry.Conditional,
 				}
 			}

@@ -57,8 +57,8 @@ func (d *binDir) readJournal() error {
 // record writes down the changes that are about to be made to the files of a folder.
 func (d *binDir) record(confDir string, files []confFile, changes [][]netconf.Change) error {
 	d.journal.ConfDirs = appendNew(d.journal.ConfDirs, confDir)
-	for _, dir := range d.Source.Dirs {
-		d.journal.DataDirs = appendNew(d.journal.DataDirs, dir.Node.Settings.DataDir)
+	for _, dir := range d.Source.Ports.State.Paths() {
+		d.journal.DataDirs = appendNew(d.journal.DataDirs, dir)
 	}
 	for i, file := range files {
 		d.journal.add(file, changes[i])

@@ -10,6 +10,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
 // ourTypes are the plugin types that lead to our binaries.
@@ -81,7 +82,7 @@ func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
 	for _, a := range inv.Attachments {
 		owner := a.Owner.String()
 		hasOurRules := slices.ContainsFunc(a.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
-		switch dead := a.Liveness.Life == hostport.Dead; {
+		switch dead := a.Liveness.Life == pod.Dead; {
 		case a.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
 		case hasOurRules, a.Record != nil && !a.Record.FromCache && !dead:
@@ -95,10 +96,8 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 	for _, teardown := range inv.Wrapped {
 		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
 	}
-	for _, dir := range r.Source.Dirs {
-		for _, key := range dir.Wrapper().Living() {
-			needs = appendNew(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
-		}
+	for _, key := range r.Source.Wrapper().Living() {
+		needs = appendNew(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
 	}
 	return needs
 }
@@ -111,7 +110,7 @@ func cachedPods(cache []netconf.CachedAttachment, ours []string) (needs []string
 	for _, cached := range cache {
 		if slices.ContainsFunc(cached.List.WithDelegates(), hasOurs) {
 			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
-			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDir))
+			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDirs[0]))
 		}
 	}
 	return needs

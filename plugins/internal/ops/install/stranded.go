@@ -18,7 +18,7 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	if inv.Err != nil {
 		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(inv.Err)})
 	}
-	if fenced := r.Source.Dirs[0].Ports.Fenced(); len(fenced) > 0 {
+	if fenced := inv.Fenced; len(fenced) > 0 {
 		r.Report(Action{Kind: Note, Detail: fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
 			"run `portmap-shim repair` once iptables works", fenced[0])})
 	}

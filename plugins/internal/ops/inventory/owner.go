@@ -1,11 +1,13 @@
 package inventory
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
 // Owner is whose an attachment is, for people to read.
@@ -14,34 +16,29 @@ type Owner struct {
 	// Pod and Network are empty if they are not known.
 	Pod     string `json:"pod,omitempty"`
 	Network string `json:"network,omitempty"`
+	PodUID  string `json:"-"`
 }
-
-// ShortID is as many characters of a container's ID as are shown, and as must be typed.
-const ShortID = 12
 
 // ShortContainer is the start of the container's ID.
 func (o Owner) ShortContainer() string {
-	id := BareID(o.Container)
-	return id[:min(len(id), ShortID)]
+	return fmt.Sprintf("%.*s", hostport.ShortID, hostport.BareID(o.Container))
 }
 
-// BareID drops the "namespace-" that nerdctl puts before a container's 64 digits.
-func BareID(container string) string {
-	if digits := container[strings.LastIndex(container, "-")+1:]; len(digits) == 64 {
-		return digits
-	}
-	return container
-}
-
-func (o Owner) String() string {
-	if o.Pod != "" {
-		return "pod " + o.Pod + " (" + o.ShortContainer() + ")"
-	}
-	return "container " + o.ShortContainer()
-}
+func (o Owner) String() string { return hostport.Describe(o.Pod, o.Container) }
 
 func ownerNamed(id hostport.ID, pod string) Owner {
 	return Owner{Container: id.Container, Pod: pod, Network: id.Network}
+}
+
+// OwnerOf names an attachment. The conflists may spell out a network of which the rules have only a digest.
+func (s *Source) OwnerOf(a *reconcile.Attachment) Owner {
+	owner := Owner{Container: cmp.Or(a.Pod.ID.Container, a.RuleOwner.Hash), Pod: a.Pod.Name, PodUID: a.Pod.UID, Network: a.Pod.ID.Network}
+	for _, list := range s.Lists {
+		if a.RuleOwner.Network.Names(list.Name) {
+			owner.Network = list.Name
+		}
+	}
+	return owner
 }
 
 // PendingFor gives the age of a pending teardown.

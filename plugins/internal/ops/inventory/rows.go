@@ -7,6 +7,8 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
 // State is what becomes of traffic to a row's ports.
@@ -18,11 +20,11 @@ const (
 	Live State = "live"
 	// Shadowed ports are taken by another pod's rules.
 	Shadowed State = "shadowed"
-	// Dead ports have rules whose pod is gone.
+	// Dead ports are those of a pod that is gone.
 	Dead State = "dead"
 	// Missing ports have a running pod and no rules.
 	Missing State = "missing"
-	// Unknown ports have rules whose pod cannot be judged.
+	// Unknown ports are those of a pod that cannot be judged.
 	Unknown State = "unknown"
 )
 
@@ -41,52 +43,67 @@ type Row struct {
 	Reason string         `json:"reason"`
 	// Standby is true if the container gets these ports on another of its networks.
 	Standby bool `json:"-"`
+	// Of is the attachment. Rules are nil if no rule carries the mappings out, and Shadow unless another's come first.
+	Of          *AttachmentState     `json:"-"`
+	Rules       *reconcile.Installed `json:"-"`
+	Shadow      *reconcile.Shadow    `json:"-"`
+	Masquerades hostport.Sources     `json:"-"`
 }
 
-// Rows returns every mapping, in order of host port.
+// Rows returns every mapping that a rule or a file speaks of, in order of host port.
 func (inv *Inventory) Rows() []Row {
 	rows := []Row{}
-	shadows := map[*AttachmentState][]Shadow{}
-	for _, shadow := range slices.Concat(inv.Shadows, inv.Standbys) {
-		shadows[shadow.Attachment] = append(shadows[shadow.Attachment], shadow)
+	shadows := map[*reconcile.Installed][]reconcile.Shadow{}
+	for _, shadow := range inv.Shadows {
+		shadows[shadow.Rules] = append(shadows[shadow.Rules], shadow)
 	}
 	for _, a := range inv.Attachments {
-		add := func(store hostport.Store, state State, reason string, standby bool, forwards []hostport.Forward) {
-			for _, run := range hostport.Runs(forwards) {
-				rows = append(rows, Row{
-					cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol,
-					run.Target.Addr(), run.Target.Port(), run.Count, a.Owner, store, state, reason, standby,
-				})
-			}
-		}
-		state := map[hostport.Life]State{hostport.Alive: Live, hostport.Dead: Dead, hostport.Unknown: Unknown}[a.Liveness.Life]
-		reason := a.Liveness.Reason
+		missing := a.Missing()
+		row := Row{Of: a, Owner: a.Owner, Reason: a.Liveness.Reason}
+		row.State = map[pod.Life]State{pod.Alive: Live, pod.Dead: Dead, pod.Unknown: Unknown}[a.Liveness.Life]
 		// All its ports may have their rules, and a rule that all pods share be gone.
-		if a.Damage.Plans != nil && a.Damage.Missing == nil {
-			state, reason = Missing, a.Damage.Fault
+		if a.Fault != "" && missing == nil {
+			row.State, row.Reason = Missing, a.Fault
 		}
-		for _, entry := range a.Entries {
-			rest := entry.Forwards
-			for _, shadow := range shadows[a] {
-				if state != Dead && shadow.Store == entry.Store && shadow.Family == entry.Family {
-					var lost []hostport.Forward
-					lost, rest = part(rest, shadow.Forwards)
-					if shadow.By.Owner.Container == a.Owner.Container {
-						add(entry.Store, state, reason, true, lost)
-					} else {
-						add(entry.Store, Shadowed, shadow.By.Owner.String()+" has the port too", false, lost)
-					}
-				}
-			}
-			add(entry.Store, state, reason, false, rest)
+		for i := range a.Installed {
+			rows = inv.appendInstalled(rows, row, &a.Installed[i], shadows[&a.Installed[i]])
 		}
-		if a.Damage.Missing != nil {
-			add(a.Record.Store, Missing, "its pod runs, and its rules are gone", false, a.Damage.Missing)
+		if a.Record != nil {
+			row.Store = a.Record.Store
 		}
+		if a.Fate == reconcile.Ensure {
+			row.State, row.Reason = Missing, "its pod runs, and its rules are gone"
+		}
+		rows = row.appendTo(rows, missing)
 	}
 	slices.SortStableFunc(rows, func(a, b Row) int {
 		return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP))
 	})
+	return rows
+}
+
+func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Installed, shadows []reconcile.Shadow) []Row {
+	row.Rules, row.Store = rules, rules.Store
+	rest := rules.Forwards
+	for i := 0; i < len(shadows) && row.State != Dead; i++ {
+		behind := row
+		behind.Shadow, behind.Standby = &shadows[i], shadows[i].IsStandby()
+		if !behind.Standby {
+			behind.State, behind.Reason = Shadowed, inv.source.OwnerOf(shadows[i].By.Attachment).String()+" has the port too"
+		}
+		var lost []hostport.Forward
+		lost, rest = part(rest, shadows[i].Forwards)
+		rows = behind.appendTo(rows, lost)
+	}
+	return row.appendTo(rows, rest)
+}
+
+func (row Row) appendTo(rows []Row, forwards []hostport.Forward) []Row {
+	for _, run := range hostport.Runs(forwards) {
+		row.HostIP, row.HostPort, row.Protocol = cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol
+		row.PodIP, row.ContainerPort, row.Count, row.Masquerades = run.Target.Addr(), run.Target.Port(), run.Count, run.Masquerades
+		rows = append(rows, row)
+	}
 	return rows
 }
 

@@ -1,16 +1,14 @@
-// Package inventory is the read path. It takes one snapshot of the rules, the
-// records, libcni's cache and the pods' namespaces, and joins them into the state
-// of each attachment. It changes nothing.
+// Package inventory finds the node for a command, and shows the reconciler's plan as rows with names. It changes nothing.
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
@@ -23,8 +21,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -33,7 +31,7 @@ type Options struct {
 	// ConfDir and BinDirs are found on the node if they are empty.
 	ConfDir string
 	BinDirs []string
-	// DataDir, if set, is the only one that is looked at.
+	// DataDir is a data folder that neither a conflist nor a call since the boot has named.
 	DataDir string
 	// HostRoot, if set, is the root below which all other paths are meant.
 	HostRoot string
@@ -49,33 +47,20 @@ type Source struct {
 	// Lists are the networks of all layouts.
 	Lists []netconf.List
 	// Node has the settings of the first network.
-	Node *node.Node
-	// Dirs are the networks' data folders, each with its own pods' records.
-	Dirs []*DataDir
-
-	access state.Access
-	cache  func() []netconf.CachedAttachment
-}
-
-// DataDir is one data folder, with the node under the settings of a network that uses it.
-type DataDir struct {
 	Node  *node.Node
-	Ports *hostport.Manager
+	Ports *reconcile.Reconciler
+
+	cache func() *reconcile.Cache
 }
 
-// Wrapper returns the manager of the folder's wrapped plugins.
-func (d *DataDir) Wrapper() delegate.Manager {
-	return delegate.Manager{Node: d.Node, Ports: d.Ports, Stderr: io.Discard}
-}
-
-// Of returns the source of one data folder that is already open. It needs no Close.
-func Of(n *node.Node, ports *hostport.Manager) *Source {
-	return &Source{Node: n, Dirs: []*DataDir{{n, ports}}, cache: func() []netconf.CachedAttachment { return nil }}
+// Wrapper returns the manager of the wrapped plugins.
+func (s *Source) Wrapper() delegate.Manager {
+	return delegate.Manager{Node: s.Node, Ports: s.Ports, Stderr: io.Discard}
 }
 
 // Open never fails: what it cannot read is for doctor to report.
 func Open(options Options, access state.Access, log *logrus.Entry) *Source {
-	s := &Source{Options: options, access: access}
+	s := &Source{Options: options}
 	s.Layouts = layout.Find(options.Files(), options.ConfDir, options.BinDirs)
 	s.Lists = layout.ListsOf(s.Layouts.All)
 	var all []config.Settings
@@ -89,35 +74,19 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Source {
 			}
 		}
 	}
-	s.cache = sync.OnceValue(func() []netconf.CachedAttachment { return netconf.ReadCache(s.Node.Host) })
 	defaults, _ := s.SettingsOf(&config.Request{})
-	for _, settings := range append(all, defaults) {
-		if options.DataDir != "" {
-			settings.DataDir = options.DataDir
-		}
-		s.openDataDir(settings, log)
-	}
-	s.Node = s.Dirs[0].Node
-	for _, used := range s.Dirs[0].Ports.State.Others() {
-		s.AddDataDir(used.Path())
+	first := append(all, defaults)[0]
+	first.DataDir = cmp.Or(options.DataDir, first.DataDir)
+	s.Ports = plugin.Open(first, access, log)
+	s.Node, s.cache = s.Ports.Node, sync.OnceValue(s.Ports.ReadCache)
+	for _, settings := range all {
+		s.AddDataDir(settings.DataDir)
 	}
 	return s
 }
 
-// AddDataDir adds a data folder that no conflist names, unless the options name the only one.
-func (s *Source) AddDataDir(path string) {
-	if settings := s.Node.Settings; s.DataDir == "" {
-		settings.DataDir = path
-		s.openDataDir(settings, s.Node.Log)
-	}
-}
-
-func (s *Source) openDataDir(settings config.Settings, log *logrus.Entry) {
-	if !slices.ContainsFunc(s.Dirs, func(dir *DataDir) bool { return dir.Node.Settings.DataDir == settings.DataDir }) {
-		n, ports := plugin.Open(settings, s.access, log)
-		s.Dirs = append(s.Dirs, &DataDir{n, ports})
-	}
-}
+// AddDataDir adds a data folder to those that are looked at.
+func (s *Source) AddDataDir(path string) { s.Ports.State.AddFolder(path) }
 
 // SettingsOf returns a plugin's settings as they hold for this process. Even with
 // an error they are usable.
@@ -152,8 +121,6 @@ func (s *Source) PlainIptables(ctx context.Context) (binary xtables.Verdict, fou
 
 // Close releases the data folders, and then the sockets.
 func (s *Source) Close() {
-	for _, dir := range s.Dirs {
-		dir.Ports.State.Close()
-		dir.Node.Close()
-	}
+	s.Ports.State.Close()
+	s.Node.Close()
 }

@@ -15,7 +15,7 @@ import (
 const delSettleTime = 100 * time.Millisecond
 
 // restoreChained writes again the rules of bridge, ptp and firewall that running pods have lost.
-func (p pass) restoreChained(ctx context.Context) error {
+func (p *pass) restoreChained(ctx context.Context) error {
 	missing, err := p.inv.MissingChained(ctx)
 	if len(missing) == 0 {
 		return err
@@ -31,7 +31,7 @@ func (p pass) restoreChained(ctx context.Context) error {
 	}
 	ctx, cancel := p.limit(ctx)
 	defer cancel()
-	unlock, err := p.source.Dirs[0].Ports.State.Lock(ctx, state.ChainedLock)
+	unlock, err := p.source.Ports.State.Lock(ctx, state.ChainedLock)
 	if err != nil {
 		report(missing, err)
 		return nil
@@ -54,7 +54,7 @@ func (p pass) restoreChained(ctx context.Context) error {
 }
 
 // byMode groups rules by the iptables that their plugin's DEL will run: the wrapper's, or else the one on the PATH.
-func (p pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
+func (p *pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
 	plain := sync.OnceValue(func() xtables.Mode {
 		binary, _ := p.source.PlainIptables(ctx)
 		return binary.Mode

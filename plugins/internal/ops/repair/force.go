@@ -1,17 +1,19 @@
 package repair
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
 // containersToRemove returns the whole IDs for --remove. One wrong ID refuses them all.
-func (p pass) containersToRemove() (all []string, err error) {
+func (p *pass) containersToRemove() (all []string, err error) {
 	for _, id := range p.Remove {
 		refuse := func(problem, remedy string) error {
 			return cause.New(cause.InvalidConfig, fmt.Sprintf("--remove %q: %s", id, problem)).WithRemedy(remedy)
@@ -19,7 +21,7 @@ func (p pass) containersToRemove() (all []string, err error) {
 		whole, prefixed := p.named(id)
 		switch {
 		case len(whole) > 0:
-		case len(prefixed) == 0 || len(id) < inventory.ShortID:
+		case len(prefixed) == 0 || len(id) < hostport.ShortID:
 			return nil, refuse("no rule or record is that container's", "take the ID from `portmap-shim list`")
 		case len(prefixed) > 1:
 			return nil, refuse("several containers' IDs start so", "take the whole ID from `portmap-shim list --json`")
@@ -27,7 +29,7 @@ func (p pass) containersToRemove() (all []string, err error) {
 			whole = prefixed
 		}
 		for _, a := range p.inv.Attachments {
-			if a.Liveness.Life == hostport.Alive && slices.Contains(whole, a.Owner.Container) {
+			if a.Liveness.Life == pod.Alive && slices.Contains(whole, a.Owner.Container) {
 				return nil, refuse("that container is running: "+a.Liveness.Reason, "stop it through its runtime")
 			}
 		}
@@ -37,19 +39,36 @@ func (p pass) containersToRemove() (all []string, err error) {
 }
 
 // named returns the containers that have the ID, or a digest of it, and those whose ID starts with it.
-func (p pass) named(id string) (whole, prefixed []string) {
+func (p *pass) named(id string) (whole, prefixed []string) {
 	note := func(container string, same bool) {
 		if same {
 			whole = append(whole, container)
-		} else if (strings.HasPrefix(container, id) || strings.HasPrefix(inventory.BareID(container), id)) && !slices.Contains(prefixed, container) {
+		} else if (strings.HasPrefix(container, id) || strings.HasPrefix(hostport.BareID(container), id)) && !slices.Contains(prefixed, container) {
 			prefixed = append(prefixed, container)
 		}
 	}
 	for _, a := range p.inv.Attachments {
-		note(a.Owner.Container, a.IsContainer(id))
+		note(a.Owner.Container, a.Owner.Container == id || a.RuleOwner.IsContainerOf(hostport.ID{Network: a.Owner.Network, Container: id}))
 	}
 	for _, teardown := range p.inv.Wrapped {
 		note(teardown.Container, teardown.Container == id)
 	}
 	return whole, prefixed
+}
+
+func (p *pass) isForced(a *reconcile.Attachment) bool {
+	return p.forced != nil && a.Liveness.Life != pod.Alive && slices.Contains(p.forced, p.source.OwnerOf(a).Container)
+}
+
+// discardElsewhere gives up the teardowns of a network namespace that is gone.
+func (p *pass) discardElsewhere(ctx context.Context) {
+	for _, a := range p.inv.Attachments {
+		if a.Pending != nil && a.Pending.Value.Node.IsElsewhere() && p.isForced(a.Attachment) {
+			p.do(ctx, Action{Kind: Discard, Owner: a.Owner, What: "the teardown", Why: "--remove names it"}, func(context.Context) error {
+				p.source.Ports.State.Teardowns().Discard(a.Pending)
+				p.source.Ports.State.Records().Delete(a.ID)
+				return nil
+			})
+		}
+	}
 }

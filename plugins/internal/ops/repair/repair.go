@@ -1,6 +1,4 @@
-// Package repair brings the kernel's rules back in line with the pods that exist.
-// Each step takes the attachments' locks and looks again, so it is safe beside
-// running ADDs and DELs.
+// Package repair runs the reconciler on the whole node, does the same for wrapped plugins, and tells of each thing done.
 package repair
 
 import (
@@ -8,12 +6,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -38,6 +39,8 @@ type Action struct {
 	What    string       `json:"what"`
 	Why     string       `json:"why"`
 	Failure *cause.Error `json:"error,omitempty"`
+	// RestoresPorts is true if the object is a running pod's host ports.
+	RestoresPorts bool `json:"-"`
 }
 
 // Options say how far a repair goes.
@@ -45,10 +48,8 @@ type Options struct {
 	DryRun bool
 	// Remove has the IDs of containers whose rules go although they are not known to be dead.
 	Remove []string
-	// RestoreOnly leaves out removals and pending teardowns, which can hang.
-	RestoreOnly bool
-	// RemoveOnly does just those.
-	RemoveOnly bool
+	// Spare selects the attachments that are left as they are. It may be nil.
+	Spare func(*reconcile.Attachment) bool
 }
 
 type pass struct {
@@ -56,53 +57,63 @@ type pass struct {
 	source *inventory.Source
 	inv    *inventory.Inventory
 	report func(Action)
-	// forceRemove has the whole IDs of the containers that --remove names.
-	forceRemove []string
+	// forced has the whole IDs of the containers that --remove names.
+	forced []string
 }
 
-// Run makes one pass, and reports each action as it ends. A failed action stops
-// no other. It returns the inventory from before the actions. The error is for
-// what kept it from looking, or from starting.
-func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (*inventory.Inventory, error) {
-	inv := source.Snapshot(ctx)
-	return inv, RunOn(ctx, source, inv, options, report)
-}
+// delGrace lets the next plugins of a DEL by stock portmap remove the pod's interface.
+const delGrace = 300 * time.Millisecond
 
-// RunOn is Run on a snapshot that was just taken. A dry run leaves that fit for another.
-func RunOn(ctx context.Context, source *inventory.Source, inv *inventory.Inventory, options Options, report func(Action)) error {
-	p := pass{Options: options, source: source, inv: inv, report: report}
-	var err error
-	if p.forceRemove, err = p.containersToRemove(); err != nil {
+// Run repairs the node, and reports each action as it ends. A failed action stops no
+// other. The error is for what kept it from looking, or from starting.
+func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (err error) {
+	p := pass{Options: options, source: source, inv: source.Snapshot(ctx), report: report}
+	if p.forced, err = p.containersToRemove(); err != nil {
 		return errors.Join(p.inv.Err, err)
 	}
-	// Running pods come first: their ports are dead until then.
-	if !p.RemoveOnly {
-		p.awaitDels(ctx)
-		p.restore(ctx)
-		p.repairLoopback(ctx)
-		p.narrowMasquerades(ctx)
-		p.repairFences(ctx)
-		err = p.restoreChained(ctx)
+	if !p.DryRun && p.inv.Plan.MayBeDeleted() != nil {
+		time.Sleep(delGrace)
 	}
-	if !p.RestoreOnly {
-		p.finishWrapped(ctx)
-		p.finish(ctx)
-		p.remove(ctx)
-		p.discardUnreadable(ctx)
-		p.removeTraces(ctx)
-	}
-	return cmp.Or(p.inv.Err, err)
+	// Running pods come first: their ports are dead until then, and a removal can hang.
+	_, err = p.restore(ctx)
+	return cmp.Or(p.cleanUp(ctx), err)
 }
 
-func (p pass) repairLoopback(ctx context.Context) {
-	state := loopback.Observe(p.inv.LocalhostLinks())
-	if fault := state.Fault(); fault != "" {
-		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: fault}
+// RestoreRules is the first half of Run, on a node as it was just seen. It returns the
+// node as it then is, and whether that has anything for CleanUp.
+func RestoreRules(ctx context.Context, source *inventory.Source, inv *inventory.Inventory, options Options, report func(Action)) (after *inventory.Inventory, leftStale bool, err error) {
+	p := pass{Options: options, source: source, inv: inv, report: report}
+	leftStale, err = p.restore(ctx)
+	return p.inv, leftStale, cmp.Or(p.inv.Err, err)
+}
+
+// CleanUp is the second half of Run: removals and pending teardowns. It restores no pod.
+func CleanUp(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (err error) {
+	p := pass{Options: options, source: source, inv: source.Snapshot(ctx), report: report}
+	if p.forced, err = p.containersToRemove(); err != nil {
+		return err
+	}
+	damaged := map[hostport.ID]bool{}
+	for _, a := range p.inv.Attachments {
+		damaged[a.ID] = a.Fault != ""
+	}
+	p.Spare = func(a *reconcile.Attachment) bool { return damaged[a.ID] }
+	return p.cleanUp(ctx)
+}
+
+func (p *pass) restore(ctx context.Context) (leftStale bool, err error) {
+	if slices.ContainsFunc(p.inv.Plan.Tasks(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
+		p.sync(ctx, true)
+	}
+	if state := loopback.Observe(p.inv.Plan.LocalhostLinks()); state.Fault() != "" {
+		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: state.Fault()}
 		p.do(ctx, action, func(context.Context) error { return state.Apply(p.source.Node.Host) })
 	}
+	p.narrowMasquerades(ctx)
+	return p.hasStale(), p.restoreChained(ctx)
 }
 
-func (p pass) narrowMasquerades(ctx context.Context) {
+func (p *pass) narrowMasquerades(ctx context.Context) {
 	for _, mode := range xtables.Modes() {
 		for _, family := range xtables.Families() {
 			backend := p.source.Node.Iptables(mode)
@@ -114,12 +125,42 @@ func (p pass) narrowMasquerades(ctx context.Context) {
 	}
 }
 
+func (p *pass) hasStale() bool {
+	return len(p.inv.Wrapped) > 0 || slices.ContainsFunc(p.inv.Plan.Tasks(), reconcile.Task.IsRemoval) ||
+		slices.ContainsFunc(p.inv.Unreadable, func(file inventory.Unreadable) bool { return !cause.Is(file.Err, cause.VersionSkew) })
+}
+
+func (p *pass) cleanUp(ctx context.Context) error {
+	p.finishWrapped(ctx)
+	p.discardElsewhere(ctx)
+	if p.forced != nil || p.hasStale() {
+		p.sync(ctx, false)
+	}
+	p.reportKept()
+	p.discardUnreadable(ctx)
+	p.removeTraces(ctx)
+	return p.inv.Err
+}
+
+// sync reports in a dry run only what belongs to its half, since nothing is done in between.
+func (p *pass) sync(ctx context.Context, keepStale bool) {
+	result := p.source.Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{
+		Delete: p.isForced, Spare: p.Spare, KeepStale: keepStale, DryRun: p.DryRun, Patience: p.source.Node.Settings.TeardownTimeout,
+	})
+	for _, task := range result.Tasks {
+		if !p.DryRun || task.IsRemoval() != keepStale {
+			p.conclude(p.actionOf(task), task.Err)
+		}
+	}
+	p.inv = p.source.InventoryOf(result.Plan)
+}
+
 // limit bounds one step, so that a hung iptables does not stop the others.
-func (p pass) limit(ctx context.Context) (context.Context, context.CancelFunc) {
+func (p *pass) limit(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, p.source.Node.Settings.TeardownTimeout)
 }
 
-func (p pass) do(ctx context.Context, action Action, work func(context.Context) error) {
+func (p *pass) do(ctx context.Context, action Action, work func(context.Context) error) {
 	if ctx.Err() != nil {
 		return
 	}
@@ -133,30 +174,9 @@ func (p pass) do(ctx context.Context, action Action, work func(context.Context) 
 }
 
 // conclude reports nothing if a running call has the attachment, since that call decides.
-func (p pass) conclude(action Action, err error) {
+func (p *pass) conclude(action Action, err error) {
 	if !errors.Is(err, state.ErrBusy) {
 		action.Failure = cause.Of(err)
 		p.report(action)
 	}
-}
-
-func rulesFor(forwards []hostport.Forward) string {
-	if len(forwards) == 0 {
-		return "the empty rules"
-	}
-	return "the rules for " + hostport.Brief(forwards)
-}
-
-// groupBy keeps the order of the attachments, and of the groups' first members.
-func groupBy[K comparable](attachments []*inventory.AttachmentState, key func(*inventory.AttachmentState) K) (groups [][]*inventory.AttachmentState) {
-	positions := map[K]int{}
-	for _, a := range attachments {
-		i, seen := positions[key(a)]
-		if !seen {
-			i, groups = len(groups), append(groups, nil)
-			positions[key(a)] = i
-		}
-		groups[i] = append(groups[i], a)
-	}
-	return groups
 }

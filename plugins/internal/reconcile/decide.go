@@ -1,0 +1,162 @@
+package reconcile
+
+// This file says what becomes of an attachment, who gets a port, and when a rule is stale.
+// The other files of Decide only work out the steps that follow: steps.go, order.go and fence.go.
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+)
+
+// Fate is what becomes of an attachment's rules.
+type Fate uint8
+
+// The fates. A busy attachment has one too, but gets no step.
+const (
+	Keep Fate = iota
+	Ensure
+	Remove
+)
+
+// Decide works out what to do. It is pure.
+func Decide(s Snapshot) *Plan {
+	p := newPlan(s)
+	for _, d := range p.Decisions {
+		d.Fate, d.Liveness = p.fateOf(d.Attachment)
+	}
+	p.removeVacantRivals()
+	p.rankContainers()
+	p.planSteps()
+	return p
+}
+
+// fateOf takes the first case that fits.
+func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
+	dead := func(reason string) (Fate, pod.Liveness) { return Remove, pod.Liveness{Life: pod.Dead, Reason: reason} }
+	switch successor := p.successorOf(a); {
+	case a.Adding:
+		return Ensure, pod.Liveness{Life: pod.Alive, Reason: "it is being added"}
+	case a.Pending != nil:
+		return dead("its teardown is pending")
+	case a.Deleting:
+		return dead("it is being deleted")
+	case a.Liveness.Life == pod.Dead:
+		return Remove, a.Liveness
+	case successor != nil:
+		return dead(fmt.Sprintf("its address or interface now belongs to %s", successor))
+	case a.Record == nil && p.isFenced(a):
+		return dead("a fence marks its rules as stale")
+	case a.Record != nil && a.Liveness.Life == pod.Alive:
+		return Ensure, a.Liveness
+	}
+	return Keep, a.Liveness // this is how records stay hints
+}
+
+// successorOf returns a later pod that has the attachment's interface, or its address on the same link.
+func (p *Plan) successorOf(a *Attachment) *Pod {
+	if a.Record != nil && a.Record.Netns.IsElsewhere() {
+		return nil
+	}
+	for _, other := range p.podsLike(a.Pod) {
+		isItself := other.ID.Container == a.ID.Container || a.RuleOwner.IsContainerOf(other.ID)
+		mayShareLink := a.Liveness.Life != pod.Alive || a.Pod.Bridge == other.Bridge
+		if !isItself && mayShareLink && other.Since > a.Pod.Since {
+			return other
+		}
+	}
+	return nil
+}
+
+// removeVacantRivals adds the one case that depends on others' fates. Rules with no
+// record, whose address is certainly nobody's, go if a running pod needs their port.
+func (p *Plan) removeVacantRivals() {
+	var wanted hostport.Index
+	for _, d := range p.Decisions {
+		if d.Fate != Keep || d.Absence != Vacant {
+			continue
+		}
+		if wanted == nil {
+			wanted = hostport.IndexOf(p.foundForwards())
+		}
+		if len(wanted.Overlapping(d.Forwards())) > 0 {
+			reason := fmt.Sprintf("no pod has its address %s, and a running pod needs its port", d.Pod.Addresses[0])
+			d.Fate, d.Liveness = Remove, pod.Liveness{Life: pod.Dead, Reason: reason}
+		}
+	}
+}
+
+// isStale reports whether installed rules are to be removed. A running pod's are if they belong
+// in another store or family, unless they are all that it has because the right ones were refused.
+func (d *Decision) isStale(rules Installed) bool {
+	switch {
+	case d.Fate != Ensure:
+		return d.Fate == Remove
+	case d.desiredIn(rules.Family) == nil:
+		return true
+	}
+	return rules.Store != d.Store && d.WriteErr == nil
+}
+
+// rankContainers says how new each container is. A repeated ADD renews it, and joining another network does not.
+func (p *Plan) rankContainers() {
+	renewed, joined := map[string]time.Duration{}, map[string]time.Duration{}
+	for _, d := range p.with(Ensure) {
+		container := d.ID.Container
+		renewed[container] = max(renewed[container], d.Record.Rank)
+		joined[container] = min(cmp.Or(joined[container], d.Record.Joined), d.Record.Joined)
+	}
+	for _, d := range p.with(Ensure) {
+		d.Rank = cmp.Or(renewed[d.ID.Container], joined[d.ID.Container])
+	}
+}
+
+// compare is negative if a gets a port that b has too. The newer container goes first. Within
+// a container, replies leave by the default route: the latest network that has one goes first, and then the earliest.
+func compare(a, b *Decision, family xtables.Family) int {
+	route := func(d *Decision) time.Duration {
+		if d.Record.Request.HasDefaultRoute(family) {
+			return d.Record.Joined + 1
+		}
+		return 0
+	}
+	return cmp.Or(
+		cmp.Compare(b.Rank, a.Rank),
+		cmp.Compare(a.ID.Container, b.ID.Container),
+		cmp.Compare(route(b), route(a)),
+		cmp.Compare(a.Record.Joined, b.Record.Joined),
+	)
+}
+
+// beats reports whether a rival's rules go ahead of a running pod's. Rules of unknown age keep their place, behind a new pod.
+func (rival *claim) beats(c *claim) bool {
+	isSibling := rival.ID.Container == c.ID.Container || rival.RuleOwner.IsContainerOf(c.ID)
+	switch {
+	case rival.isStale():
+		return false
+	case rival.Fate == Ensure:
+		return compare(rival.Decision, c.Decision, c.family) < 0
+	case rival.Absence != 0, c.Adding && !isSibling:
+		return false
+	case c.installed != nil && c.store() == rival.store():
+		return rival.installed.Position < c.installed.Position
+	}
+	return !c.Adding || !c.Record.Request.HasDefaultRoute(c.family)
+}
+
+// mustLeaveIptables reports whether a running pod has to beat rules that stay in another store. The
+// kernel orders the stores as it likes, but a fence puts nftables first. It returns those rules.
+func (c *claim) mustLeaveIptables() *claim {
+	i := slices.IndexFunc(c.rivals, func(rival *claim) bool {
+		return rival.store() != c.store() && rival.stays() && !rival.beats(c)
+	})
+	if i < 0 || c.store() == hostport.Nftables {
+		return nil
+	}
+	return c.rivals[i]
+}

@@ -1,0 +1,129 @@
+package reconcile
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// planFences fences stale rules that could not be removed, until they are seen to be gone.
+// It also gives an empty fence to rules in iptables that must yield to a pod in nftables.
+func (p *Plan) planFences(claims []*claim) {
+	p.Needed = map[netip.Addr]*hostport.Fence{}
+	for _, c := range claims {
+		switch {
+		case len(c.forwards) == 0:
+		case c.isStale() && p.isStuck(c):
+			p.fence(c.installed.Entry)
+		case !c.isStale() && p.mustYield(c):
+			p.fenceAt(c.forwards[0].Target.Addr())
+		}
+	}
+	for _, table := range p.Tables {
+		for _, d := range p.Decisions {
+			if p.Unreadable[table] != nil && d.Pending != nil {
+				p.fence(hostport.Entry{Store: table.Store, Family: table.Family, Forwards: d.formerForwards(table.Family)})
+			}
+		}
+	}
+	for _, c := range claims {
+		if len(c.forwards) == 0 || c.isStale() {
+			continue
+		}
+		if fence := p.Needed[c.forwards[0].Target.Addr()]; fence != nil {
+			fence.Wanted = append(fence.Wanted, hostport.IndexOf(hostport.ForwardsOf(fence.Stale)).Overlapping(c.forwards)...)
+		}
+	}
+	for _, family := range xtables.Families() {
+		if p.NoFences[family] == nil {
+			p.addStep(p.fenceStep(family))
+		}
+	}
+}
+
+// isStuck reports whether stale rules need a fence. Those of a DEL that is under way do only if their address is in use.
+func (p *Plan) isStuck(c *claim) bool {
+	hasFailed := c.Refused[Operation{RemoveRules, c.installed.Table()}] != nil || c.Pending != nil && c.Pending.Value.Attempts > 0
+	address := c.forwards[0].Target.Addr()
+	_, isFenced := p.Fences[address]
+	return hasFailed || isFenced || c.Busy && c.Fate == Remove && len(p.podsByAddress[address]) > 0
+}
+
+// mustYield goes by the fence that there is if the age of the rules in nftables is not known.
+func (p *Plan) mustYield(c *claim) bool {
+	_, isFenced := p.Fences[c.forwards[0].Target.Addr()]
+	return c.store() != hostport.Nftables && slices.ContainsFunc(c.rivals, func(rival *claim) bool {
+		switch {
+		case rival.store() != hostport.Nftables || rival.isStale():
+			return false
+		case rival.Fate != Ensure:
+			return isFenced
+		}
+		return c.Fate != Ensure || rival.beats(c)
+	})
+}
+
+func (p *Plan) fenceAt(address netip.Addr) *hostport.Fence {
+	if p.Needed[address] == nil {
+		p.Needed[address] = &hostport.Fence{Address: address}
+	}
+	return p.Needed[address]
+}
+
+func (p *Plan) fence(stale hostport.Entry) {
+	byAddress := map[netip.Addr][]hostport.Forward{}
+	for _, f := range stale.Forwards {
+		byAddress[f.Target.Addr()] = append(byAddress[f.Target.Addr()], f)
+	}
+	for address, forwards := range byAddress {
+		fence := p.fenceAt(address)
+		stale.Forwards = forwards
+		fence.Stale = append(fence.Stale, stale)
+	}
+}
+
+// formerForwards are those that the files of an attachment speak of.
+func (d *Decision) formerForwards(family xtables.Family) (forwards []hostport.Forward) {
+	var plans []hostport.Plan
+	if d.Pending != nil {
+		plans = d.Pending.Value.Teardown.Request.Plans()
+	}
+	if d.Fate == Remove {
+		plans = append(plans, d.Desired...)
+	}
+	for _, plan := range plans {
+		if plan.Family == family {
+			forwards = append(forwards, plan.Forwards...)
+		}
+	}
+	return forwards
+}
+
+func (p *Plan) isFenced(a *Attachment) bool {
+	return slices.ContainsFunc(a.Installed, func(rules Installed) bool {
+		return len(rules.Forwards) > 0 && slices.Contains(p.Fences[rules.Forwards[0].Target.Addr()].Labels, rules.Label())
+	})
+}
+
+// fenceStep leaves a fence as it is while a table cannot be read, unless it stops a running pod.
+func (p *Plan) fenceStep(family xtables.Family) Step {
+	isBlind := slices.ContainsFunc(p.Tables, func(table Table) bool { return table.Family == family && p.Unreadable[table] != nil })
+	addresses := slices.AppendSeq(slices.Collect(maps.Keys(p.Needed)), maps.Keys(p.Fences))
+	slices.SortFunc(addresses, netip.Addr.Compare)
+
+	step := Step{Operation: Operation{ChangeFences, Table{hostport.Nftables, family}}}
+	for _, address := range slices.Compact(addresses) {
+		switch needed, digest := p.Needed[address], p.Fences[address].Digest; {
+		case xtables.FamilyOf(address) != family:
+		case needed == nil && !isBlind:
+			step.Lift = append(step.Lift, address)
+		case needed == nil, isBlind && digest != "" && needed.Wanted == nil:
+		case needed.Digest() != digest:
+			step.Raise = append(step.Raise, *needed)
+		}
+	}
+	return step
+}

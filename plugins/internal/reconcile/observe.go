@@ -1,0 +1,265 @@
+package reconcile
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"math"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/iptables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// Observe reads the node. It changes nothing, and takes no lock.
+func (r *Reconciler) Observe(ctx context.Context, scope Scope, in Intent) Snapshot {
+	return r.newObserver(scope, in).snapshot(ctx)
+}
+
+// observer takes one snapshot after another, and reads again only what may have changed.
+//
+// Most calls find their attachment alone with its ports and addresses, so the first look is narrow: it
+// asks the stores for just those rules. If it finds anything else, a wide look reads all rules and follows the connections.
+type observer struct {
+	*Reconciler
+	Intent
+	scope  Scope
+	isWide bool
+	// began is the uptime before the tables were read.
+	began time.Duration
+
+	tables map[Table]*tableView
+	// files are kept by a narrow look, whose caller has their lock.
+	files *files
+	// records stand in for the files that were saved, since that may have failed.
+	records  map[hostport.ID]*state.Record
+	attempts map[key]Attempts
+	noFences map[xtables.Family]error
+	pods     podFacts
+}
+
+type tableView struct {
+	hostport.Ruleset
+	err error
+}
+
+func (r *Reconciler) newObserver(scope Scope, in Intent) *observer {
+	o := &observer{
+		Reconciler: r, Intent: in, scope: scope, isWide: in.Record == nil && in.Teardown == nil,
+		records: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, noFences: map[xtables.Family]error{},
+		pods: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
+	}
+	if in.Record != nil {
+		o.records[in.Own] = in.Record
+	}
+	o.forget()
+	return o
+}
+
+// forget has the next snapshot read every table again.
+func (o *observer) forget() { o.began, o.tables = pod.Uptime(), map[Table]*tableView{} }
+
+func (o *observer) widen() {
+	o.isWide = true
+	o.forget()
+}
+
+func (o *observer) snapshot(ctx context.Context) Snapshot {
+	if !o.isWide {
+		if s, isAlone := o.lookNarrowly(ctx); isAlone {
+			return s
+		}
+		o.widen()
+	}
+	return o.lookWidely(ctx)
+}
+
+func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) {
+	if o.files == nil {
+		o.files = o.newFiles()
+		o.files.loadContainer(o.Own.Container)
+		o.files.loadAddresses()
+		if !o.files.areOnlyOf(o.Own) || slices.ContainsFunc(o.files.addresses, o.hasFence) {
+			return s, false
+		}
+	}
+	query := hostport.Query{ID: o.Own, Ports: &o.files.ports, Adding: o.Record != nil}
+	var all []Installed
+	for _, table := range o.allTables() {
+		query.UpToID = o.attempts[key{id: o.Own}].Written[table]
+		all = append(all, o.read(ctx, table, query)...)
+	}
+	s = o.join(ctx, o.files, all)
+	isElsewhere := func(f hostport.Forward) bool { return !slices.Contains(o.files.addresses, f.Target.Addr()) }
+	return s, len(s.Attachments) == 1 && !slices.ContainsFunc(s.Attachments[0].Forwards(), isElsewhere)
+}
+
+func (o *observer) lookWidely(ctx context.Context) Snapshot {
+	if o.scope.All {
+		o.pods.readCache() // before the kernel, since a runtime caches an ADD after it has ended
+	}
+	var all, taken []Installed
+	for _, table := range o.allTables() {
+		all = append(all, o.read(ctx, table, hostport.Query{All: true})...)
+	}
+	// The files come after the rules, because ADD saves its record first.
+	f := o.newFiles()
+	for more := true; more; {
+		more = f.load()
+		all = slices.DeleteFunc(all, func(rules Installed) bool {
+			if !f.reaches(rules.Entry) {
+				return false
+			}
+			f.addRules(rules.Entry)
+			taken, more = append(taken, rules), true
+			return true
+		})
+		if !more && (o.scope.All || f.hasOrphans(taken)) {
+			more = f.loadCache()
+		}
+	}
+
+	o.scope.Addresses = f.addresses // a fence must still be seen when its rules have gone
+	s := o.join(ctx, f, taken)
+	s.Fences = map[netip.Addr]hostport.InstalledFence{}
+	for _, family := range xtables.Families() {
+		fences, err := o.Fencer.ReadFences(ctx, family)
+		maps.DeleteFunc(fences, func(address netip.Addr, _ hostport.InstalledFence) bool { return !f.hasAddress(address) })
+		maps.Copy(s.Fences, fences)
+		s.NoFences[family] = joinCauses(s.NoFences[family], err)
+	}
+	return s
+}
+
+// hasFence is false if it cannot be known.
+func (o *observer) hasFence(address netip.Addr) bool {
+	has, _ := o.Fencer.HasFence(address)
+	return has
+}
+
+func (r *Reconciler) allTables() (tables []Table) {
+	for _, backend := range r.Backends {
+		for _, family := range xtables.Families() {
+			tables = append(tables, Table{backend.Store(), family})
+		}
+	}
+	return tables
+}
+
+func (o *observer) read(ctx context.Context, table Table, query hostport.Query) (all []Installed) {
+	const mostTries = 10
+	view := o.tables[table]
+	if view == nil {
+		view = &tableView{}
+		o.tables[table] = view
+		backend := o.Backends[slices.IndexFunc(o.Backends, func(b hostport.Backend) bool { return b.Store() == table.Store })]
+		for try := range retry.Attempts(ctx) {
+			if view.Ruleset, view.err = backend.Read(ctx, table.Family, query); try == mostTries || !errors.Is(view.err, netfilter.ErrChanged) {
+				break
+			}
+		}
+	}
+	if view.err == nil {
+		for position, entry := range view.Entries() {
+			all = append(all, Installed{Entry: entry, Position: position})
+		}
+	}
+	return all
+}
+
+// join gives each rule to its attachment, and each attachment its facts.
+func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot {
+	s := Snapshot{
+		Tables: o.allTables(), Unreadable: map[Table]error{}, NoFences: maps.Clone(o.noFences), NoNftables: o.Fencer.KernelSupport(),
+		BadRecords: f.badRecords, BadTeardowns: f.badTeardowns,
+	}
+	attachments := f.attachments()
+	for _, rules := range all {
+		a := attachments.ownerOf(rules.Entry)
+		a.Installed = append(a.Installed, rules)
+	}
+	s.Attachments, s.Pods = attachments.all, f.pods(attachments.all)
+
+	for _, a := range s.Attachments {
+		a.Attempts = o.attemptsOf(a)
+		if a.Record != nil && a.Record.Store == "" {
+			a.Record.Store = o.storeFor(ctx, a)
+		}
+		isOwn := a.ID == o.Own && a.RuleOwner == hostport.Owner{}
+		a.Adding = isOwn && o.Record != nil
+		if a.Adding {
+			a.Pod.Since = math.MaxInt64
+		}
+		a.Deleting = o.Delete != nil && o.Delete(a)
+		if !a.Adding && slices.ContainsFunc(a.Installed, func(rules Installed) bool { return rules.Unrecorded }) && a.Record != nil && !a.Record.FromCache {
+			a.Liveness = pod.Liveness{Reason: "its last ADD could not write its record"}
+		}
+		for i, rules := range a.Installed {
+			if desired := a.desiredIn(rules.Family); desired != nil && (a.Adding || a.Pending == nil) {
+				view := o.tables[rules.Table()]
+				missing, err := view.MissingShared(*desired)
+				a.Installed[i].MissingShared, s.Unreadable[rules.Table()] = missing, joinCauses(s.Unreadable[rules.Table()], err)
+			}
+		}
+		if o.scope.All && a.Record != nil && len(a.Installed) == 0 {
+			a.SharedRulesStand = !slices.ContainsFunc(a.Desired, func(desired hostport.Plan) bool {
+				return o.lacksShared(Table{a.Record.Store, desired.Family}, desired)
+			})
+		}
+		a.Busy = !a.Adding && (o.isChanging(f, a) || o.Spare != nil && o.Spare(a))
+	}
+	for table, view := range o.tables {
+		s.Unreadable[table] = joinCauses(s.Unreadable[table], view.err)
+	}
+	return s
+}
+
+// storeFor is for a record that names none: where its rules are, or else where an ADD would put them.
+func (o *observer) storeFor(ctx context.Context, a *Attachment) hostport.Store {
+	if len(a.Installed) > 0 {
+		return a.Installed[0].Store
+	}
+	facts := node.FactsOf(a.Record.Request)
+	facts.Mode = o.Node.Mode(ctx)
+	choice, _ := node.Choose(facts)
+	return cmp.Or(choice.Store, iptables.StoreOf(facts.Mode.Mode))
+}
+
+func (o *observer) lacksShared(table Table, desired hostport.Plan) bool {
+	view := o.tables[table]
+	if view == nil || view.err != nil {
+		return false
+	}
+	missing, _ := view.MissingShared(desired) // a write would meet the error too
+	return missing != nil
+}
+
+func (o *observer) attemptsOf(a *Attachment) Attempts {
+	if _, known := o.attempts[a.key()]; !known {
+		o.attempts[a.key()] = Attempts{Written: map[Table]bool{}, Refused: map[Operation]error{}}
+	}
+	return o.attempts[a.key()]
+}
+
+// isChanging reports whether another call has the attachment's lock, or had it while the node was read.
+func (o *observer) isChanging(f *files, a *Attachment) bool {
+	if o.State.Busy(state.LockOf(a.ID)) {
+		return true
+	}
+	file := f.records[a.ID]
+	if file == nil || o.records[a.ID] != nil {
+		return false
+	}
+	looksWrong := len(a.Installed) == 0 || file.Value.Outcome == state.Adding
+	endedSince := o.began < file.Value.Uptime && file.Value.Uptime < pod.Uptime() && !file.Value.Netns.IsEarlierBoot()
+	return endedSince || o.isWide && looksWrong && !o.State.Records().IsCurrent(file)
+}

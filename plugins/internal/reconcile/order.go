@@ -1,0 +1,103 @@
+package reconcile
+
+import (
+	"math"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// slot is a place in a table: that of installed rules, or just behind them. The zero slot is the head.
+type slot struct {
+	// number is odd for the rules themselves, and the next number for what is written behind them.
+	number int
+	rules  *Installed
+}
+
+func slotOf(rules *Installed) slot { return slot{2*rules.Position + 1, rules} }
+
+// order walks a table's running pods from the winner to the loser, and rewrites only those that are damaged or out of place.
+func order(table Table, claims []*claim) (parts []Part) {
+	isHere := func(c *claim) bool { return c.family == table.Family && c.store() == table.Store }
+	running := slices.DeleteFunc(slices.Clone(claims), func(c *claim) bool { return c.desired == nil || c.WriteErr != nil || !isHere(c) })
+	limits := limitsOf(running, isHere)
+
+	slots := map[*claim]slot{}
+	for _, c := range running {
+		var behind slot
+		for _, rival := range c.rivals {
+			if !isHere(rival) || !rival.beats(c) {
+				continue
+			}
+			other := slots[rival]
+			if rival.desired == nil {
+				other = slotOf(rival.installed)
+			}
+			// Rules of unknown age that stand behind a pod do so for every pod that beats it.
+			if other.number > behind.number && (rival.Fate == Ensure || other.number < limits[c]) {
+				behind = other
+			}
+		}
+
+		why := c.whyRewrite(table, behind.number, limits[c])
+		if why == "" {
+			if c.installed != nil {
+				slots[c] = slotOf(c.installed)
+			}
+			continue
+		}
+		slots[c] = slot{behind.number + behind.number%2, behind.rules}
+		parts = append(parts, c.rewrite(table, behind, why))
+	}
+	return parts
+}
+
+// limitsOf returns the first slot that each pod must be ahead of: that of rules which cannot
+// be moved, and which it beats, directly or through other pods.
+func limitsOf(running []*claim, isHere func(*claim) bool) map[*claim]int {
+	limits := map[*claim]int{}
+	for _, c := range slices.Backward(running) {
+		limit := math.MaxInt
+		for _, rival := range c.rivals {
+			switch later, isKnown := limits[rival]; {
+			case isKnown:
+				limit = min(limit, later)
+			case rival.desired == nil && isHere(rival) && rival.stays() && !rival.beats(c):
+				limit = min(limit, slotOf(rival.installed).number)
+			}
+		}
+		limits[c] = limit
+	}
+	return limits
+}
+
+// whyRewrite is empty if the rules can stay as they are.
+func (c *claim) whyRewrite(table Table, behind, limit int) string {
+	switch {
+	case c.Fault != "" && c.faultIn(*c.desired) != "":
+		return c.Fault
+	case c.Record.Outcome == state.Adding && !c.Written[table]:
+		return "its last ADD has not written them" // the kernel does not show all that a request says
+	case c.installed == nil:
+		return ""
+	case slotOf(c.installed).number < behind:
+		return "they are ahead of a newer pod's"
+	case slotOf(c.installed).number > limit && behind < limit:
+		return "an older pod's rules are ahead of them"
+	}
+	return ""
+}
+
+func (c *claim) rewrite(table Table, behind slot, why string) Part {
+	// Append if nothing is in the way, because a pod that is being added meanwhile goes to the head.
+	insertion := hostport.Insertion{Plan: *c.desired, Last: len(c.rivals) == 0 && !c.Adding}
+	if behind.rules != nil {
+		insertion.Behind = &behind.rules.Entry
+	}
+	part := Part{Decision: c.Decision, Change: hostport.Change{Insert: []hostport.Insertion{insertion}}, Why: why}
+	for _, own := range c.installedIn(table) {
+		part.Remove = append(part.Remove, own.Entry)
+	}
+	return part
+}

@@ -1,0 +1,122 @@
+package reconcile
+
+import (
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+)
+
+// Shadow is forwards of one attachment whose traffic another's rules take.
+type Shadow struct {
+	Of, By *Decision
+	// Rules are those that lose, and Ahead those that win.
+	Rules, Ahead *Installed
+	Forwards     []hostport.Forward
+	// Certain is false between stores that no fence puts in order.
+	Certain bool
+}
+
+// IsStandby reports whether one container has the ports on two networks, which is no conflict.
+func (s Shadow) IsStandby() bool {
+	return s.Of.ID.Container == s.By.ID.Container || s.Of.RuleOwner.IsContainerOf(s.By.ID) || s.By.RuleOwner.IsContainerOf(s.Of.ID)
+}
+
+// IsWrong reports whether the rules that lose should win.
+func (s Shadow) IsWrong() bool {
+	if s.Of.Fate != Ensure {
+		return false
+	}
+	return s.By.isStale(*s.Ahead) || s.By.Fate == Ensure && compare(s.Of, s.By, s.Rules.Family) < 0
+}
+
+// Shadows compares every two attachments' installed rules that have a port in common.
+func (p *Plan) Shadows() (shadows []Shadow) {
+	for _, family := range xtables.Families() {
+		var claims []*claim
+		for _, d := range p.Decisions {
+			for i, rules := range d.Installed {
+				if rules.Family == family {
+					claims = append(claims, &claim{Decision: d, forwards: rules.Forwards, installed: &d.Installed[i]})
+				}
+			}
+		}
+		for _, c := range withRivals(claims) {
+			for _, rival := range c.rivals {
+				if ahead, certain := p.isAhead(rival, c); ahead && rival.Decision != c.Decision {
+					lost := hostport.IndexOf(rival.forwards).Overlapping(c.forwards)
+					shadows = append(shadows, Shadow{c.Decision, rival.Decision, c.installed, rival.installed, lost, certain})
+				}
+			}
+		}
+	}
+	return shadows
+}
+
+func (p *Plan) isAhead(rival, c *claim) (ahead, certain bool) {
+	isFenced := func(c *claim) bool { return p.Fences[c.forwards[0].Target.Addr()].Digest != "" }
+	switch {
+	case rival.store() == c.store():
+		return rival.installed.Position < c.installed.Position, true
+	case rival.store() == hostport.Nftables && isFenced(c):
+		return true, true
+	case c.store() == hostport.Nftables && isFenced(rival):
+		return false, true
+	}
+	// Each may take the other's traffic, which matters to the one that runs.
+	return c.Liveness.Life == pod.Alive || rival.Liveness.Life != pod.Alive, false
+}
+
+// Missing returns the forwards that the attachment's files speak of, and that no rule carries out.
+func (d *Decision) Missing() (missing []hostport.Forward) {
+	have := hostport.IndexOf(d.Forwards())
+	plans := d.Desired
+	if d.Record == nil && d.Pending != nil {
+		plans = d.Pending.Value.Teardown.Request.Plans()
+	}
+	for _, plan := range plans {
+		for _, f := range plan.Forwards {
+			isSame := func(found hostport.Forward) bool {
+				return found.HostIP == f.HostIP && found.Target.Addr() == f.Target.Addr()
+			}
+			if !slices.ContainsFunc(have[f.Port], isSame) {
+				missing = append(missing, f)
+			}
+		}
+	}
+	return missing
+}
+
+// LocalhostLinks returns the interfaces that must route 127.0.0.0/8 for the running pods.
+func (p *Plan) LocalhostLinks() (links []string) {
+	for _, d := range p.with(Ensure) {
+		if desired := d.desiredIn(xtables.IPv4); desired != nil && desired.ServesLocalhost() {
+			route, err := pod.RouteTo(desired.Address.Addr())
+			if err == nil && !route.Local && !slices.Contains(links, route.Link) {
+				links = append(links, route.Link)
+			}
+		}
+	}
+	return links
+}
+
+// MayBeDeleted returns the running pods whose rules have vanished the way that a DEL removes them: all of them, and
+// nobody else's. The DEL of stock portmap takes no lock of ours, and the pod's interface outlives it for a moment.
+func (p *Plan) MayBeDeleted() (ids []hostport.ID) {
+	containers, anyRules := map[string]bool{}, false
+	for _, d := range p.Decisions { // oldest first
+		switch {
+		case d.Fate == Remove && d.RuleOwner != hostport.Owner{}:
+			return nil // a DEL brings no rules back, as a saved ruleset does
+		case d.Fate != Ensure || d.Fault == "":
+			anyRules = anyRules || len(d.Installed) > 0 && len(ids) == 0
+		case len(d.Installed) == 0 && d.SharedRulesStand:
+			ids, containers[d.ID.Container] = append(ids, d.ID), true
+		}
+	}
+	if len(containers) > 1 && !anyRules {
+		return nil // a reload took them all, and a new pod has made the shared rules again
+	}
+	return ids
+}

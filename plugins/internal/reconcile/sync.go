@@ -1,0 +1,322 @@
+package reconcile
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+const (
+	// mostCommits is how often an attachment's step is taken before it counts as refused. iptables'
+	// messages do not tell a lost race from a real failure, and it may accept a change that it does not make.
+	mostCommits = 4
+	// A fence is worth raising after the deadline, and without the node lock.
+	leastFenceTime, mostFenceTime = 200 * time.Millisecond, 5 * time.Second
+)
+
+// Result is what a Sync did.
+type Result struct {
+	// Plan is the last one, which read the rules back.
+	*Plan
+	// Tasks are those that were taken up, each with its outcome.
+	Tasks []Task
+	// Tried is true if a transaction was sent, and Changed if one was accepted.
+	Tried, Changed bool
+	// DelErr is the outcome of the intent's teardown.
+	DelErr error
+}
+
+type syncer struct {
+	*observer
+	Result
+	// before has each attachment as it was first seen.
+	before map[key]*Attachment
+	// unlocks are by container. unlockNode is nil unless the node lock is held.
+	unlocks    map[string]func()
+	unlockNode func()
+	operations map[Operation]*progress
+}
+
+// progress is how one kind of step has fared in one table.
+type progress struct {
+	deadline time.Time
+	// batch is how many parts go into one transaction; zero for all.
+	batch   int
+	commits map[key]int
+	lastErr error
+}
+
+// Sync takes the first step of the plan, reads that table again, and decides again. An empty plan is the read-back.
+// What is refused becomes a fact of the next snapshot, which may then call for another store or a fence.
+func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
+	s := &syncer{observer: r.newObserver(scope, in), before: map[key]*Attachment{}, unlocks: map[string]func(){}, operations: map[Operation]*progress{}}
+	defer s.unlock()
+	for {
+		s.decide(ctx)
+		if in.DryRun {
+			s.Result.Tasks = s.tasks()
+			return s.Result
+		}
+		if s.lockContainers() || s.lockNode(ctx) {
+			continue // whoever had the lock may have changed anything
+		}
+		s.noteTasks()
+		step := s.nextStep()
+		if step == nil || errors.Is(ctx.Err(), context.Canceled) {
+			break
+		}
+		s.apply(ctx, *step)
+	}
+	s.releaseNode()
+	s.purgeFlows()
+	if !errors.Is(ctx.Err(), context.Canceled) {
+		s.updateFiles()
+	}
+	s.concludeTasks()
+	return s.Result
+}
+
+func (s *syncer) decide(ctx context.Context) {
+	if ctx.Err() != nil {
+		// The kernel is read once more, for the fence.
+		var cancel func()
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), mostFenceTime)
+		defer cancel()
+	}
+	s.Plan = Decide(s.snapshot(ctx))
+	if len(s.Needed) > 0 && !s.isWide {
+		s.widen() // a fence depends on all the rules that lead to its address
+		s.Plan = Decide(s.snapshot(ctx))
+	}
+}
+
+// nextStep returns nil if there is none to take. Removals come last.
+func (s *syncer) nextStep() *Step {
+	if len(s.Steps) == 0 || s.KeepStale && s.Steps[0].Kind == RemoveRules {
+		return nil
+	}
+	return &s.Steps[0]
+}
+
+// lockContainers tries the locks of the other containers that the plan touches. It reports whether there were any.
+func (s *syncer) lockContainers() (tried bool) {
+	for _, task := range s.tasks() {
+		if task.Of == nil || task.Kind == RaiseFence || s.holds(task.Of) {
+			continue
+		}
+		tried = true
+		if unlock, ok := s.State.TryLock(state.LockOf(task.Of.ID)); ok {
+			s.unlocks[task.Of.ID.Container] = unlock
+		}
+	}
+	if tried {
+		s.forget()
+	}
+	return tried
+}
+
+func (s *syncer) holds(d *Decision) bool {
+	return d.ID.Container == s.Own.Container && s.Own.Container != "" || s.unlocks[d.ID.Container] != nil
+}
+
+// lockNode takes the node lock if the first step changes what all pods share. It reports whether it had to.
+func (s *syncer) lockNode(ctx context.Context) (tried bool) {
+	step := s.nextStep()
+	if step == nil || !s.changesShared(*step) {
+		s.releaseNode()
+		return false
+	}
+	if s.unlockNode != nil {
+		return false
+	}
+	ctx, cancel := s.contextFor(ctx, *step)
+	defer cancel()
+	var err error
+	switch s.unlockNode, err = s.State.Lock(ctx, state.NodeLock); {
+	case err == nil:
+		s.forget()
+	case step.Kind == ChangeFences:
+		s.unlockNode = func() {} // a fence that may lose a race is better than none
+		return false
+	default:
+		s.refuse(step.Operation, step.Parts, err)
+	}
+	return true
+}
+
+func (s *syncer) changesShared(step Step) bool {
+	return step.Kind == ChangeFences || step.Kind == WriteRules && slices.ContainsFunc(step.Parts, func(part Part) bool {
+		return s.lacksShared(step.Table, part.Insert[0].Plan)
+	})
+}
+
+func (s *syncer) releaseNode() {
+	if s.unlockNode != nil {
+		s.unlockNode()
+		s.unlockNode = nil
+	}
+}
+
+func (s *syncer) unlock() {
+	s.releaseNode()
+	for _, unlock := range s.unlocks {
+		unlock()
+	}
+}
+
+func (s *syncer) progressOf(op Operation) *progress {
+	if s.operations[op] == nil {
+		s.operations[op] = &progress{deadline: time.Now().Add(s.Patience), commits: map[key]int{}}
+	}
+	return s.operations[op]
+}
+
+// contextFor gives other pods' steps only so much time, and has them wait for no lock that has stayed busy before.
+func (s *syncer) contextFor(ctx context.Context, step Step) (context.Context, context.CancelFunc) {
+	if step.Kind == ChangeFences {
+		deadline, _ := ctx.Deadline()
+		return context.WithTimeout(context.WithoutCancel(ctx), min(max(time.Until(deadline), leastFenceTime), mostFenceTime))
+	}
+	if slices.ContainsFunc(step.Parts, s.isCallers) {
+		return ctx, func() {}
+	}
+	wasLockedOut := func(part Part) bool { return part.Pending != nil && part.Pending.Value.FailedBy(cause.LockTimeout) }
+	if !s.scope.All && slices.ContainsFunc(step.Parts, wasLockedOut) {
+		ctx = xtables.WithoutWaiting(ctx)
+	}
+	return context.WithDeadline(ctx, s.progressOf(step.Operation).deadline)
+}
+
+// isCallers is true of the work that the call is for. An ADD's earlier rules are no part of that.
+func (s *syncer) isCallers(part Part) bool {
+	return part.ID.Overlaps(s.Own) && (part.Fate == Remove || part.Insert != nil)
+}
+
+// apply takes a step, or part of it, and notes what came of that for the next snapshot.
+func (s *syncer) apply(ctx context.Context, step Step) {
+	ctx, cancel := s.contextFor(ctx, step)
+	defer cancel()
+	progress, all := s.progressOf(step.Operation), step.Parts
+	if progress.batch > 0 {
+		step.Parts = all[:min(len(all), progress.batch)]
+	}
+	if !s.countCommit(step, progress) {
+		return
+	}
+
+	err := s.commit(ctx, step)
+	delete(s.tables, step.Table)
+	switch {
+	case err == nil:
+		progress.batch, progress.lastErr = 2*progress.batch, nil
+	case errors.Is(err, netfilter.ErrChanged) && ctx.Err() == nil:
+		s.uncount(step, progress)
+		time.Sleep(rand.N(10 * time.Millisecond))
+	case !cause.Is(err, cause.Unknown, cause.InvalidConfig, cause.TableIncompatible, cause.KernelUnsupported):
+		s.refuse(step.Operation, all, err)
+	case len(step.Parts) > 1 && cause.Is(err, cause.Unknown, cause.InvalidConfig):
+		s.uncount(step, progress)
+		progress.batch = (len(step.Parts) + 1) / 2 // one pod's odd rule must not keep the others' from their turn
+	default:
+		progress.lastErr = err
+	}
+}
+
+// countCommit refuses the parts that have had their commits, and reports whether the step can go ahead.
+func (s *syncer) countCommit(step Step, progress *progress) (ok bool) {
+	if step.Kind == ChangeFences {
+		if progress.commits[key{}]++; progress.commits[key{}] <= 2*mostCommits {
+			return true
+		}
+		s.refuse(step.Operation, nil, cmp.Or(progress.lastErr, notApplied(step.Store, "the fences are not as they should be")))
+		return false
+	}
+	ok = true
+	for _, part := range step.Parts {
+		if progress.commits[part.key()] >= mostCommits {
+			evidence := cmp.Or(part.Why, fmt.Sprintf("its %s rules are still there", step.Family))
+			s.refuse(step.Operation, []Part{part}, cmp.Or(progress.lastErr, notApplied(step.Store, evidence)))
+			ok = false
+		}
+	}
+	for i := 0; ok && i < len(step.Parts); i++ {
+		progress.commits[step.Parts[i].key()]++
+	}
+	return ok
+}
+
+func (s *syncer) uncount(step Step, progress *progress) {
+	progress.commits[key{}] -= min(1, progress.commits[key{}])
+	for _, part := range step.Parts {
+		progress.commits[part.key()]--
+	}
+}
+
+func notApplied(store hostport.Store, evidence string) error {
+	err := fmt.Errorf("the change was accepted by %s, but %s", store, evidence)
+	if store == hostport.Nftables {
+		return cause.Wrap(cause.StaleState, err).WithRemedy("find the program that keeps undoing it")
+	}
+	return cause.Wrap(cause.BinaryBroken, err).
+		WithRemedy("check that iptables-restore is the real program, and that no security policy keeps it from reading its input")
+}
+
+func (s *syncer) refuse(op Operation, parts []Part, err error) {
+	if op.Kind == ChangeFences {
+		s.noFences[op.Family] = err
+	}
+	for _, part := range parts {
+		part.Refused[op] = err
+	}
+}
+
+func (s *syncer) commit(ctx context.Context, step Step) error {
+	if err := ctx.Err(); err != nil {
+		return cause.Wrap(cause.CommandTimeout, fmt.Errorf("no time was left for %s: %w", step.Store, err))
+	}
+	transaction, err := s.prepare(ctx, step)
+	if err != nil {
+		return err
+	}
+	if s.Log.Logger.IsLevelEnabled(logrus.DebugLevel) {
+		s.Log.WithFields(logrus.Fields{"store": step.Store, "transaction": logging.Clip(transaction.String())}).Debug("committing")
+	}
+	s.Tried = true
+	if err := transaction.Commit(ctx); err != nil {
+		return err
+	}
+	s.Changed = true
+	for _, part := range step.Parts {
+		part.Written[step.Table] = part.Written[step.Table] || step.Kind == WriteRules
+	}
+	return nil
+}
+
+func (s *syncer) prepare(ctx context.Context, step Step) (hostport.Transaction, error) {
+	if step.Kind == ChangeFences {
+		return s.Fencer.PrepareFences(ctx, step.Family, step.Raise, step.Lift)
+	}
+	var change hostport.Change
+	for _, part := range step.Parts {
+		for _, insertion := range part.Insert {
+			s.saveStore(part.Decision)
+			insertion.Unrecorded = part.Adding && s.Unrecorded
+			change.Insert = append(change.Insert, insertion)
+		}
+		change.Remove = append(change.Remove, part.Remove...)
+	}
+	return s.tables[step.Table].Prepare(change)
+}

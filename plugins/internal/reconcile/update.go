@@ -1,0 +1,109 @@
+package reconcile
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
+)
+
+// saveStore records the store that a pod is moving to, before the move. The rules of a pod from the cache are ours from now on.
+func (s *syncer) saveStore(d *Decision) {
+	if d.Moved != nil {
+		logging.Failure(s.Log.WithFields(d.ID.Fields()), d.Moved).Warn("iptables cannot serve the pod, so the rules go to nftables")
+	}
+	if d.Store != d.Record.Store || d.Record.FromCache {
+		record := *d.Record
+		record.Store, record.FromCache = d.Store, false
+		s.save(record)
+	}
+}
+
+func (s *syncer) save(record state.Record) {
+	s.records[record.Request.ID] = &record
+	_ = s.State.Records().Put(record.Request.ID, record) // it logs
+}
+
+// updateFiles makes the files say what the last plan has read back, for the containers whose locks are held.
+func (s *syncer) updateFiles() {
+	for _, d := range s.with(Ensure) {
+		record := *d.Record
+		if before := s.before[d.key()].Record; d.WriteErr != nil && record.Store != before.Store && !before.FromCache {
+			s.save(*before) // the move has failed
+		}
+		isOutdated := record.Outcome == state.Adding || record.Rank != d.Rank
+		if isOutdated && s.holds(d) && !d.Busy && d.WriteErr == nil && !record.FromCache {
+			record.Outcome, record.Rank, record.Uptime = state.Added, d.Rank, pod.Uptime()
+			s.save(record)
+		}
+	}
+
+	// A DEL for all of a container's interfaces is finished when each of them is.
+	outcomes := map[hostport.ID]error{}
+	pending := map[hostport.ID]*state.PendingTeardown{}
+	for i, task := range s.Result.Tasks {
+		if task.Kind != TearDown {
+			continue
+		}
+		d := task.Of
+		if err := d.checkHere(); err != nil {
+			s.Result.Tasks[i].Err = err
+			continue
+		}
+		err := s.RemoveErr(d)
+		if d.Pending == nil {
+			s.NoteDeleted(d.Pod.ID)
+		}
+		if err == nil && d.RuleOwner == (hostport.Owner{}) {
+			s.State.Records().Delete(d.ID)
+		}
+		if file := s.teardownFor(d, err); file != nil {
+			pending[file.Key] = cmp.Or(pending[file.Key], file)
+			outcomes[file.Key] = joinCauses(outcomes[file.Key], err)
+			d.addTargets(&pending[file.Key].Value.Teardown)
+		}
+	}
+	for id, file := range pending {
+		if s.Teardown != nil && id == s.Teardown.Key {
+			s.DelErr = s.State.Teardowns().Conclude(file, outcomes[id])
+		} else {
+			s.State.Teardowns().ConcludeRetry(file, outcomes[id])
+		}
+	}
+}
+
+// teardownFor stands in for the DEL that never came if a removal has failed, so that later calls finish it.
+func (s *syncer) teardownFor(d *Decision, failure error) *state.PendingTeardown {
+	if d.Pending != nil || failure == nil || len(d.Installed) == 0 || !d.Installed[0].Owner.MayBe(d.ID) || d.ID.Network == "" {
+		return d.Pending
+	}
+	// With no mappings it spares rules that stock has since written for the container at another address.
+	request := hostport.Attachment{ID: d.ID, Pod: d.Pod.Name, PodUID: d.Pod.UID}
+	if d.Record != nil {
+		request.Addresses = d.Record.Request.Addresses
+	}
+	return s.State.Teardowns().Enqueue(d.ID, state.Teardown{Request: request})
+}
+
+func (d *Decision) addTargets(teardown *state.Teardown) {
+	for _, address := range append(targetsOf(d.Forwards()), d.Pod.Addresses...) {
+		if !slices.Contains(teardown.Addresses(), address) {
+			teardown.Targets = append(teardown.Targets, address)
+		}
+	}
+}
+
+// checkHere returns an error if the attachment's rules are in another network namespace, where they cannot be seen.
+func (d *Decision) checkHere() error {
+	switch {
+	case d.Pending != nil:
+		return d.Pending.Value.CheckHere()
+	case d.Record != nil && d.Record.Netns.IsElsewhere():
+		return cause.New(cause.StaleState, "its ADD ran in another network namespace than this command").WithRemedy("run it in the node's network namespace")
+	}
+	return nil
+}
