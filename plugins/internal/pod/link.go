@@ -2,6 +2,7 @@ package pod
 
 import (
 	"cmp"
+	"net"
 	"net/netip"
 	"os"
 
@@ -114,4 +115,13 @@ func addressesIn(netnsID int) (map[netip.Addr]int, error) {
 		}
 	}
 	return held, err
+}
+
+// LastLink returns the highest index among the node's interfaces. A later pod's veth gets a higher one.
+func LastLink() (index int) {
+	links, _ := net.Interfaces() // without it, such a pod counts as older
+	for _, link := range links {
+		index = max(index, link.Index)
+	}
+	return index
 }

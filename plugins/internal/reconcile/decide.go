@@ -12,6 +12,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Fate is what becomes of an attachment's rules.
@@ -30,7 +31,6 @@ func Decide(s Snapshot) *Plan {
 	for _, d := range p.Decisions {
 		d.Fate, d.Liveness = p.fateOf(d.Attachment)
 	}
-	p.removeVacantRivals()
 	p.rankContainers()
 	p.planSteps()
 	return p
@@ -50,6 +50,8 @@ func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 		return Remove, a.Liveness
 	case successor != nil:
 		return dead(fmt.Sprintf("its address or interface now belongs to %s", successor))
+	case a.Absence == Vacant:
+		return dead(fmt.Sprintf("no pod has its address %s", a.Pod.Addresses[0]))
 	case a.Record == nil && p.isFenced(a):
 		return dead("a fence marks its rules as stale")
 	case a.Record != nil && a.Liveness.Life == pod.Alive:
@@ -73,24 +75,6 @@ func (p *Plan) successorOf(a *Attachment) *Pod {
 	return nil
 }
 
-// removeVacantRivals adds the one case that depends on others' fates. Rules with no
-// record, whose address is certainly nobody's, go if a running pod needs their port.
-func (p *Plan) removeVacantRivals() {
-	var wanted hostport.Index
-	for _, d := range p.Decisions {
-		if d.Fate != Keep || d.Absence != Vacant {
-			continue
-		}
-		if wanted == nil {
-			wanted = hostport.IndexOf(p.foundForwards())
-		}
-		if len(wanted.Overlapping(d.Forwards())) > 0 {
-			reason := fmt.Sprintf("no pod has its address %s, and a running pod needs its port", d.Pod.Addresses[0])
-			d.Fate, d.Liveness = Remove, pod.Liveness{Life: pod.Dead, Reason: reason}
-		}
-	}
-}
-
 // isStale reports whether installed rules are to be removed. A running pod's are if they belong
 // in another store or family, unless they are all that it has because the right ones were refused.
 func (d *Decision) isStale(rules Installed) bool {
@@ -103,34 +87,36 @@ func (d *Decision) isStale(rules Installed) bool {
 	return rules.Store != d.Store && d.WriteErr == nil
 }
 
-// rankContainers says how new each container is. A repeated ADD renews it, and joining another network does not.
+// rankContainers says how new each container is: as its last repeated ADD, or else as its first network.
 func (p *Plan) rankContainers() {
-	renewed, joined := map[string]time.Duration{}, map[string]time.Duration{}
+	renewed, joined := map[string]state.Age{}, map[string]time.Duration{}
 	for _, d := range p.with(Ensure) {
 		container := d.ID.Container
-		renewed[container] = max(renewed[container], d.Record.Rank)
+		if d.Record.Rank > renewed[container].Rank {
+			renewed[container] = d.Record.Age
+		}
 		joined[container] = min(cmp.Or(joined[container], d.Record.Joined), d.Record.Joined)
 	}
 	for _, d := range p.with(Ensure) {
-		d.Rank = cmp.Or(renewed[d.ID.Container], joined[d.ID.Container])
+		d.Age = cmp.Or(renewed[d.ID.Container], state.Age{Rank: joined[d.ID.Container]})
 	}
 }
 
-// compare is negative if a gets a port that b has too. The newer container goes first. Within
-// a container, replies leave by the default route: the latest network that has one goes first, and then the earliest.
+// compare is negative if a gets a port that b has too. The newer container goes first. Within a
+// container, replies leave by the default route: the latest network that has one goes first, and then the earliest.
 func compare(a, b *Decision, family xtables.Family) int {
-	route := func(d *Decision) time.Duration {
-		if d.Record.Request.HasDefaultRoute(family) {
-			return d.Record.Joined + 1
-		}
-		return 0
+	joined := cmp.Compare(a.Record.Joined, b.Record.Joined)
+	if a.Pod.Peer != 0 && b.Pod.Peer != 0 {
+		joined = cmp.Or(cmp.Compare(a.Pod.Peer, b.Pod.Peer), joined) // the kernel knows it even if a record was lost
 	}
-	return cmp.Or(
-		cmp.Compare(b.Rank, a.Rank),
-		cmp.Compare(a.ID.Container, b.ID.Container),
-		cmp.Compare(route(b), route(a)),
-		cmp.Compare(a.Record.Joined, b.Record.Joined),
-	)
+	later := b
+	if joined > 0 {
+		later = a
+	}
+	if later.Record.Request.HasDefaultRoute(family) {
+		joined = -joined
+	}
+	return cmp.Or(cmp.Compare(b.Rank, a.Rank), cmp.Compare(a.ID.Container, b.ID.Container), joined)
 }
 
 // beats reports whether a rival's rules go ahead of a running pod's. Rules of unknown age keep their place, behind a new pod.

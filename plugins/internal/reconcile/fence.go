@@ -18,7 +18,7 @@ func (p *Plan) planFences(claims []*claim) {
 		case len(c.forwards) == 0:
 		case c.isStale() && p.isStuck(c):
 			p.fence(c.installed.Entry)
-		case !c.isStale() && p.mustYield(c):
+		case c.stays() && p.mustYield(c):
 			p.fenceAt(c.forwards[0].Target.Addr())
 		}
 	}
@@ -62,7 +62,7 @@ func (p *Plan) mustYield(c *claim) bool {
 		case rival.Fate != Ensure:
 			return isFenced
 		}
-		return c.Fate != Ensure || rival.beats(c)
+		return c.Fate != Ensure || c.isStale() || rival.beats(c)
 	})
 }
 

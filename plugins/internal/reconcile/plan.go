@@ -4,12 +4,12 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Plan is what becomes of each attachment, and the steps that are left to take.
@@ -32,8 +32,8 @@ type Decision struct {
 	// Liveness is the attachment's, with what the other attachments show.
 	Liveness pod.Liveness
 
-	// The rest is for the fate Ensure. Rank is higher for the newer of two containers.
-	Rank time.Duration
+	// The rest is for the fate Ensure. Age is its container's.
+	state.Age
 	// Store is where its rules belong, and Moved why that is not the one in its record.
 	Store hostport.Store
 	Moved error
@@ -128,16 +128,6 @@ func (p *Plan) find(k key) *Decision {
 		}
 	}
 	return nil
-}
-
-// foundForwards are those of the running pods whose interface was found, which shows that interfaces can be.
-func (p *Plan) foundForwards() (forwards []hostport.Forward) {
-	for _, d := range p.with(Ensure) {
-		if d.Record.Netns.Link != nil {
-			forwards = append(forwards, d.Record.Request.Forwards()...)
-		}
-	}
-	return forwards
 }
 
 // Err is the first failure to read a table.

@@ -99,9 +99,12 @@ func (f *files) hasLiveRecord(id hostport.ID) bool {
 // joinedAt puts a pod with no record among those that have one. The clock may have been set, but the kernel numbers veths in order.
 func (f *files) joinedAt(link *pod.Link) (joined time.Duration) {
 	for _, file := range f.records {
-		other := file.Value.Netns
-		if other.Link != nil && other.Link.Peer != 0 && other.Link.Peer < link.Peer && !other.IsEarlierBoot() {
-			joined = max(joined, file.Value.Joined)
+		switch r := file.Value; {
+		case r.Netns.IsEarlierBoot() || r.Netns.Link == nil || r.Netns.Link.Peer == 0:
+		case r.LastLink != 0 && r.LastLink < link.Peer:
+			joined = max(joined, r.Rank, r.Joined)
+		case r.Netns.Link.Peer < link.Peer:
+			joined = max(joined, r.Joined)
 		}
 	}
 	return joined + time.Duration(1+link.Peer)

@@ -23,6 +23,8 @@ const (
 	// mostCommits is how often an attachment's step is taken before it counts as refused. iptables'
 	// messages do not tell a lost race from a real failure, and it may accept a change that it does not make.
 	mostCommits = 4
+	// forwardsPerPatience gives a large write more time, so that it is not taken for a hung one.
+	forwardsPerPatience = 4096
 	// A fence is worth raising after the deadline, and without the node lock.
 	leastFenceTime, mostFenceTime = 200 * time.Millisecond, 5 * time.Second
 )
@@ -177,11 +179,18 @@ func (s *syncer) unlock() {
 	}
 }
 
-func (s *syncer) progressOf(op Operation) *progress {
-	if s.operations[op] == nil {
-		s.operations[op] = &progress{deadline: time.Now().Add(s.Patience), commits: map[key]int{}}
+func (s *syncer) progressOf(step Step) *progress {
+	if s.operations[step.Operation] == nil {
+		forwards := 0
+		for _, part := range step.Parts {
+			for _, insertion := range part.Insert {
+				forwards += len(insertion.Forwards)
+			}
+		}
+		patience := s.Patience * time.Duration(1+forwards/forwardsPerPatience)
+		s.operations[step.Operation] = &progress{deadline: time.Now().Add(patience), commits: map[key]int{}}
 	}
-	return s.operations[op]
+	return s.operations[step.Operation]
 }
 
 // contextFor gives other pods' steps only so much time, and has them wait for no lock that has stayed busy before.
@@ -197,7 +206,7 @@ func (s *syncer) contextFor(ctx context.Context, step Step) (context.Context, co
 	if !s.scope.All && slices.ContainsFunc(step.Parts, wasLockedOut) {
 		ctx = xtables.WithoutWaiting(ctx)
 	}
-	return context.WithDeadline(ctx, s.progressOf(step.Operation).deadline)
+	return context.WithDeadline(ctx, s.progressOf(step).deadline)
 }
 
 // isCallers is true of the work that the call is for. An ADD's earlier rules are no part of that.
@@ -209,7 +218,7 @@ func (s *syncer) isCallers(part Part) bool {
 func (s *syncer) apply(ctx context.Context, step Step) {
 	ctx, cancel := s.contextFor(ctx, step)
 	defer cancel()
-	progress, all := s.progressOf(step.Operation), step.Parts
+	progress, all := s.progressOf(step), step.Parts
 	if progress.batch > 0 {
 		step.Parts = all[:min(len(all), progress.batch)]
 	}

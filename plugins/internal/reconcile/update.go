@@ -37,7 +37,7 @@ func (s *syncer) updateFiles() {
 		}
 		isOutdated := record.Outcome == state.Adding || record.Rank != d.Rank
 		if isOutdated && s.holds(d) && !d.Busy && d.WriteErr == nil && !record.FromCache {
-			record.Outcome, record.Rank, record.Uptime = state.Added, d.Rank, pod.Uptime()
+			record.Outcome, record.Age, record.Uptime = state.Added, d.Age, pod.Uptime()
 			s.save(record)
 		}
 	}

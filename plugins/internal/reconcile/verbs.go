@@ -44,7 +44,7 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	now, earlier := pod.Uptime(), r.State.Records().Get(a.ID)
 	record := state.Record{Request: a, Netns: identity, Time: time.Now().UTC(), Uptime: now, Joined: now, Outcome: state.Adding, Store: store}
 	if earlier != nil && earlier.Err == nil && len(earlierDels) == 0 && earlier.Value.Netns.IsSame(identity) {
-		record.Joined, record.Rank = earlier.Value.Joined, now
+		record.Joined, record.Age = earlier.Value.Joined, state.Age{Rank: now, LastLink: pod.LastLink()}
 	}
 	unrecorded := r.State.Records().Put(a.ID, record) != nil
 
@@ -244,7 +244,7 @@ func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
 	record := state.Record{Request: a, Joined: pod.Uptime(), Outcome: state.Added}
 	saved := r.State.Records().Get(a.ID)
 	if saved != nil && saved.Err == nil {
-		record.Joined, record.Rank = saved.Value.Joined, saved.Value.Rank
+		record.Joined, record.Age, record.Netns = saved.Value.Joined, saved.Value.Age, saved.Value.Netns
 	}
 	snapshot := r.Observe(ctx, Scope{IDs: []hostport.ID{a.ID}}, Intent{Own: a.ID, Record: &record})
 	for _, other := range snapshot.Attachments {

@@ -76,7 +76,7 @@ func (w *world) attachment(i int) *Attachment {
 	}
 	age, owner := time.Duration(1+i), hostport.Owner{Network: "pods", Container: hostport.RuleID(id.Container), Interface: "eth0"}
 	a := &Attachment{
-		ID: id, Record: &state.Record{Request: request, Joined: age, Rank: age, Outcome: state.Added, Store: m.store}, Desired: request.Plans(),
+		ID: id, Record: &state.Record{Request: request, Joined: age, Age: state.Age{Rank: age}, Outcome: state.Added, Store: m.store}, Desired: request.Plans(),
 		Pod: Pod{ID: id, Addresses: []netip.Addr{addressOf(i)}, Since: age}, Liveness: pod.Liveness{Life: pod.Alive},
 		Busy: m.role == busy, Adding: m.role == adding, Attempts: w.attempts[i],
 	}

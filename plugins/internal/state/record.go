@@ -28,12 +28,20 @@ type Record struct {
 	Uptime time.Duration `json:"uptime"`
 	// Joined is the uptime at the attachment's first ADD.
 	Joined time.Duration `json:"joined,omitempty"`
-	// Rank is the uptime from which its container counts as new. It is zero until its first ADD has ended.
-	Rank    time.Duration  `json:"rank,omitempty"`
+	// Age is zero until its first ADD has ended.
+	Age
 	Outcome Outcome        `json:"outcome"`
 	Store   hostport.Store `json:"store,omitempty"`
 	// FromCache is true of a record that was made from libcni's cache, and is not in a file.
 	FromCache bool `json:"-"`
+}
+
+// Age says from when a container counts as new.
+type Age struct {
+	// Rank is the uptime then.
+	Rank time.Duration `json:"rank,omitempty"`
+	// LastLink is set by a repeated ADD. It is the node's highest interface index then, which dates pods that have no record.
+	LastLink int `json:"lastLink,omitempty"`
 }
 
 // Records returns the attachments' records. Those of earlier releases get their defaults here.
