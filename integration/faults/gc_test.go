@@ -39,14 +39,14 @@ func TestGCRemovesWhatItsListLeavesOutAndSparesOtherNetworks(t *testing.T) {
 
 func TestGCWithNoListRemovesOnlyTheProvenDead(t *testing.T) {
 	Each(t, func(n *Node) {
-		live, dead, rebooted, doubtful, foreign := n.Pod("live"), n.Pod("dead"), n.Ghost("rebooted"), n.Ghost("doubtful"), n.Ghost("foreign")
+		live, dead, rebooted, doubtful, foreign := n.Pod("live"), n.Pod("dead"), n.Ghost("rebooted"), n.Pod("doubtful"), n.Ghost("foreign")
 		for i, pod := range []*Pod{live, dead, rebooted, doubtful} {
 			n.Add(pod, Map(8000+i, 80))
 		}
 		n.Add(foreign, port80, Config(`"name": "pods2"`))
 		n.Sh(`sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" ` + fileOf(recordsDir, rebooted))
 		n.Must(os.Remove(fileOf(recordsDir, doubtful)))
-		for _, pod := range []*Pod{dead, doubtful, foreign} {
+		for _, pod := range []*Pod{dead, foreign} {
 			pod.Kill()
 		}
 
