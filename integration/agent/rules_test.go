@@ -221,7 +221,6 @@ func TestRemoveTakesAPodThatCannotBeJudged(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		pod := n.Pod("a")
 		n.Add(pod, web, testbed.Stock)
-		pod.Kill()
 		n.StartAgent("--remove", pod.ID).Await("its rules to go", func() bool { return !n.Holds(pod) })
 	})
 }

@@ -170,11 +170,12 @@ func TestADeadOwnersRuleInAnotherStoreIsRemoved(t *testing.T) {
 
 func TestARuleInAnotherStoreWhoseOwnerMayLiveIsKeptAndNamed(t *testing.T) {
 	Run(t, func(n *Node) {
-		other := n.Ghost("other")
+		other := n.Pod("other")
 		n.Add(other, port80, Stock, Config(`"backend": "nftables"`))
 
-		reply := n.Add(n.Ghost("web"), port80)
+		reply := n.Add(n.Pod("web"), port80)
 
+		n.Client.Expect(TCP(8080), "web:80")
 		n.Contains(reply.Stderr, "stale-state", "repair --remove "+other.ID)
 		expectIn(n, other, Nftables)
 	})

@@ -60,7 +60,7 @@ var damage = []string{`: >$f`, `truncate -s 90 $f`, `head -c 300 /dev/zero >$f`,
 
 func TestADamagedOrMissingRecordFailsNothing(t *testing.T) {
 	Each(t, func(n *Node) {
-		web := n.Ghost("web")
+		web := n.Pod("web")
 		for _, spoil := range append(damage, `rm $f`, `rm -r `+DataDir) {
 			for _, verb := range []Verb{Add, Check, GC, Add, Del} {
 				n.Call(verb, web, port80).OK()

@@ -36,8 +36,10 @@ func TestDoctorFindsTheRulesOfAnEarlierCluster(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		pod := n.Pod("a")
 		n.Add(pod, web, testbed.Stock)
-		pod.Kill()
 		doctor(n).finds("warning", "unknown-owner", pod.ID[:12], "8080/tcp", "--remove")
+
+		pod.Kill()
+		doctor(n).finds("warning", "dead-owner", pod.ID[:12], "8080/tcp", "no pod has its address")
 	})
 }
 

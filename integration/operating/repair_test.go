@@ -110,7 +110,6 @@ func TestRepairRemovesWhatItCannotJudgeOnlyWhenTold(t *testing.T) {
 		n.Add(stocks, testbed.Map(8081, 80), testbed.Stock, testbed.DualStack)
 		n.Add(other, testbed.Map(8082, 80), testbed.Stock)
 		n.Add(live, web)
-		stocks.Kill()
 		n.Contains(repair(n).OK().Stdout, "kept the rules for 8081/tcp", "--remove "+stocks.ID[:12])
 
 		before := n.Rules()

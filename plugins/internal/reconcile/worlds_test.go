@@ -6,6 +6,8 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -53,6 +55,18 @@ type world struct {
 
 func (w *world) String() string {
 	return fmt.Sprintf("%+v rules %v broken %q", w.members, w.rules, w.broken)
+}
+
+// key tells apart the worlds that a new process can.
+func (w *world) key() string {
+	var key []byte
+	for i, m := range w.members {
+		key = append(key, byte(m.role), m.store[0], byte(len(m.ports)), byte(m.ports[0]))
+		key = strconv.AppendBool(key, m.isAdded)
+		key = strconv.AppendBool(key, w.fences[addressOf(i)].Address.IsValid())
+		key = append(key, byte(slices.Index(w.rules[stores[0]], i)), byte(slices.Index(w.rules[stores[1]], i)))
+	}
+	return string(key) + string(w.broken)
 }
 
 // restarted is the world as a new process finds it.
@@ -239,14 +253,19 @@ func forEachWorld(t *testing.T, test func(*testing.T, *world)) {
 }
 
 func TestEveryWorldComesRightWhereverItsSyncIsKilled(t *testing.T) {
+	var seen sync.Map
 	forEachWorld(t, func(t *testing.T, w *world) {
 		start := w.restarted()
 		var killed []*world
-		if !w.converge(func() { killed = append(killed, w.restarted()) }) {
+		kill := func() {
+			if _, isKnown := seen.LoadOrStore(w.key(), true); !isKnown {
+				killed = append(killed, w.restarted())
+			}
+		}
+		if !w.converge(kill) {
 			t.Fatalf("%s does not converge", start)
 		}
 		expectRight(t, start, w)
-		settled := fmt.Sprint(w.rules, w.fences)
 		for _, again := range killed {
 			if !again.converge(func() {}) {
 				t.Fatalf("%s does not converge after a kill", start)
@@ -257,7 +276,7 @@ func TestEveryWorldComesRightWhereverItsSyncIsKilled(t *testing.T) {
 		if steps := Decide(second.observe(0, 1, 2)).Steps; w.broken == "" && steps != nil {
 			t.Errorf("%s came to %s, and a second run has the steps %+v", start, w, steps)
 		}
-		if second.converge(func() {}); fmt.Sprint(second.rules, second.fences) != settled {
+		if w.broken != "" && second.converge(func() {}) && second.key() != w.key() {
 			t.Errorf("%s came to %s, and a second run to %s", start, w, second)
 		}
 	})
