@@ -27,14 +27,21 @@ func frozenAttachments(n *Node) []frozenAttachment {
 	}
 }
 
-// Pods outlive an upgrade. The samples are rules as the first release wrote
-// them, and are never renewed: a new format gets samples of its own.
-func TestRulesOfTheFirstReleaseAreStillCheckedAndRemoved(t *testing.T) {
+// Pods outlive an upgrade. The samples are rules as a release wrote them, and are never renewed: a new format gets
+// samples of its own. The second masquerades by conntrack.
+func TestRulesOfEachFormatAreStillCheckedAndRemoved(t *testing.T) {
+	for _, format := range []string{"format-1", "format-2"} {
+		t.Run(format, func(t *testing.T) { checkAndRemove(t, format) })
+	}
+}
+
+func checkAndRemove(t *testing.T, format string) {
 	Each(t, func(n *Node) {
 		attachments := frozenAttachments(n)
 		mode := strings.TrimPrefix(string(n.Store), "iptables")
 		n.Sh("cd " + CheckoutDir + "/integration/forwarding/testdata/frozen\n" + inSyntaxOf(n,
-			"iptables"+mode+"-restore <format-1.iptables; ip6tables"+mode+"-restore <format-1.ip6tables", "nft -f format-1.nftables"))
+			fmt.Sprintf("iptables%s-restore <%s.iptables; ip6tables%[1]s-restore <%[2]s.ip6tables", mode, format),
+			"nft -f "+format+".nftables"))
 
 		for _, a := range attachments {
 			n.Client.Expect(a.port, a.pod.Name+":80")

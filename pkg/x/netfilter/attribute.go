@@ -51,11 +51,9 @@ func (a Attributes) Number() (number uint64) {
 }
 
 // Text reads a value that ends at its first NUL.
-func (a Attributes) Text() string { return string(a.bytes()) }
-
-func (a Attributes) bytes() []byte {
+func (a Attributes) Text() string {
 	text, _, _ := bytes.Cut(a, []byte{0})
-	return text
+	return string(text)
 }
 
 // Text makes an attribute of a string.

@@ -37,8 +37,11 @@ func (m Message) encode(flags netlink.HeaderFlags) netlink.Message {
 		header[3] = unix.NFNL_SUBSYS_NFTABLES // the start and end of a batch name the subsystem here
 	}
 	return netlink.Message{
-		Header: netlink.Header{Type: netlink.HeaderType(m.Subsystem)<<8 | netlink.HeaderType(m.Type), Flags: netlink.Request | m.Flags | flags},
-		Data:   append(header, marshal(m.Attributes...)...),
+		Header: netlink.Header{
+			Type:  netlink.HeaderType(m.Subsystem)<<8 | netlink.HeaderType(m.Type),
+			Flags: netlink.Request | m.Flags | flags,
+		},
+		Data: append(header, marshal(m.Attributes...)...),
 	}
 }
 

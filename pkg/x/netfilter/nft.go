@@ -52,8 +52,8 @@ func (t NFT) dumpOnce(ctx context.Context, request Message, visit Visitor) error
 	})
 	switch {
 	case late:
-		return cause.New(cause.CommandTimeout, fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)).
-			WithRemedy(`raise "timeout" and "teardownTimeout", or set "backend" to "nftables" for pods with this many ports`)
+		problem := fmt.Sprintf("the kernel had listed only %d items of table %s at the deadline", items, t.Name)
+		return cause.New(cause.CommandTimeout, problem).WithRemedy(`raise "timeout" and "teardownTimeout"`)
 	case Absent(err):
 		return nil
 	}
@@ -67,11 +67,7 @@ func (t NFT) dump(ctx context.Context, request Message, restart func(), visit fu
 		restart()
 		complete := true
 		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) bool {
-			if string(item.Get(unix.NFTA_RULE_TABLE).bytes()) == t.Name {
-				complete = visit(item, interrupted) && complete
-			} else if interrupted {
-				complete = false
-			}
+			complete = visit(item, interrupted) && complete
 			return true
 		})
 		if err == nil && complete || err != nil && !errors.Is(err, ErrInterrupted) {
@@ -96,11 +92,12 @@ func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*Raw
 	if t.pin != nil {
 		table = t.pin.table
 	}
+	request := t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, chain))
 	var doubtfulEnd *RawRule
 	for range retry.Attempts(ctx) {
 		m.restart()
 		complete, look := true, firstLook
-		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, chain)), func(item Attributes, interrupted bool) bool {
+		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) bool {
 			complete = m.add(item, interrupted) && complete
 			if enough == nil || !complete || len(m.list) < look {
 				return true
@@ -185,9 +182,9 @@ func (t NFT) Names(ctx context.Context) (names []string, err error) {
 
 // HasRules implements Table.
 func (t NFT) HasRules() (found bool, err error) {
-	err = t.Conn.Dump(t.Request(unix.NFT_MSG_GETRULE), func(item Attributes, _ bool) bool {
-		found = item.Get(unix.NFTA_RULE_TABLE).Text() == t.Name
-		return !found
+	err = t.Conn.Dump(t.Request(unix.NFT_MSG_GETRULE), func(Attributes, bool) bool {
+		found = true
+		return false
 	})
 	if Absent(err) || errors.Is(err, ErrInterrupted) {
 		err = nil

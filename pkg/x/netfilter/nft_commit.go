@@ -94,7 +94,9 @@ func (t NFT) CommitWithHandles(ctx context.Context, batch []Message) error {
 		if err != nil {
 			return err
 		}
-		messages[0] = Message{Type: unix.NFNL_MSG_BATCH_BEGIN, Attributes: []netlink.Attribute{Uint32(unix.NFNL_BATCH_GENID, generation)}}.encode(0)
+		begin := batchBegin
+		begin.Attributes = []netlink.Attribute{Uint32(unix.NFNL_BATCH_GENID, generation)}
+		messages[0] = begin.encode(0)
 		// No pause: the kernel's lock paces the tries, and is free right after a commit.
 		if err := t.Conn.sendBatch(messages); !Refused(err, unix.ERESTART) {
 			return err
@@ -113,11 +115,14 @@ func (c *Conn) Commit(batch []Message) error {
 // Validate has the kernel check a batch, load the modules for it, and drop it.
 func (c *Conn) Validate(batch []Message) error { return c.sendBatch(openBatch(batch)) }
 
-var batchEnd = Message{Type: unix.NFNL_MSG_BATCH_END}
+var (
+	batchBegin = Message{Type: unix.NFNL_MSG_BATCH_BEGIN}
+	batchEnd   = Message{Type: unix.NFNL_MSG_BATCH_END}
+)
 
 // openBatch encodes a batch without the end that commits it.
 func openBatch(batch []Message) []netlink.Message {
-	messages := []netlink.Message{Message{Type: unix.NFNL_MSG_BATCH_BEGIN}.encode(0)}
+	messages := []netlink.Message{batchBegin.encode(0)}
 	for _, request := range batch {
 		messages = append(messages, request.encode(0))
 	}

@@ -81,7 +81,11 @@ func (p *pipes) exchange(input []byte, pid int) (output, messages []byte) {
 			killGroup(pid)
 			reads++
 		}
-		ends := []unix.PollFd{{Fd: int32(p.ours[stdin]), Events: unix.POLLOUT}, {Fd: int32(p.ours[stdout]), Events: unix.POLLIN}, {Fd: int32(p.ours[stderr]), Events: unix.POLLIN}}
+		ends := []unix.PollFd{
+			{Fd: int32(p.ours[stdin]), Events: unix.POLLOUT},
+			{Fd: int32(p.ours[stdout]), Events: unix.POLLIN},
+			{Fd: int32(p.ours[stderr]), Events: unix.POLLIN},
+		}
 		if ready, _ := unix.Poll(ends, pollMilliseconds); ready == 0 && ended {
 			break
 		}

@@ -70,7 +70,8 @@ func (c Choice) Log(log *logrus.Entry, f Facts) {
 		logging.Failure(log, c.Forced).Warn("stale rules would come first in iptables, so the rules go to nftables")
 	case c.Forced != nil:
 		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
-	case log.Logger.IsLevelEnabled(logrus.DebugLevel):
-		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}).Debug("chose a back end")
+	default:
+		fields := logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}
+		log.WithFields(fields).Debug("chose a back end")
 	}
 }

@@ -77,7 +77,8 @@ func (n *Node) suggestLegacy(ctx context.Context, failure error, families []xtab
 		return failure
 	}
 	suggestion := *cause.Of(failure)
-	return suggestion.WithRemedy(suggestion.Remedy + `, or set "backend" to "iptables" and "iptablesMode" to "legacy", which works on this node`)
+	suggestion.Remedy += `, or set "backend" to "iptables" and "iptablesMode" to "legacy", which works on this node`
+	return &suggestion
 }
 
 func (n *Node) probeIptables(ctx context.Context, mode xtables.Mode, families []xtables.Family) (first xtables.Binary, err error) {

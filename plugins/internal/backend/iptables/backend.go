@@ -64,7 +64,9 @@ func (b Backend) checkMarkChain(table netfilter.Table, family xtables.Family, op
 	if found, err := table.Has(options.MarkChain); found || err != nil {
 		return err
 	}
-	return cause.New(cause.InvalidConfig, fmt.Sprintf("externalSetMarkChain %q: there is no such chain in the %s nat table of %s", options.MarkChain, family, b.Store())).
+	problem := fmt.Sprintf("externalSetMarkChain %q: there is no such chain in the %s nat table of %s",
+		options.MarkChain, family, b.Store())
+	return cause.New(cause.InvalidConfig, problem).
 		WithRemedy("remove the key, or start what makes that chain; kubelet no longer makes KUBE-MARK-MASQ")
 }
 

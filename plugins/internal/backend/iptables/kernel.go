@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"context"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -38,18 +39,14 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 	if err := b.checkNATTable(ctx, family); err != nil {
 		return err
 	}
-	if err := b.KernelSupport(family); err != nil {
-		return err
-	}
+	extensions := slices.Clone(portExtensions)
 	if b.Mode == xtables.Legacy {
-		if err := b.checkExtensions(family, legacyPortMatch); err != nil {
-			return err
-		}
+		extensions = append(extensions, legacyPortMatch)
 	}
 	if marksItself(options) {
-		return b.checkExtensions(family, snatExtensions...)
+		extensions = append(extensions, snatExtensions...)
 	}
-	return nil
+	return b.checkExtensions(family, extensions...)
 }
 
 func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error {
@@ -58,7 +55,8 @@ func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error
 	}
 	if netfilter.CheckLegacyLoaded(family) != nil {
 		// To print a match's help, iptables loads its module and names no table.
-		if _, err := b.Finder.Run(ctx, b.Mode, family, xtables.Invocation{Args: []string{"-m", "comment", "--help"}}); ctx.Err() != nil {
+		help := xtables.Invocation{Args: []string{"-m", "comment", "--help"}}
+		if _, err := b.Finder.Run(ctx, b.Mode, family, help); ctx.Err() != nil {
 			return err
 		}
 		if err := netfilter.CheckLegacyLoaded(family); err != nil {

@@ -131,8 +131,9 @@ func parseOption(r *netfilter.Rule, option, value string, negated bool) bool {
 		}
 		r.MarkBits = bits
 	case "--ctstate":
+		byBit := []string{"INVALID", "ESTABLISHED", "RELATED", "NEW", "", "", "SNAT", "DNAT", "UNTRACKED"}
 		for state := range strings.SplitSeq(value, ",") {
-			r.States |= 1 << max(0, slices.Index([]string{"INVALID", "ESTABLISHED", "RELATED", "NEW", "", "", "SNAT", "DNAT", "UNTRACKED"}, state))
+			r.States |= 1 << max(0, slices.Index(byBit, state))
 		}
 	case "-j", "-g":
 		r.Target, r.More = value, r.More || option == "-g"

@@ -58,7 +58,8 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	return b.readOrList(ctx, table, family, query)
 }
 
-// readOrList turns to the second reader if a chain cannot be had. In nft mode, chains are read one by one after the table is opened.
+// readOrList turns to the second reader if a chain cannot be had.
+// In nft mode, chains are read one by one after the table is opened.
 func (b Backend) readOrList(ctx context.Context, table netfilter.Table, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
 	rules, err := b.read(ctx, table, family, query)
 	if err != nil && ctx.Err() == nil && !errors.Is(err, netfilter.ErrChanged) {
@@ -147,8 +148,10 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 		named = chainNames(query.ID)
 	}
 	wanted := slices.DeleteFunc(all, func(owned ownedChain) bool {
-		return !query.All && !slices.Contains(named, owned.name) && !query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) &&
-			!slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
+		if query.All || slices.Contains(named, owned.name) || query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) {
+			return false
+		}
+		return !slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
 	})
 	for _, name := range named {
 		if _, hasJumps := position[name]; !hasJumps {
@@ -199,7 +202,10 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
 	var marks []netfilter.Rule
 	for i, rule := range rules {
-		f := hostport.Forward{Port: hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort}, HostIP: rule.Dest.Addr(), Target: rule.To}
+		f := hostport.Forward{
+			Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort},
+			HostIP: rule.Dest.Addr(), Target: rule.To,
+		}
 		switch {
 		case rule.Target == netfilter.Return:
 			if owner, ok := ownerInFirstRule(rule.Comment); ok {

@@ -97,8 +97,10 @@ func (t *transaction) explain(ctx context.Context, result xtables.Result, err er
 	if cause.Is(missing, cause.KernelUnsupported) {
 		return cause.Of(missing).WithEvidence(failure.Evidence)
 	}
-	if len(t.conditions) > 0 && (failure.Kind == cause.Unknown || failure.Kind == cause.KernelUnsupported && result.Status == badArgument) {
-		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: iptables refuses the rule", t.conditionsKey, t.conditions)).WithEvidence(failure.Evidence)
+	refusesArgument := failure.Kind == cause.Unknown || failure.Kind == cause.KernelUnsupported && result.Status == badArgument
+	if len(t.conditions) > 0 && refusesArgument {
+		problem := fmt.Sprintf("%s %q: iptables refuses the rule", t.conditionsKey, t.conditions)
+		return cause.New(cause.InvalidConfig, problem).WithEvidence(failure.Evidence)
 	}
 	return err
 }

@@ -21,6 +21,8 @@ type rule struct {
 	comment string
 }
 
+func ruleOf(clauses ...clause) rule { return rule{clauses: clauses} }
+
 // clause is a match or a statement, both as nft's text and as the expressions that
 // nft makes of that text. The zero clause says nothing.
 type clause struct {
@@ -68,6 +70,11 @@ func (c clause) needing(module string) clause {
 	return c
 }
 
+func (c clause) lookingUp(lookup *expr.Lookup, ports []netfilter.PortPair) clause {
+	c.lookup, c.ports = lookup, ports
+	return c
+}
+
 func compare(op expr.CmpOp, value []byte) expr.Any {
 	return &expr.Cmp{Op: op, Register: 1, Data: value}
 }
@@ -92,14 +99,17 @@ func tagMatch(tag uint32) clause {
 }
 
 func portRange(protocol hostport.Protocol, first, last uint16) clause {
-	c := newClause(fmt.Sprintf("%s dport %s", protocol, hostport.Span(first, int(last-first)+1)),
-		meta(expr.MetaKeyL4PROTO), compare(expr.CmpOpEq, []byte{byte(protocol)}), destPort(1))
+	text := fmt.Sprintf("%s dport %s", protocol, hostport.Span(first, int(last-first)+1))
+	isProtocol := compare(expr.CmpOpEq, []byte{byte(protocol)})
+	return newClause(text, meta(expr.MetaKeyL4PROTO), isProtocol, destPort(1), isBetween(first, last))
+}
+
+// isBetween compares the port that was loaded.
+func isBetween(first, last uint16) expr.Any {
 	if first == last {
-		c.expressions = append(c.expressions, compare(expr.CmpOpEq, wireOrder(first)))
-	} else {
-		c.expressions = append(c.expressions, &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wireOrder(first), ToData: wireOrder(last)})
+		return compare(expr.CmpOpEq, wireOrder(first))
 	}
-	return c
+	return &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wireOrder(first), ToData: wireOrder(last)}
 }
 
 // portIn narrows a portRange.
@@ -108,7 +118,7 @@ func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) clause {
 		return clause{}
 	}
 	lookup := &expr.Lookup{SourceRegister: 1}
-	return clause{text: protocol.String() + " dport", expressions: []expr.Any{destPort(1), lookup}, ports: ports, lookup: lookup}
+	return newClause(protocol.String()+" dport", destPort(1), lookup).lookingUp(lookup, ports)
 }
 
 // address loads the source (0) or the destination (1), and names it.
@@ -119,35 +129,33 @@ func address(like netip.Addr, which uint32) (name string, load expr.Any) {
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset + which*length, Len: length}
 }
 
-func addressIn(which uint32, prefix netip.Prefix) clause {
+func matchAddress(which uint32, op expr.CmpOp, prefix netip.Prefix) clause {
 	if !prefix.IsValid() {
 		return clause{}
 	}
 	name, load := address(prefix.Addr(), which)
+	if op == expr.CmpOpNeq {
+		name += " !="
+	}
 	value := prefix.Addr().AsSlice()
 	if prefix.IsSingleIP() {
-		return newClause(fmt.Sprint(name, " ", prefix.Addr()), load, compare(expr.CmpOpEq, value))
+		return newClause(name+" "+prefix.Addr().String(), load, compare(op, value))
 	}
 	mask := bitwise(net.CIDRMask(prefix.Bits(), 8*len(value)), make([]byte, len(value)))
-	return newClause(fmt.Sprint(name, " ", prefix), load, mask, compare(expr.CmpOpEq, value))
+	return newClause(name+" "+prefix.String(), load, mask, compare(op, value))
 }
 
-func sourceIn(prefix netip.Prefix) clause { return addressIn(0, prefix) }
-func destIn(prefix netip.Prefix) clause   { return addressIn(1, prefix) }
+func sourceIn(prefix netip.Prefix) clause    { return matchAddress(0, expr.CmpOpEq, prefix) }
+func destIn(prefix netip.Prefix) clause      { return matchAddress(1, expr.CmpOpEq, prefix) }
+func destOutside(prefix netip.Prefix) clause { return matchAddress(1, expr.CmpOpNeq, prefix) }
 
-func destIsNot(excluded netip.Addr) clause {
-	name, load := address(excluded, 1)
-	return newClause(fmt.Sprint(name, " != ", excluded), load, compare(expr.CmpOpNeq, excluded.AsSlice()))
-}
+func sourceIsLocal() clause { return isLocal("saddr") }
+func destIsLocal() clause   { return isLocal("daddr") }
 
-func sourceIsLocal() clause {
-	return newClause("fib saddr type local", &expr.Fib{Register: 1, FlagSADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))).
-		needing(fibModule)
-}
-
-func destIsLocal() clause {
-	return newClause("fib daddr type local", &expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))).
-		needing(fibModule)
+func isLocal(field string) clause {
+	load := &expr.Fib{Register: 1, FlagSADDR: field == "saddr", FlagDADDR: field == "daddr", ResultADDRTYPE: true}
+	local := compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))
+	return newClause("fib "+field+" type local", load, local).needing(fibModule)
 }
 
 // masqLabel is the conntrack label of a connection that went through a mapping and must be masqueraded. Other programs
@@ -175,14 +183,17 @@ func setLabel() clause {
 // dnat looks the port up in a map, so that a packet costs the same however many there are.
 func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair) clause {
 	to := &expr.Immediate{Register: 1, Data: pod.AsSlice()}
-	translate := &expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(xtables.FamilyOf(pod)), RegAddrMin: 1, RegProtoMin: 2, Specified: true}
+	translate := &expr.NAT{
+		Type: expr.NATTypeDestNAT, Family: uint32(xtables.FamilyOf(pod)), RegAddrMin: 1, RegProtoMin: 2, Specified: true,
+	}
 	target := netip.AddrPortFrom(pod, ports[0].Value).String()
 	if len(ports) == 1 {
-		return newClause("dnat to "+target, to, &expr.Immediate{Register: 2, Data: wireOrder(ports[0].Value)}, translate).needing("nft_nat")
+		port := &expr.Immediate{Register: 2, Data: wireOrder(ports[0].Value)}
+		return newClause("dnat to "+target, to, port, translate).needing(natModule)
 	}
 	lookup := &expr.Lookup{SourceRegister: 2, DestRegister: 2, IsDestRegSet: true}
 	text := fmt.Sprintf("dnat to %s : %s dport map", target[:strings.LastIndex(target, ":")], protocol)
-	return clause{text, []expr.Any{to, destPort(2), lookup, translate}, ports, lookup, "nft_nat"}
+	return newClause(text, to, destPort(2), lookup, translate).lookingUp(lookup, ports).needing(natModule)
 }
 
 func masquerade() clause { return newClause("masquerade", &expr.Masq{}).needing(masqModule) }

@@ -42,11 +42,8 @@ func isTranslatedRequest() clause {
 }
 
 func originalPortIn(first, last uint16) clause {
-	match := compare(expr.CmpOpEq, wireOrder(first))
-	if first != last {
-		match = &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wireOrder(first), ToData: wireOrder(last)}
-	}
-	return newClause("ct original proto-dst "+hostport.Span(first, int(last-first)+1), conntrack(expr.CtKeyPROTODST), match)
+	text := "ct original proto-dst " + hostport.Span(first, int(last-first)+1)
+	return newClause(text, conntrack(expr.CtKeyPROTODST), isBetween(first, last))
 }
 
 func originalDest(like netip.Addr) (name string, load expr.Any) {

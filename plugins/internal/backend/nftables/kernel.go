@@ -19,6 +19,7 @@ import (
 const scratchTable = "portmap_shim_check"
 
 const (
+	natModule   = "nft_nat"
 	masqModule  = "nft_masq"
 	labelModule = "nft_ct"
 	// fibModule is followed by the family.
@@ -43,22 +44,19 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 		return err
 	}
 	options.ConditionsV4, options.ConditionsV6 = nil, nil
+	address := "192.0.2.2/24"
+	if family == xtables.IPv6 {
+		address = "2001:db8::2/64"
+	}
 	sample := hostport.Attachment{
 		Options:   options,
-		Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.2/24")},
+		Addresses: []netip.Prefix{netip.MustParsePrefix(address)},
 		Mappings:  hostport.Mappings{{Protocol: hostport.TCP, HostPort: 1, ContainerPort: 1}},
 	}
-	if family == xtables.IPv6 {
-		sample.Addresses = []netip.Prefix{netip.MustParsePrefix("2001:db8::2/64")}
-	}
-	empty := &ruleset{Backend: b, ctx: ctx, table: scratch(b.table(family)), rules: map[string][]*netfilter.RawRule{}}
+	empty := b.newRuleset(ctx, scratch(b.table(family)))
 	t := NewTransaction(empty.table)
-	for _, plan := range sample.Plans() {
-		if plan.Family == family {
-			if err := empty.addPods(t, []hostport.Insertion{{Plan: plan}}); err != nil {
-				return err
-			}
-		}
+	if err := empty.addPods(t, []hostport.Insertion{{Plan: sample.Plans()[0]}}); err != nil {
+		return err
 	}
 	err := b.Conn.Validate(t.messages)
 	if !cause.Is(err, cause.Unknown) {
@@ -115,12 +113,12 @@ func (t *Transaction) lacks(features ...feature) bool {
 	probe := NewTransaction(scratch(t.table))
 	probe.addTable()
 	for _, f := range features {
-		c := chain{f.module, "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -100}
+		c := destNAT(f.module)
 		if f.module == masqModule {
-			c = chain{f.module, "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}
+			c = sourceNAT(f.module)
 		}
 		probe.addChain(c)
-		probe.appendRule(c.name, rule{clauses: []clause{f.clause}})
+		probe.appendRule(c.name, ruleOf(f.clause))
 	}
 	return netfilter.Refused(t.table.Conn.Validate(probe.messages), unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT)
 }

@@ -37,6 +37,13 @@ type chain struct {
 	priority             int32
 }
 
+func destNAT(name string) chain {
+	return chain{name, "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -100}
+}
+func sourceNAT(name string) chain {
+	return chain{name, "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}
+}
+
 // sharedChain is a chain that all pods need, with the chains that it jumps to.
 type sharedChain struct {
 	chain
@@ -48,9 +55,9 @@ var sharedChains = []sharedChain{
 	{chain{name: portsChain}, nil},
 	{chain{name: hostIPChain}, nil},
 	{chain{name: allChain}, []string{hostIPChain, portsChain}},
-	{chain{"prerouting", "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -100}, []string{allChain}},
+	{destNAT("prerouting"), []string{allChain}},
 	{chain{"output", "nat", "output", unix.NF_INET_LOCAL_OUT, -100}, []string{allChain}},
-	{chain{masqChain, "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}, nil},
+	{sourceNAT(masqChain), nil},
 }
 
 // tag turns a name into the number that stands for it in a rule. The comment is
@@ -76,7 +83,8 @@ func ownerTags(rule *netfilter.Rule) (tags [2]uint32, ok bool) {
 func ownerIn(rule *netfilter.Rule) hostport.Owner {
 	owner := hostport.Owner{Container: hostport.RuleID(rule.Comment)}
 	if tags, ok := ownerTags(rule); ok {
-		owner.Network, owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[0])), hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
+		owner.Network = hostport.RuleID(fmt.Sprintf("#%08x", tags[0]))
+		owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
 	}
 	return owner
 }
@@ -137,7 +145,7 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 		clauses = append(clauses, tags...)
 		switch {
 		case plan.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
-			clauses = append(clauses, destIsNot(netip.IPv6Loopback())) // the kernel cannot forward it
+			clauses = append(clauses, destOutside(hostport.Only(netip.IPv6Loopback()))) // the kernel cannot forward it
 		case g.hostIP.IsLoopback():
 			clauses = append(clauses, sourceIsLocal())
 		}
@@ -145,12 +153,12 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 	}
 
 	for _, g := range groupsOf(plan.Forwards) {
+		perRule := portsPerSet
+		if isContiguous(g.ports) {
+			perRule = len(g.ports) // a range needs no set
+		}
 		for _, source := range plan.MasqueradedSources() {
-			if isContiguous(g.ports) {
-				ports = append(ports, match(g, g.ports, sourceIn(source), setLabel()))
-				continue
-			}
-			for some := range slices.Chunk(g.ports, portsPerSet) {
+			for some := range slices.Chunk(g.ports, perRule) {
 				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel()))
 			}
 		}
@@ -159,7 +167,8 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 	// By the label, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.
 	for _, source := range plan.MasqueradedSources() {
-		clauses := slices.Concat(tags, []clause{sourceIn(source), destIn(hostport.Only(plan.Address.Addr())), hasLabel(), masquerade()})
+		toPod := destIn(hostport.Only(plan.Address.Addr()))
+		clauses := slices.Concat(tags, []clause{sourceIn(source), toPod, hasLabel(), masquerade()})
 		masquerading = append(masquerading, rule{clauses, comment})
 	}
 	return ports, masquerading

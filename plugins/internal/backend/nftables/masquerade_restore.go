@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -48,15 +47,19 @@ func (m *Masquerades) Ensure(id hostport.ID, addresses []netip.Prefix) (lacked b
 		m.addHook()
 	}
 	owner := masqueradeOwner(id)
-	comment := fmt.Sprintf("%.*s", longestComment, strings.ReplaceAll(fmt.Sprintf("%s, net: %s, if: %s, id: %s", owner, id.Network, id.Interface, id.Container), `"`, ""))
+	comment := fmt.Sprintf("%s, net: %s, if: %s, id: %s", owner, id.Network, id.Interface, id.Container)
+	comment = fmt.Sprintf("%.*s", longestComment, strings.ReplaceAll(comment, `"`, ""))
 	present := slices.Clone(m.sources[owner])
 	for _, pod := range addresses {
-		if i := slices.IndexFunc(present, func(source netip.Addr) bool { return source == pod.Addr() || !source.IsValid() && pod.Addr().Is6() }); i >= 0 {
+		address := pod.Addr()
+		isPods := func(source netip.Addr) bool { return source == address || !source.IsValid() && address.Is6() }
+		if i := slices.IndexFunc(present, isPods); i >= 0 {
 			present = slices.Delete(present, i, i+1)
 			continue
 		}
 		lacked = true
-		m.appendRule(masqChecksChain, rule{[]clause{familyIs(pod.Addr()), sourceIn(hostport.Only(pod.Addr())), destOutside(pod.Masked()), masquerade()}, comment})
+		clauses := []clause{familyIs(address), sourceIn(hostport.Only(address)), destOutside(pod.Masked()), masquerade()}
+		m.appendRule(masqChecksChain, rule{clauses, comment})
 	}
 	return lacked || !m.hooked
 }
@@ -66,22 +69,15 @@ func (m *Masquerades) addHook() {
 	if !m.hasChecks {
 		m.addChain(chain{name: masqChecksChain})
 	}
-	var rules []rule
-	for _, multicast := range []netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("ff00::/8")} {
-		rules = append(rules, rule{clauses: []clause{familyIs(multicast.Addr()), destIn(multicast), returnToCaller()}})
+	skip := func(subnet string) rule {
+		multicast := netip.MustParsePrefix(subnet)
+		return ruleOf(familyIs(multicast.Addr()), destIn(multicast), returnToCaller())
 	}
-	rules = append(rules, rule{clauses: []clause{newClause("goto "+masqChecksChain, &expr.Verdict{Kind: expr.VerdictGoto, Chain: masqChecksChain})}})
-	m.writeChain(chain{"postrouting", "nat", "postrouting", unix.NF_INET_POST_ROUTING, 100}, m.hasHook, rules...)
+	toChecks := newClause("goto "+masqChecksChain, &expr.Verdict{Kind: expr.VerdictGoto, Chain: masqChecksChain})
+	m.writeChain(sourceNAT("postrouting"), m.hasHook, skip("224.0.0.0/4"), skip("ff00::/8"), ruleOf(toChecks))
 }
 
 // familyIs has no text, because nft adds it to any match on an address.
 func familyIs(like netip.Addr) clause {
 	return newClause("", meta(expr.MetaKeyNFPROTO), compare(expr.CmpOpEq, []byte{byte(xtables.FamilyOf(like))}))
-}
-
-func destOutside(subnet netip.Prefix) clause {
-	c := destIn(subnet)
-	c.text = strings.Replace(c.text, "daddr", "daddr !=", 1)
-	c.expressions[len(c.expressions)-1] = compare(expr.CmpOpNeq, subnet.Addr().AsSlice())
-	return c
 }

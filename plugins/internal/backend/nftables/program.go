@@ -31,10 +31,12 @@ func (p Program) Works(ctx context.Context) error {
 
 // Output runs nft and returns what it printed. It passes over any that cannot start.
 func (p Program) Output(ctx context.Context, args ...string) ([]byte, error) {
-	failure := cause.New(cause.BinaryMissing, "conditions in nftables syntax need the nft program, and there is none in "+strings.Join(proc.Folders(), ":"))
+	failure := cause.New(cause.BinaryMissing,
+		"conditions in nftables syntax need the nft program, and there is none in "+strings.Join(proc.Folders(), ":"))
 	for _, namespace := range slices.Compact([]mountns.Namespace{p.Host, mountns.Here()}) {
+		environment := proc.ToolEnvironment(namespace != mountns.Here())
 		for _, folder := range proc.Folders() {
-			command := proc.Command{Path: filepath.Join(folder, "nft"), Args: args, Env: proc.ToolEnvironment(namespace != mountns.Here())}
+			command := proc.Command{Path: filepath.Join(folder, "nft"), Args: args, Env: environment}
 			var result proc.Result
 			err := namespace.Do(func() (err error) {
 				if _, err = os.Stat(command.Path); err != nil {
@@ -43,13 +45,16 @@ func (p Program) Output(ctx context.Context, args ...string) ([]byte, error) {
 				result, err = proc.Run(ctx, command)
 				return err
 			})
-			evidence := cause.Evidence{Path: command.Path, Namespace: namespace.String(), ExitStatus: result.Status, Stderr: string(result.Stderr)}
+			evidence := cause.Evidence{
+				Path: command.Path, Namespace: namespace.String(), ExitStatus: result.Status, Stderr: string(result.Stderr),
+			}
 			switch {
 			case err == fs.ErrNotExist: //nolint:errorlint // a wrapped one is a missing interpreter
 			case errors.Is(err, context.DeadlineExceeded):
 				return nil, cause.New(cause.CommandTimeout, "nft did not finish").WithEvidence(evidence)
 			case errors.Is(err, unix.E2BIG):
-				return nil, cause.New(cause.InvalidConfig, "portMappings: there are too many for one run of nft, which conditions in its syntax need").
+				return nil, cause.New(cause.InvalidConfig,
+					"portMappings: there are too many for one run of nft, which conditions in its syntax need").
 					WithRemedy("map fewer ports, or use a network without conditions")
 			case cause.Is(err, cause.ResourceExhausted):
 				return nil, err
@@ -95,7 +100,8 @@ func (t textTransaction) Commit(ctx context.Context) error {
 		evidence := cause.Of(err).Evidence
 		evidence.Stderr, _, _ = strings.Cut(evidence.Stderr, "\n") // the rest repeats the script
 		if strings.Contains(evidence.Stderr, "Message too long") {
-			return cause.New(cause.PermissionDenied, "nft could not send the change").WithEvidence(evidence).WithRemedy(tooLargeRemedy)
+			return cause.New(cause.PermissionDenied, "nft could not send the change").
+				WithEvidence(evidence).WithRemedy(tooLargeRemedy)
 		}
 		if missing := t.missingModule(); missing != nil {
 			return missing
@@ -103,7 +109,8 @@ func (t textTransaction) Commit(ctx context.Context) error {
 		if changed := t.table.ChangedSincePin(); changed != nil && strings.Contains(evidence.Stderr, "File exists") {
 			return changed
 		}
-		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: nft refuses the rule", t.key, t.conditions)).WithEvidence(evidence)
+		return cause.New(cause.InvalidConfig, fmt.Sprintf("%s %q: nft refuses the rule", t.key, t.conditions)).
+			WithEvidence(evidence)
 	}
 	return err
 }

@@ -31,22 +31,28 @@ type chainRule struct {
 	*netfilter.Rule
 }
 
+func (b Backend) newRuleset(ctx context.Context, table netfilter.NFT) *ruleset {
+	return &ruleset{Backend: b, ctx: ctx, table: table, rules: map[string][]*netfilter.RawRule{}}
+}
+
 // Read implements hostport.Backend.
 func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
 	table, err := b.table(family).Pin()
 	if err != nil {
 		return nil, err
 	}
-	r := &ruleset{Backend: b, ctx: ctx, table: table, rules: map[string][]*netfilter.RawRule{}}
+	r := b.newRuleset(ctx, table)
 	candidates, err := r.candidates(query)
 	if err != nil {
 		return nil, err
 	}
+	takesPort := func(rule chainRule) bool {
+		protocol := hostport.Protocol(rule.Protocol)
+		return rule.Target == netfilter.DNAT && query.Ports.HasAny(protocol, rule.FirstPort, rule.LastPort)
+	}
 	for _, rules := range byOwner(candidates) {
 		owner := ownerIn(rules[0].Rule)
-		if !query.Selects(owner) && !slices.ContainsFunc(rules, func(rule chainRule) bool {
-			return rule.Target == netfilter.DNAT && query.Ports.HasAny(hostport.Protocol(rule.Protocol), rule.FirstPort, rule.LastPort)
-		}) {
+		if !query.Selects(owner) && !slices.ContainsFunc(rules, takesPort) {
 			continue
 		}
 		entry, err := r.readEntry(ctx, rules)
@@ -73,7 +79,8 @@ func (r *ruleset) load(chains ...string) (err error) {
 // kernel takes some 10 µs to list a rule, so it asks for no more than it must.
 func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error) {
 	if query.UpToID && !r.table.WasAbsent() {
-		r.rules[portsChain], err = r.table.RawRules(r.ctx, portsChain, func(head []*netfilter.RawRule) bool { return hasAllOf(head, query.ID) })
+		enough := func(head []*netfilter.RawRule) bool { return hasAllOf(head, query.ID) }
+		r.rules[portsChain], err = r.table.RawRules(r.ctx, portsChain, enough)
 	}
 	if err = cmp.Or(err, r.load(hostIPChain, portsChain)); err != nil {
 		return nil, err
@@ -165,8 +172,10 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 	}
 	var marks []chainRule
 	for _, rule := range rules {
-		entry.Unrecorded = entry.Unrecorded || rule.Native != nil && len(rule.Native.Tags) > 2 && rule.Native.Tags[0] == unrecordedTag
-		entry.Conditional = entry.Conditional || rule.Native != nil && rule.Native.Conditional
+		if native := rule.Native; native != nil {
+			entry.Unrecorded = entry.Unrecorded || len(native.Tags) > 2 && native.Tags[0] == unrecordedTag
+			entry.Conditional = entry.Conditional || native.Conditional
+		}
 		if rule.Target == netfilter.Mark || rule.Target == "" { // setting a label decodes as no target
 			marks = append(marks, rule)
 		}

@@ -50,10 +50,10 @@ func (f serviceFilter) renew(t *Transaction) {
 		if wanted.Target == netfilter.Return {
 			verdict = returnToCaller()
 		}
-		rules = append(rules, rule{clauses: []clause{match, verdict}})
+		rules = append(rules, ruleOf(match, verdict))
 	}
 	t.writeChain(chain{name: servicesChain}, f.exists, rules...)
 	if !f.jumpsFirst {
-		t.insertRule(hostIPChain, rule{clauses: []clause{jump(servicesChain)}})
+		t.insertRule(hostIPChain, 0, ruleOf(jump(servicesChain)))
 	}
 }

@@ -98,11 +98,11 @@ func (s *sharedState) addChains(t *Transaction, snat bool) {
 			t.addChain(c.chain)
 		}
 		for _, target := range c.jumps {
-			clauses := []clause{jump(target)}
+			var scope clause
 			if c.kind != "" {
-				clauses = []clause{destIsLocal(), jump(target)}
+				scope = destIsLocal()
 			}
-			t.appendRule(c.name, rule{clauses: clauses})
+			t.appendRule(c.name, ruleOf(scope, jump(target)))
 		}
 	}
 }

@@ -65,7 +65,8 @@ func (t *Transaction) describe(verb, object string, rule fmt.Stringer) {
 func (t *Transaction) DeleteRule(chain string, handle uint64) {
 	t.hasHandles = true
 	t.describe("delete rule", fmt.Sprintf("%s handle %d", chain, handle), nil)
-	t.request(unix.NFT_MSG_DELRULE, 0, netfilter.Text(unix.NFTA_RULE_CHAIN, chain), netfilter.Uint64(unix.NFTA_RULE_HANDLE, handle))
+	t.request(unix.NFT_MSG_DELRULE, 0,
+		netfilter.Text(unix.NFTA_RULE_CHAIN, chain), netfilter.Uint64(unix.NFTA_RULE_HANDLE, handle))
 }
 
 // FlushChain deletes all of a chain's rules.
@@ -104,10 +105,13 @@ func (t *Transaction) appendRule(chain string, r rule) {
 	t.addRule("add rule", netlink.Append, chain, 0, r)
 }
 
-func (t *Transaction) insertRule(chain string, r rule) { t.addRule("insert rule", 0, chain, 0, r) }
-
-func (t *Transaction) addRuleAfter(chain string, handle uint64, r rule) {
-	t.addRule("add rule", netlink.Append, chain, handle, r)
+// insertRule puts the rule right behind the one that has the handle; with 0, at the head of the chain.
+func (t *Transaction) insertRule(chain string, behind uint64, r rule) {
+	if behind == 0 {
+		t.addRule("insert rule", 0, chain, 0, r)
+	} else {
+		t.addRule("add rule", netlink.Append, chain, behind, r)
+	}
 }
 
 // addRule puts the rule beside the one that has the handle, or else at an end of the chain.
@@ -122,16 +126,22 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 		}
 		for _, expression := range clause.expressions {
 			encoded, err := marshal(t.table.Family, expression)
-			list, t.err = append(list, netlink.Attribute{Type: unix.NFTA_LIST_ELEM | netlink.Nested, Data: encoded}), errors.Join(t.err, err)
+			t.err = errors.Join(t.err, err)
+			list = append(list, netlink.Attribute{Type: unix.NFTA_LIST_ELEM | netlink.Nested, Data: encoded})
 		}
 	}
-	attributes := []netlink.Attribute{netfilter.Text(unix.NFTA_RULE_CHAIN, chain), netfilter.Nested(unix.NFTA_RULE_EXPRESSIONS, list...)}
+	attributes := []netlink.Attribute{
+		netfilter.Text(unix.NFTA_RULE_CHAIN, chain),
+		netfilter.Nested(unix.NFTA_RULE_EXPRESSIONS, list...),
+	}
 	if r.comment != "" {
-		attributes = append(attributes, netlink.Attribute{Type: unix.NFTA_RULE_USERDATA, Data: userdata.AppendString(nil, userdata.TypeComment, r.comment)})
+		comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
+		attributes = append(attributes, netlink.Attribute{Type: unix.NFTA_RULE_USERDATA, Data: comment})
 	}
 	if handle != 0 {
 		t.hasHandles = true
-		attributes, chain = append(attributes, netfilter.Uint64(unix.NFTA_RULE_POSITION, handle)), fmt.Sprint(chain, " position ", handle)
+		attributes = append(attributes, netfilter.Uint64(unix.NFTA_RULE_POSITION, handle))
+		chain = fmt.Sprint(chain, " position ", handle)
 	}
 	t.describe(verb, chain, r)
 	t.request(unix.NFT_MSG_NEWRULE, netlink.Create|flags, attributes...)
@@ -148,7 +158,8 @@ func (t *Transaction) addSet(lookup *expr.Lookup, ports []netfilter.PortPair) {
 		set = append(set, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, portType), netfilter.Uint32(unix.NFTA_SET_DATA_LEN, 2))
 	}
 	t.request(unix.NFT_MSG_NEWSET, netlink.Create, append(set,
-		netfilter.Text(unix.NFTA_SET_NAME, lookup.SetName), netfilter.Uint32(unix.NFTA_SET_ID, lookup.SetID), netfilter.Uint32(unix.NFTA_SET_FLAGS, flags),
+		netfilter.Text(unix.NFTA_SET_NAME, lookup.SetName), netfilter.Uint32(unix.NFTA_SET_ID, lookup.SetID),
+		netfilter.Uint32(unix.NFTA_SET_FLAGS, flags),
 		netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, portType), netfilter.Uint32(unix.NFTA_SET_KEY_LEN, 2),
 		netfilter.Nested(unix.NFTA_SET_DESC, netfilter.Uint32(unix.NFTA_SET_DESC_SIZE, uint32(len(ports)))))...)
 
@@ -165,7 +176,8 @@ func (t *Transaction) addSet(lookup *expr.Lookup, ports []netfilter.PortPair) {
 			}
 		}
 		t.request(unix.NFT_MSG_NEWSETELEM, netlink.Create, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, lookup.SetName),
-			netfilter.Uint32(unix.NFTA_SET_ELEM_LIST_SET_ID, lookup.SetID), netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list...))
+			netfilter.Uint32(unix.NFTA_SET_ELEM_LIST_SET_ID, lookup.SetID),
+			netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list...))
 	}
 }
 
@@ -192,7 +204,7 @@ func (t *Transaction) Commit(ctx context.Context) (err error) {
 	default:
 		err = t.table.Conn.Commit(t.messages)
 	}
-	if err == nil || !cause.Is(err, cause.Unknown) {
+	if !cause.Is(err, cause.Unknown) {
 		return err
 	}
 	if netfilter.Refused(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT) {

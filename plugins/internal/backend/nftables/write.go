@@ -34,14 +34,15 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 }
 
 func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error {
-	if !slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return len(i.Forwards) > 0 }) {
+	insertions = slices.DeleteFunc(slices.Clone(insertions), func(i hostport.Insertion) bool { return len(i.Forwards) == 0 })
+	if len(insertions) == 0 {
 		return nil
 	}
 	shared, err := r.sharedState()
 	if err != nil {
 		return err
 	}
-	shared.addChains(t, slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return i.Options.SNAT && len(i.Forwards) > 0 }))
+	shared.addChains(t, slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return i.Options.SNAT }))
 	var scope clause
 	if shared.direct {
 		scope = destIsLocal()
@@ -51,27 +52,30 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	if len(r.rules[hostIPChain]) > len(shared.services.jumps) {
 		first = hostIPChain
 	}
-	var inReverse []func()
+	var head uint64
+	if first == hostIPChain && shared.services.jumpsFirst {
+		head = shared.services.jumps[0]
+	}
+	var inserts []func()
 	for _, insertion := range insertions {
 		ports, masquerading := podRules(insertion.Plan, scope)
 		for _, rule := range masquerading {
 			t.appendRule(masqChain, rule)
 		}
-		anchor := r.lastRuleOf(insertion.Behind)
+		chain, behind := first, head
+		if anchor := r.lastRuleOf(insertion.Behind); anchor != nil {
+			chain, behind = anchor.chain, anchor.Handle
+		}
 		for _, rule := range ports {
-			switch {
-			case insertion.Last:
+			if insertion.Last {
 				t.appendRule(portsChain, rule)
-			case anchor != nil:
-				inReverse = append(inReverse, func() { t.addRuleAfter(anchor.chain, anchor.Handle, rule) })
-			case first == hostIPChain && shared.services.jumpsFirst:
-				inReverse = append(inReverse, func() { t.addRuleAfter(first, shared.services.jumps[0], rule) })
-			default:
-				inReverse = append(inReverse, func() { t.insertRule(first, rule) })
+			} else {
+				inserts = append(inserts, func() { t.insertRule(chain, behind, rule) })
 			}
 		}
 	}
-	for _, insert := range slices.Backward(inReverse) {
+	// In reverse, since each goes ahead of those that were inserted at its place before.
+	for _, insert := range slices.Backward(inserts) {
 		insert()
 	}
 	shared.services.renew(t)

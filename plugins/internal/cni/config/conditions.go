@@ -123,7 +123,8 @@ func isIptablesAction(word string, earlier []string) bool {
 // loads reports whether the words have "-m match", in any of its spellings.
 func loads(words []string, match string) bool {
 	line := " " + strings.Join(words, " ") + " "
-	return slices.ContainsFunc([]string{"-m ", "-m", "--match ", "--match="}, func(flag string) bool { return strings.Contains(line, " "+flag+match+" ") })
+	flags := []string{"-m ", "-m", "--match ", "--match="}
+	return slices.ContainsFunc(flags, func(flag string) bool { return strings.Contains(line, " "+flag+match+" ") })
 }
 
 // nftActions are the keywords without which no statement that acts can be written.
@@ -193,7 +194,8 @@ func isNftAction(token string) bool {
 	}
 	afterNumber := strings.ContainsAny(token, "0123456789:")
 	for _, word := range strings.FieldsFunc(token, func(r rune) bool { return !unicode.IsLetter(r) && r != '_' }) {
-		if slices.ContainsFunc(nftActions, func(action string) bool { return word == action || afterNumber && strings.HasSuffix(word, action) }) {
+		spells := func(action string) bool { return word == action || afterNumber && strings.HasSuffix(word, action) }
+		if slices.ContainsFunc(nftActions, spells) {
 			return true
 		}
 	}

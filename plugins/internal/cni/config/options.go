@@ -16,6 +16,11 @@ const (
 	maxChainLength = 28
 )
 
+// A jump to one of notMarkChains would be a loop, or would decide the packet's fate.
+var notMarkChains = []string{
+	"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ", "CNI-HOSTPORT-SERVICES",
+}
+
 // Options returns stock portmap's keys.
 func (r *Request) Options() (o hostport.Options, err error) {
 	var errs [7]error
@@ -53,7 +58,8 @@ func (r *Request) markBit() (uint8, error) {
 		return defaultMarkBit, nil
 	}
 	if r.MarkChain != nil {
-		return 0, r.MarkMasqBit.invalid("markMasqBit", fmt.Sprintf("cannot go with externalSetMarkChain %s, which sets the mark itself", r.MarkChain))
+		problem := fmt.Sprintf("cannot go with externalSetMarkChain %s, which sets the mark itself", r.MarkChain)
+		return 0, r.MarkMasqBit.invalid("markMasqBit", problem)
 	}
 	bit, err := r.MarkMasqBit.number("markMasqBit", 0, 31)
 	return uint8(bit), err
@@ -66,11 +72,12 @@ func (r *Request) markChain(snat bool) (string, error) {
 		return "", err
 	}
 	unquotable := func(r rune) bool { return !unicode.IsPrint(r) || strings.ContainsRune(` "'\`, r) }
-	if chain == "" || len(chain) > maxChainLength || strings.ContainsAny(chain[:1], "-!") || strings.ContainsFunc(chain, unquotable) {
-		return "", r.MarkChain.invalid(key, fmt.Sprintf("must be a chain's name: up to %d bytes, with no space, quote or backslash", maxChainLength))
+	badLength := chain == "" || len(chain) > maxChainLength
+	if badLength || strings.ContainsAny(chain[:1], "-!") || strings.ContainsFunc(chain, unquotable) {
+		wanted := fmt.Sprintf("must be a chain's name: up to %d bytes, with no space, quote or backslash", maxChainLength)
+		return "", r.MarkChain.invalid(key, wanted)
 	}
-	// A jump to one of these would be a loop, or would keep a pod's chain from being deleted.
-	if slices.Contains([]string{"PREROUTING", "INPUT", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-MASQ", "CNI-HOSTPORT-SERVICES"}, chain) || strings.HasPrefix(chain, "CNI-DN-") {
+	if slices.Contains(notMarkChains, chain) || strings.HasPrefix(chain, "CNI-DN-") {
 		return "", r.MarkChain.invalid(key, "must be a chain that only sets a mark, such as KUBE-MARK-MASQ")
 	}
 	return chain, nil
