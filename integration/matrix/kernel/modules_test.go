@@ -24,8 +24,8 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// netfilterModule matches the name of a module that holds or serves rules.
-var netfilterModule = regexp.MustCompile(`\b(nft?_\w+|nfnetlink\w*|xt_\w+|x_tables|ip6?_tables|ip6?table_\w+|ip6?t_\w+)\b`)
+// netfilterModule matches the name of a module that holds or serves rules or policies.
+var netfilterModule = regexp.MustCompile(`\b(nft?_\w+|nfnetlink\w*|xfrm_user|xt_\w+|x_tables|ip6?_tables|ip6?table_\w+|ip6?t_\w+)\b`)
 
 // fresh runs a story on a kernel that has no netfilter module loaded, and
 // cannot load the hidden ones.
