@@ -38,12 +38,19 @@ type examiner struct {
 	node   *node.Node
 	// binaries are the IPv4 candidates.
 	binaries []xtables.Verdict
-	found    map[Finding]bool
+	// found has the index of each finding.
+	found map[findingKey]int
+}
+
+type findingKey struct {
+	code     Code
+	severity Severity
+	evidence string
 }
 
 // Examine looks at the node.
 func Examine(ctx context.Context, s *inventory.Source) Report {
-	e := &examiner{source: s, node: s.Node, found: map[Finding]bool{}}
+	e := &examiner{source: s, node: s.Node, found: map[findingKey]int{}}
 	e.Report = Report{Decision: e.node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()
 	e.checkIptables(ctx)
@@ -61,10 +68,16 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 	return e.Report
 }
 
-func (e *examiner) find(code Code, severity Severity, evidence, remedy string) {
-	if finding := (Finding{code, severity, logging.Clip(evidence), remedy}); !e.found[finding] {
-		e.Findings, e.found[finding] = append(e.Findings, finding), true
+// find adds a finding. One that is made again gains the ports.
+func (e *examiner) find(code Code, severity Severity, evidence, remedy string, ports ...inventory.Row) {
+	key := findingKey{code, severity, evidence}
+	i, known := e.found[key]
+	if !known {
+		i = len(e.Findings)
+		e.found[key] = i
+		e.Findings = append(e.Findings, Finding{code, severity, logging.Clip(evidence), remedy, nil})
 	}
+	e.Findings[i].Ports = append(e.Findings[i].Ports, ports...)
 }
 
 // findCause makes a finding of a failure, which has its own evidence and remedy.

@@ -1,5 +1,7 @@
 package doctor
 
+import "github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+
 // Severity says whether a finding fails the check.
 type Severity string
 
@@ -64,4 +66,6 @@ type Finding struct {
 	Severity Severity `json:"severity"`
 	Evidence string   `json:"evidence"`
 	Remedy   string   `json:"remedy"`
+	// Ports are the pods' ports that it is about; none if it is about the node.
+	Ports []inventory.Row `json:"ports,omitempty"`
 }
