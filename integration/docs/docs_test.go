@@ -55,7 +55,7 @@ func verdictCodes(t *testing.T) []string {
 }
 
 func TestEveryVerdictHasATestThatCausesIt(t *testing.T) {
-	tested := captured(`(?:says|blames)\("([a-z-]+)"`, read(t, glob(t, "integration/explain/*_test.go")...))
+	tested := captured(`(?:says\(|blames\(|code: +)"([a-z-]+)"`, read(t, glob(t, "integration/explain/*_test.go")...))
 	for _, code := range verdictCodes(t) {
 		if !slices.Contains(tested, code) {
 			t.Errorf("no test causes %s", code)

@@ -89,11 +89,10 @@ func (r report) says(code string, parts ...string) report {
 }
 
 // blames wants the verdict, and that one rule.
-func (r report) blames(code, rule string, parts ...string) report {
+func (r report) blames(code, rule string, parts ...string) {
 	r.node.Helper()
 	r.says(code, parts...)
 	testbed.Equal(r.node, "the rule", strings.Join(r.Verdict.Rules, "\n"), rule)
-	return r
 }
 
 // follow pastes the remedy's commands into a shell.
@@ -102,7 +101,9 @@ func (r report) follow() {
 	if len(r.Verdict.Commands) == 0 {
 		r.node.Fatalf("no command in %+v", r.Verdict)
 	}
-	r.node.Sh("PATH=$PATH:" + testbed.ProductDir + "\n" + strings.Join(r.Verdict.Commands, "\n"))
+	// The node's /usr/sbin is hidden, and sysctl with it.
+	r.node.WriteFile("/opt/sbin/sysctl", "#!/bin/sh\necho ${2#*=} >/proc/sys/$(echo ${2%=*} | tr ./ /.)\n", 0o755)
+	r.node.Sh("PATH=$PATH:/opt/sbin:" + testbed.ProductDir + "\n" + strings.Join(r.Verdict.Commands, "\n"))
 }
 
 // cures wants the remedy to make the port work.

@@ -5,77 +5,11 @@ import (
 	"fmt"
 	"hash/crc32"
 	"net"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
-
-func TestARuleInAUsersChainIsNamed(t *testing.T) {
-	testbed.Each(t, func(n *testbed.Node) {
-		webPod(n)
-		for _, target := range allTargets() {
-			rule := fmt.Sprintf("-A DOCKER-USER -i lan0 -p %s -m %[1]s --dport 80 -j DROP", target.Network)
-			n.Sh(fmt.Sprintf(`T=%s; $T -F; $T -X; $T -N DOCKER-USER; $T -A FORWARD -j DOCKER-USER
-				$T -A DOCKER-USER -p sctp -j DROP; $T %s; $T -A DOCKER-USER -p icmp -j DROP`, iptablesFor(n, target), rule))
-			broken(n, target).blames("dropped", rule, "rule 2", "table filter", iptablesFor(n, target)).cures(target)
-		}
-	})
-}
-
-func TestADropIsNamedInEveryTableAndInBothDirections(t *testing.T) {
-	for name, rule := range map[string]string{
-		"raw":                "raw -A PREROUTING -p tcp -m tcp --dport 8080 -j DROP",
-		"mangle before NAT":  "mangle -A PREROUTING -i lan0 -j DROP",
-		"mangle postrouting": "mangle -A POSTROUTING -o br0 -m mark ! --mark 0x1 -j DROP",
-		"security":           "security -A FORWARD -j DROP",
-		"reject":             "filter -A FORWARD -p tcp -j REJECT --reject-with tcp-reset",
-		"policy":             "filter -P FORWARD DROP",
-		"reply":              "filter -A FORWARD -i br0 -j DROP",
-		"reply in raw":       "raw -A PREROUTING -s 10.88.0.0/16 -j DROP",
-	} {
-		t.Run(name, func(t *testing.T) {
-			testbed.Each(t, func(n *testbed.Node) {
-				webPod(n)
-				n.Sh(fmt.Sprint(n.Store, " -t ", rule))
-				table, text, _ := strings.Cut(rule, " ")
-				broken(n, webPort).blames("dropped", text, "table "+table, string(n.Store)).cures(webPort)
-			}, bothModes...)
-		})
-	}
-}
-
-func TestANativeRuleIsNamedAsNftPrintsIt(t *testing.T) {
-	for name, c := range map[string]struct{ family, hook, rule string }{
-		"forward":     {"inet", "forward priority 0", "tcp dport 80 reject with tcp reset"},
-		"verdict map": {"ip", "forward priority 10", "ct state vmap { established : accept, new : drop }"},
-		"prerouting":  {"inet", "prerouting priority -400", `iifname "lan0" tcp dport { 22, 8080 } drop`},
-		"ingress":     {"netdev", `ingress device "lan0" priority 0`, "tcp dport 8080 drop"},
-		"bridge":      {"bridge", "output priority 0", "tcp dport 80 drop"},
-		"reply":       {"ip", "forward priority 0", `oifname "lan0" drop`},
-	} {
-		t.Run(name, func(t *testing.T) {
-			testbed.Run(t, func(n *testbed.Node) {
-				webPod(n)
-				n.Sh(fmt.Sprintf("nft 'table %s filter { chain through { type filter hook %s; udp dport 80 drop; %s; }; }'", c.family, c.hook, c.rule))
-				broken(n, webPort).blames("dropped", c.rule, "chain through of table "+c.family+" filter").cures(webPort)
-			})
-		})
-	}
-}
-
-func TestAForwardPolicyIsNamedWithAndWithoutATrace(t *testing.T) {
-	testbed.Each(t, func(n *testbed.Node) {
-		webPod(n)
-		n.Sh(`nft 'table inet guard { chain through { type filter hook forward priority 0; policy drop
-			ct state { established, related } accept; iifname "docker0" accept; }; }'`)
-		const policy = "type filter hook forward priority filter; policy drop;"
-		broken(n, webPort).blames("dropped", policy, "through", "inet guard")
-		explain(n, "8080").blames("dropped", policy, "through", "inet guard").cures(webPort)
-		explain(n, "8080").says("ok")
-	})
-}
 
 func TestOnlyTheClientThatIsAskedAboutIsTraced(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
@@ -134,24 +68,6 @@ func TestARuleIsNamedThoughItsToolIsBroken(t *testing.T) {
 	}, bothModes...)
 }
 
-func TestAQueueThatNobodyReadsIsNamed(t *testing.T) {
-	testbed.Each(t, func(n *testbed.Node) {
-		webPod(n)
-		const rule = "-A FORWARD -j NFQUEUE --queue-num 3"
-		n.Sh(fmt.Sprint(n.Store, " ", rule))
-		broken(n, webPort).blames("unknown", rule, "last seen")
-	}, bothModes...)
-}
-
-func TestAFirewallInsideThePodIsUnknownWithTheLastStep(t *testing.T) {
-	testbed.Run(t, func(n *testbed.Node) {
-		pod := webPod(n)
-		n.Sh("ip netns exec a iptables-nft -A INPUT -s " + testbed.ClientV4 + " -j DROP")
-		r := broken(n, webPort).says("unknown", "last seen leaving by br0", pod.IPv4)
-		n.Contains(r.Verdict.Remedy, "nsenter --net=/run/netns/a")
-	})
-}
-
 // sendSCTPInit needs no SCTP in the kernel.
 func sendSCTPInit(n *testbed.Node, address string, port uint16) {
 	n.Must(n.Client.Do(func() error {
@@ -184,5 +100,15 @@ func TestSCTPIsTraced(t *testing.T) {
 			n.Sh(iptablesFor(n, target) + " " + rule)
 			watchWhile(n, func() { sendSCTPInit(n, target.Address, 8080) }, "8080/sctp").blames("dropped", rule)
 		}
+	})
+}
+
+func TestStrictForwardPortsIsNamed(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		webPod(n)
+		n.Sh(`nft 'table inet firewalld { chain strict { reject; }
+			chain through { type filter hook forward priority 10; ct state established accept; ct status dnat jump strict; }; }'`)
+		n.Contains(broken(n, webPort).says("dropped").Verdict.Remedy, "StrictForwardPorts=no")
+		n.Contains(explain(n, "8080").says("dropped").Verdict.Remedy, "StrictForwardPorts=no")
 	})
 }

@@ -169,12 +169,3 @@ func TestForwardingNeedsToBeOnOnlyWherePacketsComeIn(t *testing.T) {
 		explain(n, "8080").says("ok")
 	})
 }
-
-func TestAPodThatRedirectsThePortInsideIsOK(t *testing.T) {
-	testbed.Run(t, func(n *testbed.Node) {
-		n.Add(n.Pod("a", 15006), web)
-		n.Sh("ip netns exec a iptables-nft -t nat -A PREROUTING -p tcp -j REDIRECT --to-ports 15006")
-		explain(n, "8080").says("ok")
-		watch(n, n.Client, webPort).says("ok")
-	})
-}

@@ -40,3 +40,13 @@ func TestAMultusThatDoesNotPassThePortsIsNamed(t *testing.T) {
 		explain(n, "8080", "--conf-dir", "/run/net.d").says("no-mapping", "00-multus.conf", "multus lacks the portMappings capability")
 	})
 }
+
+func TestTheNetworkThatContainerdRunsForLoopbackIsNotBlamed(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.WriteFile("/run/net.d/lo.conflist", `{"cniVersion": "0.3.1", "name": "cni-loopback", "plugins": [{"type": "loopback"}]}`, 0o644)
+		n.Exec([]string{testbed.Cnitool, "add", "cni-loopback", n.BarePod("a").Netns},
+			testbed.Env("NETCONFPATH", "/run/net.d"), testbed.Env("CNI_PATH", testbed.PeerDir), testbed.Env("CNI_IFNAME", "lo"),
+			testbed.Env("CAP_ARGS", `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}`)).OK()
+		n.Lacks(explain(n, "8080").says("no-mapping").Verdict.Evidence, "cni-loopback")
+	})
+}

@@ -199,3 +199,28 @@ func TestDoctorDoesNotFailANodeThatUsesOnlyNftables(t *testing.T) {
 		}
 	})
 }
+
+func TestDoctorFindsAPortOfARangeThatDockerTakes(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Sh("iptables-nft -t nat -N DOCKER; iptables-nft -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j DOCKER")
+		n.Add(n.Pod("a", 80, 85), named, web.Run(10))
+		doctor(n).lacks("diverted")
+		n.Sh("iptables-nft -t nat -A DOCKER ! -i docker0 -p tcp --dport 8085 -j DNAT --to " + n.Pod("docker").IPv4 + ":80")
+		listenAs(n, "docker-proxy", 8085)
+		n.Client.Expect(testbed.TCP(8085), "docker:80")
+		r := doctor(n)
+		r.finds("error", "diverted", ":8085/tcp", "shop/front", "docker ps")
+		r.lacks("host-port-in-use")
+	})
+}
+
+// A reload has emptied the zone in which firewall put the pod.
+func TestDoctorFindsALostZoneWhateverFirewalldCallsItsChains(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.DeployStock().Launch("a", 0)
+		n.Sh(`iptables-nft -F; nft 'table inet firewalld { chain zone { accept; }; chain any_name { ip saddr 10.99.0.2 drop; }; }'`)
+		n.Contains(n.Command("doctor").Stdout, "missing-rules", "firewall")
+		n.Sh("nft add rule inet firewalld any_name ip saddr 10.99.0.2 jump zone")
+		n.Lacks(n.Command("doctor").Stdout, "missing-rules")
+	})
+}

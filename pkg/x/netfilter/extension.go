@@ -100,7 +100,7 @@ func (l *Locality) match(types uint16, inverted bool) bool {
 }
 
 // targetExtension sets the rule's target.
-func (r *Rule) targetExtension(family Family, name string, revision uint8, data info) {
+func (r *Detail) targetExtension(family Family, name string, revision uint8, data info) {
 	r.Target = name
 	switch name {
 	case "CT":
@@ -108,6 +108,10 @@ func (r *Rule) targetExtension(family Family, name string, revision uint8, data 
 		if data.u16(0)&noTrack != 0 {
 			r.Target = NoTrack
 		}
+		const zoneByMark = 16 // XT_CT_ZONE_MARK
+		r.SetsConntrack = data.u16(0)&(noTrack|zoneByMark) != 0 || data.u16(2) != 0
+	case NoTrack:
+		r.SetsConntrack = true
 	case Mark:
 		r.SetBits = data.u32(0)
 	case DNAT:

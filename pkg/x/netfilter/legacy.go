@@ -48,7 +48,7 @@ func (f Family) legacyPrefix() string {
 // LegacyTables lists the legacy tables that exist in this network namespace.
 func LegacyTables(family Family) ([]string, error) {
 	file := family.legacyPrefix() + "_tables_names"
-	names, err := os.ReadFile("/proc/net/" + file)
+	names, err := os.ReadFile("/proc/thread-self/net/" + file) // the thread may be in a pod
 	if err != nil && lacksProcFile(file) {
 		return nil, nil // the module is not loaded
 	}

@@ -5,14 +5,6 @@ import (
 	"encoding/binary"
 )
 
-// CountedRule is a legacy rule, or a chain's policy, with its packet counter.
-type CountedRule struct {
-	Rule
-	// Number is the rule's place in its chain, from 1; zero for the policy.
-	Number  int
-	Packets uint64
-}
-
 // LegacyCounters is a snapshot of a legacy table. The zero value has no chains.
 type LegacyCounters struct{ table legacyTable }
 
@@ -24,7 +16,7 @@ func ReadLegacyCounters(ctx context.Context, family Family, name string) (Legacy
 }
 
 // Chain returns a chain's rules and then its policy, which is RETURN in a user's chain.
-func (c LegacyCounters) Chain(name string) (rules []CountedRule) {
+func (c LegacyCounters) Chain(name string) (rules []Detail) {
 	within, ok := c.table.chains[name]
 	for offset := within.start; ok && offset <= within.policy; {
 		e := c.table.entry(offset)
@@ -32,7 +24,8 @@ func (c LegacyCounters) Chain(name string) (rules []CountedRule) {
 			break
 		}
 		const counters = 16 // struct xt_counters ends the entry's fixed part
-		rule := CountedRule{Rule: e.rule(c.table.starts), Packets: binary.NativeEndian.Uint64(e.at(e.matches-counters, 8))}
+		rule := e.detail(c.table.starts)
+		rule.Packets = binary.NativeEndian.Uint64(e.at(e.matches-counters, 8))
 		if offset < within.policy {
 			rule.Number = len(rules) + 1
 		}

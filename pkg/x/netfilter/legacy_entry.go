@@ -14,14 +14,14 @@ type entryLayout struct {
 	family Family
 	// address is the length of the four addresses and masks that come first.
 	address int
-	// The rest are offsets, but for the flag that says no more than "has a protocol".
+	// The rest are offsets, but for the flags for "has a protocol" and goto.
 	protocol, flags, targetOffset, matches int
-	protocolFlag                           uint8
+	protocolFlag, gotoFlag                 uint8
 }
 
 var (
-	layoutV4 = entryLayout{family: IPv4, address: 4, protocol: 80, flags: 82, targetOffset: 88, matches: 112}
-	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: alignLikeCounters(148) + 16, protocolFlag: 1}
+	layoutV4 = entryLayout{family: IPv4, address: 4, protocol: 80, flags: 82, targetOffset: 88, matches: 112, gotoFlag: 2}
+	layoutV6 = entryLayout{family: IPv6, address: 16, protocol: 128, flags: 131, targetOffset: 140, matches: alignLikeCounters(148) + 16, protocolFlag: 1, gotoFlag: 4}
 )
 
 const invertedIn, invertedOut, invertedSource, invertedDest, invertedProtocol = 0x01, 0x02, 0x08, 0x10, 0x40
@@ -61,23 +61,32 @@ func (e entry) verdict() (verdict int, ok bool) {
 }
 
 func (e entry) rule(chainAt map[int]string) Rule {
-	var r Rule
+	r := e.detail(chainAt)
+	r.More = r.More || r.Goto || r.Not != Inverted{}
+	return r.Rule
+}
+
+func (e entry) detail(chainAt map[int]string) (r Detail) {
 	size := e.address
 	source, sourceOK := prefix(e.at(0, size), e.at(2*size, size))
 	dest, destOK := prefix(e.at(size, size), e.at(3*size, size))
-	inverted := e.u8(e.flags + 1)
-	r.More = !sourceOK || !destOK || inverted != 0 || e.u8(e.flags)&^e.protocolFlag != 0 // goto or fragments
-	if inverted&invertedSource == 0 {
-		r.Source = source
+	r.Source, r.Dest = source, dest
+	r.In, r.Out = e.text(4*size, interfaceLength), e.text(4*size+interfaceLength, interfaceLength)
+	flags, inverted := e.u8(e.flags), e.u8(e.flags+1)
+	r.Goto = flags&e.gotoFlag != 0
+	r.More = !sourceOK || !destOK || flags&^(e.protocolFlag|e.gotoFlag) != 0 || // fragments
+		inverted&^(invertedSource|invertedDest|invertedIn|invertedOut) != 0
+	if inverted&invertedSource != 0 {
+		r.Source, r.Not.Source = r.Not.Source, r.Source
 	}
-	if inverted&invertedDest == 0 {
-		r.Dest = dest
+	if inverted&invertedDest != 0 {
+		r.Dest, r.Not.Dest = r.Not.Dest, r.Dest
 	}
-	if inverted&invertedIn == 0 {
-		r.In = e.text(4*size, interfaceLength)
+	if inverted&invertedIn != 0 {
+		r.In, r.Not.In = "", r.In
 	}
-	if inverted&invertedOut == 0 {
-		r.Out = e.text(4*size+interfaceLength, interfaceLength)
+	if inverted&invertedOut != 0 {
+		r.Out, r.Not.Out = "", r.Out
 	}
 	if inverted&invertedProtocol == 0 {
 		r.Protocol = uint8(e.u16(e.protocol))

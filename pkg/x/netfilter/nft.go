@@ -204,15 +204,23 @@ type PortPair struct{ Key, Value uint16 }
 
 // Ports returns the elements of a set or map, in no order.
 func (t NFT) Ports(ctx context.Context, set string) (pairs []PortPair, err error) {
-	request := t.Request(unix.NFT_MSG_GETSETELEM, Text(unix.NFTA_SET_ELEM_LIST_SET, set))
-	err = t.dump(ctx, request, func() { pairs = pairs[:0] }, func(item Attributes, _ bool) bool {
-		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			pairs = append(pairs, PortPair{
-				Key:   uint16(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE).Number()),
-				Value: uint16(element.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE).Number()),
-			})
-		}
-		return true // the sets that are read are constant
-	})
+	elements, err := t.elements(ctx, set)
+	for _, element := range elements {
+		pairs = append(pairs, PortPair{
+			Key:   uint16(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE).Number()),
+			Value: uint16(element.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE).Number()),
+		})
+	}
 	return pairs, err
+}
+
+func (t NFT) elements(ctx context.Context, set string) (elements []Attributes, err error) {
+	request := t.Request(unix.NFT_MSG_GETSETELEM, Text(unix.NFTA_SET_ELEM_LIST_SET, set))
+	err = t.dump(ctx, request, func() { elements = nil }, func(item Attributes, _ bool) bool {
+		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+			elements = append(elements, element)
+		}
+		return true // our own sets are constant, and others' are read only for a diagnosis
+	})
+	return elements, err
 }

@@ -36,12 +36,18 @@ const (
 	fieldFamily
 	fieldState
 	fieldStatus
+	fieldRandom
 )
 
 // decoder follows a rule's expressions. A match is a load, perhaps a mask, and
 // a comparison, so it need only remember the last load.
 type decoder struct {
-	Rule
+	Detail
+	// detailed is false for a reader of Rule alone, to whom all of Detail's other fields are More.
+	detailed bool
+	lookups  []lookup
+	// key is the loads since the last match, of which a lookup may join several.
+	key       []field
 	family    Family
 	loaded    field
 	mask, xor []byte
@@ -51,6 +57,11 @@ type decoder struct {
 
 func decodeNFT(family Family, rule Attributes) Rule {
 	d := decoder{family: family}
+	d.decode(rule)
+	return d.Rule
+}
+
+func (d *decoder) decode(rule Attributes) {
 	for kind, value := range rule.All() {
 		switch kind {
 		case unix.NFTA_RULE_HANDLE:
@@ -63,7 +74,6 @@ func decodeNFT(family Family, rule Attributes) Rule {
 			d.readComment(value)
 		}
 	}
-	return d.Rule
 }
 
 // readComment finds type 0 among items of one byte of type and one of length.
@@ -91,13 +101,16 @@ func (d *decoder) step(name, data Attributes) {
 		d.mask, d.xor = value(unix.NFTA_BITWISE_MASK), value(unix.NFTA_BITWISE_XOR)
 	case "cmp":
 		understood := d.compare(data.Get(unix.NFTA_CMP_OP).Number(), value(unix.NFTA_CMP_DATA))
-		d.More = d.More || !understood
+		d.More, d.key = d.More || !understood, nil
 	case "range":
 		understood := d.loaded == fieldPort && data.Get(unix.NFTA_RANGE_OP).Number() == unix.NFT_RANGE_EQ &&
 			d.matchPorts(uint16(value(unix.NFTA_RANGE_FROM_DATA).Number()), uint16(value(unix.NFTA_RANGE_TO_DATA).Number()))
-		d.More = d.More || !understood
+		d.More, d.key = d.More || !understood, nil
 	case "lookup":
 		d.lookup(data)
+		d.key = nil
+	case "numgen":
+		d.load(fieldRandom)
 	case "immediate":
 		d.immediate(data.Get(unix.NFTA_IMMEDIATE_DREG).Number(), data.Get(unix.NFTA_IMMEDIATE_DATA))
 	case "nat":
@@ -106,15 +119,18 @@ func (d *decoder) step(name, data Attributes) {
 		d.Target = Masquerade
 	case "redir":
 		d.Target = Redirect
+	case "tproxy":
+		d.Target = TProxy
 	case "reject":
 		d.Target = Reject
 	case "notrack":
-		d.Target = NoTrack
+		d.Target, d.SetsConntrack = NoTrack, true
 	case "queue":
 		d.Target = Queue
 	case "ct":
 		d.load(conntrackField(data))
 		d.More = d.More || d.loaded == fieldUnknown
+		d.SetsConntrack = d.SetsConntrack || data.Get(unix.NFTA_CT_SREG) != nil && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_ZONE
 	case "match":
 		d.matchExtension(data.Get(unix.NFTA_MATCH_NAME).Text(), uint8(data.Get(unix.NFTA_MATCH_REV).Number()), info(data.Get(unix.NFTA_MATCH_INFO)))
 	case "target":
@@ -125,7 +141,12 @@ func (d *decoder) step(name, data Attributes) {
 	}
 }
 
-func (d *decoder) load(f field) { d.loaded, d.mask, d.xor = f, nil, nil }
+func (d *decoder) load(f field) {
+	d.loaded, d.mask, d.xor = f, nil, nil
+	if d.detailed {
+		d.key = append(d.key, f)
+	}
+}
 
 func (d *decoder) native() *Native {
 	if d.Native == nil {
@@ -238,11 +259,16 @@ func (d *decoder) compare(op uint64, value Attributes) bool {
 		d.States = statesIn(info(d.mask).u32(0))
 	case d.loaded == fieldStatus && unequal && word == 0 && d.States == 0 && info(d.mask).u32(0) == statusDNAT:
 		d.States = StateDNAT
+	case unequal && d.detailed:
+		return d.invert(value)
 	case !equal:
 		return false
+	case d.loaded == fieldRandom:
+		// Whichever number comes up, the packet takes one of the rule's ways.
 	case d.loaded == fieldFamily:
 		d.family = Family(value.Number()) // in an inet table, this gives the layout of what follows
-		return false
+		d.Only = d.family
+		return d.detailed
 	case d.loaded == fieldProtocol && d.Protocol == 0:
 		d.Protocol = uint8(value.Number())
 	case d.loaded == fieldPort, d.loaded == fieldPorts:
@@ -259,6 +285,23 @@ func (d *decoder) compare(op uint64, value Attributes) bool {
 		d.In = linkName(value)
 	case d.loaded == fieldOut:
 		d.Out = linkName(value)
+	default:
+		return false
+	}
+	return true
+}
+
+// invert reports whether it understood a comparison for inequality.
+func (d *decoder) invert(value Attributes) bool {
+	switch {
+	case d.loaded == fieldSource && !d.Not.Source.IsValid():
+		return d.address(&d.Not.Source, value)
+	case d.loaded == fieldDest && !d.Not.Dest.IsValid():
+		return d.address(&d.Not.Dest, value)
+	case d.loaded == fieldIn && d.Not.In == "":
+		d.Not.In = linkName(value)
+	case d.loaded == fieldOut && d.Not.Out == "":
+		d.Not.Out = linkName(value)
 	default:
 		return false
 	}
@@ -297,12 +340,15 @@ func (d *decoder) tag(value uint32) {
 func (d *decoder) lookup(data Attributes) {
 	set := data.Get(unix.NFTA_LOOKUP_SET).Text()
 	register := data.Get(unix.NFTA_LOOKUP_DREG)
+	vmap := register != nil && register.Number() == unix.NFT_REG_VERDICT
 	switch {
 	case data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0:
 		d.More = true
-	case register != nil && register.Number() == unix.NFT_REG_VERDICT, register == nil && d.loaded == fieldState:
-		d.More, d.native().lookup = true, lookup{set, d.loaded}
-	case d.loaded != fieldPort:
+	case d.detailed && d.mask == nil && (vmap || d.loaded != fieldSource): // a set of sources may be a huge block list
+		d.lookups = append(d.lookups, lookup{set, d.key, vmap})
+	case d.detailed && vmap:
+		d.lookups = append(d.lookups, lookup{set, []field{fieldUnknown}, vmap})
+	case vmap, d.detailed, d.loaded != fieldPort:
 		d.More = true
 	case register != nil:
 		d.native().PortMap = set
@@ -319,24 +365,27 @@ func (d *decoder) immediate(register uint64, data Attributes) {
 	d.decide(data.Get(unix.NFTA_DATA_VERDICT))
 }
 
-func (r *Rule) decide(verdict Attributes) {
+func (d *decoder) decide(verdict Attributes) {
 	switch int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) {
 	case verdictDrop:
-		r.Target = Drop
+		d.Target = Drop
 	case verdictAccept:
-		r.Target = Accept
+		if d.Target != TProxy { // which lets the packet pass too
+			d.Target = Accept
+		}
 	case unix.NFT_RETURN:
-		r.Target = Return
+		d.Target = Return
 	case unix.NFT_GOTO:
-		r.More = true
+		d.Goto, d.More = true, d.More || !d.detailed
 		fallthrough
 	case unix.NFT_JUMP:
-		r.Target = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
+		d.Target = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
 	}
 }
 
 func (d *decoder) nat(data Attributes) {
 	if data.Get(unix.NFTA_NAT_TYPE).Number() != unix.NFT_NAT_DNAT {
+		d.Target = SNAT
 		return
 	}
 	read := func(kind uint16) Attributes {

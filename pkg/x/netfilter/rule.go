@@ -26,9 +26,11 @@ const (
 	DNAT       = "DNAT"
 	Mark       = "MARK"
 	Masquerade = "MASQUERADE"
+	SNAT       = "SNAT"
 	Reject     = "REJECT"
 	Redirect   = "REDIRECT"
 	NoTrack    = "NOTRACK"
+	TProxy     = "TPROXY"
 	Queue      = "NFQUEUE"
 )
 
@@ -100,9 +102,6 @@ type Native struct {
 	// protocol and port, are left out of Match and set Conditional.
 	Tags        []uint32
 	Conditional bool
-
-	// lookup is for Expand.
-	lookup lookup
 }
 
 // Chain is a chain's rules, in order.

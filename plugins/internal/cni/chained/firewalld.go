@@ -3,6 +3,7 @@ package chained
 import (
 	"cmp"
 	"context"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -25,25 +26,27 @@ type firewalld struct {
 	sources        map[netip.Prefix]bool
 }
 
-// readFirewalld reads the kernel, because asking the daemon takes a third of a second.
+// readFirewalld reads the kernel, because asking the daemon takes a third of a second. It goes by the
+// names that firewalld documents, since those of its other chains change with its releases.
 func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firewalld, err error) {
 	f.sources = map[netip.Prefix]bool{}
 	native := netfilter.NFT{Conn: n.Conn, Family: netfilter.Inet, Name: "firewalld"}
-	for _, name := range []string{"INPUT_ZONES", "INPUT_ZONES_SOURCE", "INPUT_POLICIES"} { // each release has some of them
-		chain, failure := native.Chain(ctx, "filter_"+name)
-		if err = cmp.Or(err, failure); chain != nil {
-			f.hasRules = true
-			for _, rule := range chain.Rules {
-				f.sources[rule.Source] = true
-			}
+	names, err := native.Names(ctx)
+	f.hasRules = names != nil
+	for _, name := range names {
+		rules, failure := native.Details(ctx, name)
+		err = cmp.Or(err, failure)
+		for _, rule := range rules {
+			// A zone is a chain, to which its sources jump.
+			f.sources[rule.Source] = f.sources[rule.Source] || slices.Contains(names, rule.Target)
 		}
-		for _, d := range drafts {
-			for _, family := range xtables.Families() {
-				t, exists := d.read(ctx, tableKey{family, "filter"}, name)
-				f.hasRules = f.hasRules || exists
-				for key := range t.positions {
-					f.sources[key.source] = f.sources[key.source] || key.chain == name
-				}
+	}
+	for _, d := range drafts {
+		for _, family := range xtables.Families() {
+			filter := tableKey{family, "filter"}
+			if _, exists := d.read(ctx, filter, "INPUT_direct"); exists {
+				f.hasRules = true
+				f.followJumps(ctx, d, filter, "INPUT", map[string]bool{})
 			}
 		}
 	}
@@ -51,6 +54,21 @@ func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firew
 		err = cmp.Or(err, n.Host.Do(func() error { f.runs = hasProcess("firewalld"); return nil }))
 	}
 	return f, err
+}
+
+// followJumps notes the sources that jump from an iptables chain, or from one below it. It reports whether the chain exists.
+func (f firewalld) followJumps(ctx context.Context, d *draft, filter tableKey, chain string, visited map[string]bool) bool {
+	t, exists := d.read(ctx, filter, chain)
+	if !exists || visited[chain] {
+		return exists
+	}
+	visited[chain] = true
+	for _, key := range slices.Collect(maps.Keys(t.positions)) {
+		if key.chain == chain && key.target != "" && f.followJumps(ctx, d, filter, key.target, visited) {
+			f.sources[key.source] = true
+		}
+	}
+	return true
 }
 
 func hasProcess(name string) bool {

@@ -102,6 +102,9 @@ func (a *app) printExplanation(report explain.Report) {
 		case explain.Note:
 			tint = yellow
 		}
+		if step.Detail == report.Verdict.Detail {
+			step.Detail = "see the evidence below"
+		}
 		fmt.Fprint(out, out.paint(tint, fmt.Sprintf("%-4s ", status)))
 		out.continued(5, fmt.Sprintf("%-11s", step.Name), step.Detail)
 	}
@@ -111,8 +114,8 @@ func (a *app) printExplanation(report explain.Report) {
 		tint = green
 	}
 	out.line("\nVerdict: " + out.paint(tint, string(verdict.Code)))
-	out.passage("Evidence: ", verdict.Summary, verdict.Rules)
-	out.passage("Remedy: ", verdict.Remedy.Advice, verdict.Remedy.Commands)
+	out.passage("Evidence: ", verdict.Detail, verdict.Rules)
+	out.passage("Remedy: ", verdict.Advice, verdict.Commands)
 }
 
 // passage prints a text, and below it the lines that it leads up to.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
@@ -17,6 +18,14 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		e.findCause(UnreadableRules, Error, "", inv.Err)
 	}
 	var unknown []string
+	missing := map[*inventory.AttachmentState][]inventory.Row{}
+	for _, row := range e.Rows {
+		if row.State == inventory.Missing {
+			missing[row.Of] = append(missing[row.Of], row)
+		} else if row.Shadow != nil {
+			e.checkShadow(row)
+		}
+	}
 	for _, a := range inv.Attachments {
 		owner := a.Owner
 		switch {
@@ -24,7 +33,7 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		case a.Pending != nil:
 			e.findPending(owner, "the teardown", a.Pending.Value.Since, a.Pending.Value.Attempts, a.Pending.Value.Cause)
 		case a.Fault != "":
-			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair)
+			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair, missing[a]...)
 		case len(a.Entries) == 0 && a.Liveness.Life == pod.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, a.Liveness.Reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
@@ -39,7 +48,6 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unknown),
 			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
 	}
-	e.checkShadows(inv)
 	for _, file := range inv.Unreadable {
 		e.findUnreadable(file.Err)
 	}
@@ -56,7 +64,8 @@ func (e *examiner) findPending(owner inventory.Owner, what string, since time.Ti
 	if failure != nil {
 		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
 	}
-	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy)
+	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy,
+		inventory.Row{Owner: owner})
 }
 
 func (e *examiner) findUnreadable(err error) {
@@ -67,25 +76,16 @@ func (e *examiner) findUnreadable(err error) {
 	}
 }
 
-func (e *examiner) checkShadows(inv *inventory.Inventory) {
-	for _, shadow := range inv.Shadows {
-		loser, winner := shadow.Of, shadow.By
-		loserName, winnerName := e.source.OwnerOf(loser.Attachment), e.source.OwnerOf(winner.Attachment)
-		if loser.Liveness.Life == pod.Dead || shadow.IsStandby() && !shadow.IsWrong() || loser.Busy || winner.Busy {
-			continue
-		}
-		verb, remedy := "takes", "give one of the two pods another host port"
-		if !shadow.Certain {
-			verb = "may take, from another store,"
-		}
-		switch {
-		case winner.Liveness.Life == pod.Dead, shadow.IsWrong():
-			remedy = runRepair
-		case winner.Liveness.Life == pod.Unknown:
-			remedy = "if it is gone, run `portmap-shim repair --remove " + winnerName.ShortContainer() + "`"
-		case loser.Liveness.Life == pod.Unknown:
-			remedy = "if the second is gone, run `portmap-shim repair --remove " + loserName.ShortContainer() + "`"
-		}
-		e.find(ShadowedPort, errorIf(loser.Liveness.Life == pod.Alive), fmt.Sprintf("%s %s the traffic to %s of %s", winnerName, verb, hostport.Brief(shadow.Forwards), loserName), remedy)
+func (e *examiner) checkShadow(row inventory.Row) {
+	shadow := row.Shadow
+	if row.Standby && !shadow.IsWrong() || row.Of.Busy || shadow.By.Busy {
+		return
 	}
+	winner := e.source.OwnerOf(shadow.By.Attachment)
+	verb := "takes"
+	if !shadow.Certain {
+		verb = "may take, from another store,"
+	}
+	evidence := fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), row.Owner)
+	e.find(ShadowedPort, errorIf(row.Of.Liveness.Life == pod.Alive), evidence, explain.ShadowRemedy(explain.Step{}, row, winner).Remedy(), row)
 }

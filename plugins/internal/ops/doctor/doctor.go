@@ -7,13 +7,13 @@ import (
 	"context"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
-
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
 // Report is all that was seen.
@@ -24,6 +24,10 @@ type Report struct {
 	BackEnds   []BackEnd       `json:"backEnds"`
 	// Findings have the errors first.
 	Findings []Finding `json:"findings"`
+	// Release is this program's, and Mappings counts the ports of Rows.
+	Release  string          `json:"release"`
+	Mappings int             `json:"mappings"`
+	Rows     []inventory.Row `json:"-"`
 }
 
 // Count returns the number of findings of a severity.
@@ -60,9 +64,13 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 	}
 	e.excuseIptables(ctx)
 	inv := s.Snapshot(ctx)
+	e.Release, e.Rows = plugin.CurrentRelease().Version, inv.Rows()
+	for _, row := range e.Rows {
+		e.Mappings += row.Count
+	}
 	e.checkAttachments(inv)
 	e.checkChained(ctx, inv)
-	e.checkPorts(ctx, inv)
+	e.checkPorts(ctx)
 	e.checkLoopback(inv.Plan.LocalhostLinks())
 	slices.SortStableFunc(e.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return e.Report

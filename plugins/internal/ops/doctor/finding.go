@@ -51,6 +51,7 @@ const (
 	NotInstalled       Code = "not-installed"
 	Outdated           Code = "outdated"
 
+	Diverted       Code = "diverted"
 	ForwardingOff  Code = "forwarding-off"
 	ForwardDrop    Code = "forward-drop"
 	HostPortInUse  Code = "host-port-in-use"

@@ -1,79 +1,66 @@
 package explain
 
 import (
-	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// CheckForwarding looks at the interfaces by which requests and replies come in,
+// checkForwarding looks at the interfaces by which requests and replies come in,
 // since IPv4 forwards a packet only if the setting of that interface says so.
-func (c *Checker) CheckForwarding(m Mapping) Step {
-	const name = "forwarding"
+func (m *mapping) checkForwarding() Step {
 	if m.HostIP.IsLoopback() {
-		return c.checkLocalhost(m)
+		return m.checkLocalhost()
 	}
-	uplinks := c.uplinksOf(m)
-	if verdict := forwardingOff(m.family(), "all"); verdict != nil && len(uplinks) == 0 {
-		return suspect(name, "off", verdict)
-	}
-	needed := linkNames(slices.DeleteFunc(slices.Clone(uplinks), func(u uplink) bool { return !u.usual }))
-	if len(needed) > 0 && !slices.ContainsFunc(needed, func(link string) bool { return forwardingOff(m.family(), link) == nil }) {
-		return suspect(name, "off on "+needed[0], forwardingOff(m.family(), needed[0]))
-	}
-	links := linkNames(uplinks)
-	if route, err := routeTo(m.PodIP, nil); err == nil {
-		podLink := c.name(route.LinkIndex)
-		if verdict := forwardingOff(m.family(), podLink); verdict != nil {
-			return suspect(name, "off on "+podLink, verdict)
-		}
-		needed = append(needed, podLink)
-	}
-	for _, link := range links {
-		if verdict := forwardingOff(m.family(), link); verdict != nil {
-			return Step{Name: name, Status: Note, Detail: "off on " + link + ", which matters only to clients there", Verdict: verdict}
+	var usual, others []Step
+	for _, u := range m.ownUplinks() {
+		step := m.checkForwardingOn(u.Name)
+		if others = append(others, step.excused()); u.usual {
+			usual = append(usual, step)
 		}
 	}
-	return pass(name, strings.TrimSuffix("on for "+strings.Join(slices.Compact(needed), ", "), " for "))
+	// One uplink that forwards is enough for some clients.
+	if slices.ContainsFunc(usual, func(s Step) bool { return s.Code == "" }) {
+		usual = nil
+	}
+	return firstFault(slices.Concat(usual, []Step{m.checkForwardingOn(m.out)}, others, []Step{pass("on")})...)
 }
 
-// forwardingOff returns nil if packets that come in by the link are forwarded.
-func forwardingOff(family xtables.Family, link string) *Verdict {
-	setting := linkSysctl(link, "forwarding")
-	if family == xtables.IPv6 {
-		if sysctlIs("net.ipv6.conf."+strings.ReplaceAll(link, ".", "/")+".force_forwarding", "1") {
-			return nil
-		}
-		setting = "net.ipv6.conf.all.forwarding"
+func (m *mapping) checkForwardingOn(link string) Step {
+	setting := forwardingSysctl(m.family(), link)
+	if setting == "" {
+		return Step{}
 	}
-	if !sysctlIs(setting, "0") {
-		return nil
-	}
-	if family == xtables.IPv4 && sysctlIs("net.ipv4.ip_forward", "0") {
-		setting = "net.ipv4.ip_forward"
-	}
-	packets := "packets that come in by " + link
-	if link == "all" {
-		packets = "packets"
-	}
-	return verdictf(ForwardingOff, "%s is 0, so %s are not forwarded", setting, packets).
-		advise("turn it on, and keep the setting in /etc/sysctl.d", "sysctl -w "+shellWord(setting+"=1"))
+	return suspect(ForwardingOff, "%s is 0, so packets that come in by %s are not forwarded", setting, link).
+		advise("turn it on, and keep the setting in /etc/sysctl.d").
+		run("sysctl -w %s=1", setting)
 }
 
-func (c *Checker) checkLocalhost(m Mapping) Step {
-	const name = "forwarding"
-	if !m.masqueradesLocalhost() {
-		return fail(name, fmt.Sprint(m.HostIP, " is not masqueraded"),
-			verdictf(Unreachable, "%s cannot answer a client at %s, because its network does not masquerade that address", m.Owner, m.HostIP).
-				advise(`connect to another address of the node; for 127.0.0.1, set "snat" to true and recreate the pod`))
+// forwardingSysctl names the setting that keeps packets from a link from being forwarded, if one does.
+func forwardingSysctl(family xtables.Family, link string) string {
+	const ipv4, ipv6 = "net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"
+	own := linkSysctl(family, link, "forwarding")
+	switch {
+	case family == xtables.IPv6 && sysctlIs(ipv6, "0") && !sysctlIs(linkSysctl(family, link, "force_forwarding"), "1"):
+		return ipv6
+	case family == xtables.IPv6, !sysctlIs(own, "0"):
+		return ""
+	case sysctlIs(ipv4, "0"):
+		return ipv4
 	}
-	route, err := routeTo(m.PodIP, nil)
-	link := c.name(route.LinkIndex)
-	if setting := linkSysctl(link, "route_localnet"); err == nil && sysctlIs(setting, "0") && sysctlIs(linkSysctl("all", "route_localnet"), "0") {
-		return fail(name, "route_localnet is off on "+link, verdictf(ForwardingOff, "%s is 0, so packets from %s may not leave by %s", setting, m.HostIP, link).
-			advise("have it turned on, together with the rules that keep pods away from localhost", repairCommand))
+	return own
+}
+
+func (m *mapping) checkLocalhost() Step {
+	if m.Masquerades&hostport.FromLocalhost == 0 {
+		return fail(Unreachable, "%s cannot answer a client at %s, because its network does not masquerade that address", m.Owner, m.HostIP).
+			advise(`connect to another address of the node, or set "snat" to true and recreate the pod`)
 	}
-	return pass(name, "not needed from the node itself")
+	setting := linkSysctl(xtables.IPv4, m.out, "route_localnet")
+	if sysctlIs(setting, "0") && sysctlIs("net.ipv4.conf.all.route_localnet", "0") {
+		return fail(ForwardingOff, "%s is 0, so packets from %s may not leave by %s", setting, m.HostIP, m.out).
+			advise("run `%s`, which turns it on if it can keep pods away from localhost; `portmap-shim doctor` says if it cannot", repairCommand)
+	}
+	return pass("not needed from the node itself")
 }

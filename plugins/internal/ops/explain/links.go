@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -12,43 +13,51 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/services"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// serviceLink is where kube-proxy binds the addresses of Services under IPVS.
-const serviceLink = "kube-ipvs0"
+// link is a network interface.
+type link struct {
+	netlink.Link
+	*netlink.LinkAttrs
+}
+
+func (l *link) isUp() bool { return l.Flags&net.FlagUp != 0 }
+
+func (l *link) hasCarrier() bool { return l.RawFlags&unix.IFF_LOWER_UP != 0 }
+
+// isService reports whether the link holds Services' addresses, which IPVS needs to be local.
+func (l *link) isService() bool { return slices.Contains(services.Links, l.Name) }
 
 // address is one of a network namespace's own.
 type address struct {
 	netip.Prefix
-	link netlink.Link
+	*link
+	// usual is for an uplink. It is true on the link of the default route, and on all if there is none.
+	usual bool
 }
 
 // network is the interfaces and addresses of the current network namespace.
 type network struct {
-	links     map[int]netlink.Link
+	links     map[int]*link
 	addresses []address
 }
 
 func readNetwork() (network, error) {
-	n := network{links: map[int]netlink.Link{}}
+	n := network{links: map[int]*link{}}
 	links, err := whole(netlink.LinkList)
-	if err != nil {
-		return n, fmt.Errorf("listing interfaces: %w", err)
+	for _, l := range links {
+		n.links[l.Attrs().Index] = &link{l, l.Attrs()}
 	}
-	for _, link := range links {
-		n.links[link.Attrs().Index] = link
-	}
-	addresses, err := whole(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return n, fmt.Errorf("listing addresses: %w", err)
-	}
+	addresses, addressErr := whole(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	for _, a := range addresses {
 		bits, _ := a.Mask.Size()
-		if link := n.links[a.LinkIndex]; link != nil && (a.IP.To4() != nil || !a.IP.IsLinkLocalUnicast()) {
-			n.addresses = append(n.addresses, address{netip.PrefixFrom(addrOf(a.IP), bits), link})
+		if link := n.links[a.LinkIndex]; link != nil {
+			n.addresses = append(n.addresses, address{netip.PrefixFrom(addrOf(a.IP), bits), link, false})
 		}
 	}
-	return n, nil
+	return n, cmp.Or(err, addressErr)
 }
 
 // whole repeats a dump that a change interrupted.
@@ -68,72 +77,73 @@ func addrOf(ip net.IP) netip.Addr {
 
 func (n network) name(index int) string {
 	if link := n.links[index]; link != nil {
-		return link.Attrs().Name
+		return link.Name
 	}
 	return fmt.Sprint("interface ", index)
 }
 
-// holder returns the interface that has an address, or nil.
-func (n network) holder(ip netip.Addr) netlink.Link {
+// holder returns an address with its interface.
+func (n network) holder(ip netip.Addr) (address, bool) {
 	for _, a := range n.addresses {
-		if a.Addr() == ip || ip.Is4() && ip.IsLoopback() && a.Contains(ip) {
-			return a.link
+		if a.Addr() == ip {
+			return a, true
 		}
 	}
-	return nil
+	return address{}, false
 }
 
-func isUp(link netlink.Link) bool { return link.Attrs().Flags&net.FlagUp != 0 }
+// allLinks stands for a link that is not known, as in the names of sysctls.
+const allLinks = "all"
 
-func hasCarrier(link netlink.Link) bool { return link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 }
-
-// uplink is an address at which other machines may reach the node.
-type uplink struct {
-	address
-	// usual is true on the interface of the default route, and on all if there is none.
-	usual bool
-}
-
-// uplinks has the usual ones first. A bridge that has only veth ports is taken
-// for a container network's, as docker0 is, unless it has the default route.
-func (n network) uplinks(family xtables.Family) (uplinks []uplink) {
-	faraway := map[xtables.Family]string{xtables.IPv4: "203.0.113.1", xtables.IPv6: "2001:db8:ffff::1"}[family]
-	defaultRoute, err := routeTo(netip.MustParseAddr(faraway), nil)
-	wired := map[int]bool{}
-	for _, link := range n.links {
-		wired[link.Attrs().MasterIndex] = wired[link.Attrs().MasterIndex] || link.Type() != "veth"
+// linkTo names the link that the route to an address leaves by, or else allLinks.
+func (n network) linkTo(ip netip.Addr) string {
+	route, err := routeTo(ip, nil)
+	if err != nil {
+		return allLinks
 	}
-	var others []uplink
+	return n.name(route.LinkIndex)
+}
+
+// uplinks returns the addresses at which other machines may reach the node, the usual ones first. A bridge
+// that has only veth ports is taken for a container network's, as docker0 is, unless it has the default route.
+func (n network) uplinks(faraway netip.Addr) (uplinks []address) {
+	defaultLink := n.linkTo(faraway)
+	wired := map[int]bool{}
+	for _, l := range n.links {
+		wired[l.MasterIndex] = wired[l.MasterIndex] || l.Type() != "veth"
+	}
+	var others []address
 	for _, a := range n.addresses {
-		switch attrs := a.link.Attrs(); {
-		case xtables.FamilyOf(a.Addr()) != family, attrs.Flags&net.FlagLoopback != 0, attrs.Name == serviceLink:
-		case err == nil && attrs.Index == defaultRoute.LinkIndex:
-			uplinks = append(uplinks, uplink{a, true})
-		case a.link.Type() == "bridge" && !wired[attrs.Index], a.link.Type() == "veth" && a.IsSingleIP():
+		a.usual = a.Name == defaultLink || defaultLink == allLinks
+		switch {
+		case a.Addr().Is4() != faraway.Is4(), !a.Addr().IsGlobalUnicast(), a.Flags&net.FlagLoopback != 0, a.isService():
+		case a.Name == defaultLink:
+			uplinks = append(uplinks, a)
+		case a.Type() == "bridge" && !wired[a.Index], a.Type() == "veth" && a.IsSingleIP():
 		default:
-			others = append(others, uplink{a, err != nil})
+			others = append(others, a)
 		}
 	}
 	return append(uplinks, others...)
 }
 
-func routeTo(ip netip.Addr, options *netlink.RouteGetOptions) (netlink.Route, error) {
+// lookup is what a route may depend on, beside the destination.
+type lookup = netlink.RouteGetOptions
+
+func routeTo(ip netip.Addr, options *lookup) (netlink.Route, error) {
 	if !ip.IsValid() {
 		return netlink.Route{}, unix.EDESTADDRREQ
 	}
 	routes, err := netlink.RouteGetWithOptions(ip.AsSlice(), options)
-	switch {
-	case err != nil:
-		return netlink.Route{}, err
-	case len(routes) == 0:
-		return netlink.Route{}, unix.ENETUNREACH
+	if len(routes) == 0 {
+		return netlink.Route{}, cmp.Or(err, error(unix.ENETUNREACH))
 	}
 	return routes[0], nil
 }
 
-// linkSysctl names an IPv4 setting of an interface. In that spelling a dot in the interface's name is a slash.
-func linkSysctl(link, setting string) string {
-	return "net.ipv4.conf." + strings.ReplaceAll(link, ".", "/") + "." + setting
+// linkSysctl names a setting of an interface. In that spelling a dot in the interface's name is a slash.
+func linkSysctl(family xtables.Family, link, setting string) string {
+	return fmt.Sprintf("net.%s.conf.%s.%s", strings.ToLower(family.String()), strings.ReplaceAll(link, ".", "/"), setting)
 }
 
 // sysctlIs is false of a setting that cannot be read.
@@ -142,23 +152,27 @@ func sysctlIs(name, value string) bool {
 	return actual == value
 }
 
-func linkNames(uplinks []uplink) (names []string) {
+func linkNames(uplinks []address) (names []string) {
 	for _, u := range uplinks {
-		if name := u.link.Attrs().Name; !slices.Contains(names, name) {
-			names = append(names, name)
+		if !slices.Contains(names, u.Name) {
+			names = append(names, u.Name)
 		}
 	}
 	return names
 }
 
-// gateway returns the node's address in a pod's subnet.
-func (n network) gateway(podIP netip.Addr) (gateway netip.Prefix, found bool) {
+// subnetOf returns the node's own address in the subnet of another; with none, just the other address.
+func (n network) subnetOf(ip netip.Addr) netip.Prefix {
 	for _, a := range n.addresses {
-		if a.Contains(podIP) {
-			return a.Prefix, true
+		if a.Contains(ip) {
+			return a.Prefix
 		}
 	}
-	return netip.Prefix{}, false
+	return hostport.Only(ip)
+}
+
+func (n network) hasSubnet(l *link, ip netip.Addr) bool {
+	return slices.ContainsFunc(n.addresses, func(a address) bool { return a.link == l && a.Contains(ip) })
 }
 
 func isLocal(ip netip.Addr) bool {

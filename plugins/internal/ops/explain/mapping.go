@@ -1,92 +1,76 @@
 package explain
 
 import (
+	"cmp"
+	"fmt"
 	"net/netip"
-	"strings"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// Mapping is a row of the inventory, with what the checks need to know of its pod.
-// One with no PodIP stands for any pod that is yet to come.
-type Mapping struct {
+// The steps that their readers tell apart.
+const (
+	RouteStep     = "route"
+	WayBackStep   = "way back"
+	SocketStep    = "socket"
+	conflictsStep = "conflicts"
+	probeStep     = "probe"
+)
+
+// mapping is a row of the inventory under examination. One with no PodIP stands for any pod that is yet to come.
+type mapping struct {
+	*Checker
 	inventory.Row
-	// Netns is the path of the pod's network namespace; empty if it is not known.
-	Netns string
-
-	alive bool
-	// outranked is true if rules that should come after its own are ahead of them.
-	outranked   bool
-	masquerades hostport.Sources
-	// conditional is true if the network's conditions choose among the clients.
-	conditional bool
-	// wildcard is true if the port is mapped at every address, and HostIP is the one in question.
-	wildcard bool
-	// taken are the addresses at which the port has other mappings.
+	*podSide
+	// taken are the addresses at which the port has mappings.
 	taken []netip.Addr
+	steps []Step
+	// receivedBefore is the count of the pod's packets before the probe.
+	receivedBefore uint64
 }
 
-// Mappings returns the inventory's rows, but for those on standby, which get no traffic.
-func Mappings(inv *inventory.Inventory) (mappings []Mapping) {
-	type key struct {
-		owner inventory.Owner
-		ip    netip.Addr
-	}
-	details := map[key]Mapping{}
-	for _, a := range inv.Attachments {
-		for _, entry := range a.Entries {
-			if len(entry.Forwards) > 0 {
-				f := entry.Forwards[0]
-				details[key{a.Owner, f.Target.Addr()}] = Mapping{
-					Netns: netnsOf(a), alive: a.Liveness.Life == pod.Alive, outranked: a.Outranked,
-					masquerades: f.Masquerades, conditional: entry.Conditional,
-				}
-			}
+// check follows the mapping from the node's address to the pod's socket, for one client or for any. It
+// stops at a certain failure, since what lies behind that would only fail for the same reason.
+func (m *mapping) check(client netip.Addr) bool {
+	return m.add("address", m.checkAddress()) &&
+		m.add(conflictsStep, m.checkNAT()) &&
+		m.add(RouteStep, m.checkRoute(nil)) &&
+		m.add("forwarding", m.checkForwarding()) &&
+		m.add("policy", m.checkFirewall()) &&
+		m.add(WayBackStep, m.checkWayBack(client)) &&
+		m.add(SocketStep, m.checkSocket())
+}
+
+// add returns false for a certain failure.
+func (m *mapping) add(name string, step Step) bool {
+	m.steps = append(m.steps, step.named(name))
+	return !step.certain
+}
+
+// step returns one that has been added.
+func (m *mapping) step(name string) *Step {
+	return &m.steps[slices.IndexFunc(m.steps, func(s Step) bool { return s.Name == name })]
+}
+
+// failure returns the first failed step, but a certain one before any other.
+func (m *mapping) failure() (first Step) {
+	for _, step := range slices.Backward(m.steps) {
+		if step.Status == Fail && (step.certain || !first.certain) {
+			first = step
 		}
 	}
-	for _, row := range inv.Rows() {
-		if m := details[key{row.Owner, row.PodIP}]; !row.Standby {
-			m.Row = row
-			mappings = append(mappings, m)
-		}
-	}
-	return mappings
+	return first
 }
 
-func netnsOf(a *inventory.AttachmentState) string {
-	if a.Record == nil {
-		return ""
-	}
-	return a.Record.Netns.Netns
-}
+func (m *mapping) family() xtables.Family { return xtables.FamilyOf(m.HostIP) }
 
-// narrow returns the part of a mapping that a port asks for, if there is one.
-func (m Mapping) narrow(port HostPort) (Mapping, bool) {
-	if !port.In(m.Row) {
-		return Mapping{}, false
-	}
-	m.ContainerPort, m.HostPort, m.Count = m.ContainerPort+(port.Number-m.HostPort), port.Number, 1
-	if m.HostIP.IsUnspecified() && port.Address.IsValid() && !port.Address.IsUnspecified() {
-		m.HostIP, m.wildcard = port.Address, true
-	}
-	return m, true
-}
-
-// In reports whether a row maps the port.
-func (p HostPort) In(row inventory.Row) bool {
-	return (p.Protocol == 0 || p.Protocol == row.Protocol) && overlap(p.Address, row.HostIP) &&
-		row.HostPort <= p.Number && int(p.Number) < int(row.HostPort)+row.Count
-}
-
-func (m Mapping) family() xtables.Family { return xtables.FamilyOf(m.HostIP) }
-
-func (m Mapping) target() netip.AddrPort { return netip.AddrPortFrom(m.PodIP, m.ContainerPort) }
+func (m *mapping) target() netip.AddrPort { return netip.AddrPortFrom(m.PodIP, m.ContainerPort) }
 
 // host leaves out an address only if it stands for all of IPv4.
-func (m Mapping) host() HostPort {
+func (m *mapping) host() HostPort {
 	port := HostPort{m.HostIP, hostport.Port{Protocol: m.Protocol, Number: m.HostPort}}
 	if m.HostIP == netip.IPv4Unspecified() {
 		port.Address = netip.Addr{}
@@ -94,12 +78,70 @@ func (m Mapping) host() HostPort {
 	return port
 }
 
-func (m Mapping) masqueradesLocalhost() bool {
-	return m.PodIP.Is4() && m.masquerades&hostport.FromLocalhost != 0
+// ownUplinks returns those by which other machines may reach the mapping.
+func (m *mapping) ownUplinks() (uplinks []address) {
+	for _, u := range m.uplinks[m.family()] {
+		if u.Addr() == m.HostIP {
+			u.usual = true
+			return []address{u}
+		}
+		if u.Name != m.out || u.usual {
+			uplinks = append(uplinks, u)
+		}
+	}
+	return uplinks
 }
 
-func (m Mapping) traceCommand() string {
-	return "portmap-shim explain " + shellWord(m.host().String()) + " --wait 60s"
+// sampleAddress is the mapping's address, or else one that other machines would use.
+func (m *mapping) sampleAddress() netip.Addr {
+	if !m.HostIP.IsUnspecified() {
+		return m.HostIP
+	}
+	for _, a := range append(m.ownUplinks(), m.addresses...) {
+		usable := a.Addr().IsGlobalUnicast() && a.hasCarrier() && !a.isService()
+		if usable && overlap(a.Addr(), m.HostIP) && !slices.Contains(m.taken, a.Addr()) {
+			return a.Addr()
+		}
+	}
+	return netip.MustParseAddr("127.0.0.1")
 }
 
-func some(items []string) string { return strings.ReplaceAll(inventory.Some(items), "; ", ", ") }
+// checkAddress looks for the address at which the port is mapped.
+func (m *mapping) checkAddress() Step {
+	held, found := m.holder(m.HostIP)
+	if uplinks := m.ownUplinks(); m.HostIP.IsUnspecified() {
+		if uplinks == nil {
+			return note("the node has no %s address for other machines", m.family())
+		}
+		working := slices.IndexFunc(uplinks, func(u address) bool { return u.hasCarrier() })
+		held, found = uplinks[max(0, working)], true
+	}
+	switch {
+	case !found && isLocal(m.HostIP):
+		return pass("%s, by a local route", m.HostIP)
+	case !found:
+		return fail(AddressMissing, "no interface of this node has %s, so %s does not reach %s; the node has %s",
+			m.HostIP, m.host(), m.Owner, some(m.uplinks[m.family()])).
+			advise("connect to an address that it has; if this is the pod's hostIP, restore it or recreate the pod with another")
+	case held.isService():
+		return fail(NoMapping, "%s is a Service's address on %s, and host ports are not mapped there", m.HostIP, held.Name).
+			advise("connect to one of the node's own addresses")
+	case !held.isUp():
+		return suspect(Unreachable, "%s, which has the node's address %s, is down", held.Name, held.Addr()).
+			advise("bring it up").
+			run("ip link set %s up", held.Name)
+	case !held.hasCarrier():
+		return suspect(Unreachable, "%s, which has the node's address %s, has no carrier", held.Name, held.Addr()).
+			advise("check its cable, or the other end of the link")
+	}
+	return pass("%s on %s", held.Addr(), held.Name)
+}
+
+// some lists the first few items.
+func some[T fmt.Stringer](items []T) string {
+	var names []string
+	for _, item := range items {
+		names = append(names, item.String())
+	}
+	return cmp.Or(inventory.Some(slices.Compact(names)), "none")
+}

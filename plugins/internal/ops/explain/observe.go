@@ -1,12 +1,11 @@
 package explain
 
 import (
-	"context"
+	"cmp"
 	"fmt"
-	"slices"
+	"net/netip"
 
-	"github.com/vishvananda/netlink"
-
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
@@ -14,125 +13,198 @@ import (
 // observation reads a traced connection. Its failures are certain, unless another
 // connection could tell more.
 type observation struct {
-	*Checker
+	*mapping
 	*trace.Connection
-	m   Mapping
-	pod *Pod
+	// first is the request as it came.
+	first trace.Event
 }
 
-// steps follows the request to the pod and the reply back, as far as they came.
-func (o observation) steps(ctx context.Context) []Step {
-	first := o.Request.First()
-	steps := []Step{pass("arrival", fmt.Sprintf("from %s to %s, %s", first.Source, first.Dest, o.origin()))}
-	translated, ok := o.Request.Translated()
-	switch {
-	case !ok:
-		return append(steps, o.stopped(ctx, &o.Request))
-	case translated.Dest != o.m.target():
-		return append(steps, o.misdirected(ctx, translated))
+// follow adds the steps of the request to the pod and of the reply to the client, as far as they came.
+func (o observation) follow() (steps []Step) {
+	goesOn := func(name string, step Step) bool {
+		steps = append(steps, step.named(name))
+		return step.Status != Fail
 	}
-	steps = append(steps, pass("nat", fmt.Sprint("to ", translated.Dest)))
-	if _, dropped := o.Request.DroppedBy(); dropped || !o.Request.Left() {
-		return append(steps, o.stopped(ctx, &o.Request))
+	goesOn("arrival", pass("from %s to %s, %s", o.first.Source, o.first.Dest, o.origin()))
+	if goesOn("nat", o.nat()) && goesOn("request", o.request()) && goesOn("reply", o.reply()) && o.Protocol == hostport.TCP {
+		goesOn("handshake", o.handshake())
 	}
-	return append(steps, pass("request", "left for the pod by "+o.name(o.Request.Last().Out)), o.reply(ctx))
+	return steps
 }
 
-func (o observation) fromNode() bool { return o.Request.First().Checkpoint.Hook == trace.Output }
+func (o observation) fromNode() bool { return o.first.Checkpoint.Hook == trace.Output }
+
+func (o observation) client() netip.Addr { return o.first.Source.Addr() }
 
 func (o observation) origin() string {
 	if o.fromNode() {
 		return "from this node"
 	}
-	return "on " + o.name(o.Request.First().In)
+	return "on " + o.name(o.first.In)
 }
 
-func (o observation) reply(ctx context.Context) Step {
-	_, dropped := o.Reply.DroppedBy()
+func (o observation) nat() Step {
+	translated, ok := o.Request.Routed()
 	switch {
-	case !o.Reply.Seen():
-		return o.silence()
-	case o.Reply.First().Refusal:
-		return o.refusal()
-	case dropped || !o.Reply.Left() && !o.Reply.Delivered():
-		return o.stopped(ctx, &o.Reply)
-	case o.Reply.Delivered():
-		return pass("reply", "came back to this node")
-	case o.Reply.Last().Out != o.Request.First().In:
-		return note("reply", fmt.Sprintf("left by %s, though the request came %s", o.name(o.Reply.Last().Out), o.origin()))
+	case !ok:
+		return o.stopped("request", &o.Request)
+	case translated.Dest != o.target():
+		return o.misdirected(translated.Dest)
 	}
-	return pass("reply", "left for the client by "+o.name(o.Reply.Last().Out))
+	return pass("to %s", o.target())
 }
 
-// proven makes a suspicion about the node into the explanation of a packet's fate.
-func proven(name string, suspicion Step) Step { return fail(name, suspicion.Detail, suspicion.Verdict) }
-
-func (o observation) refusal() Step {
-	socket := o.pod.CheckSocket(o.m)
-	switch socket.Status {
-	case Fail:
-		return fail("reply", "the pod refused the connection", socket.Verdict)
-	case Note:
-		return fail("reply", "the pod refused the connection", verdictf(NotListening, "%s refused the connection to %s; its sockets cannot be seen from here", o.m.Owner, o.m.target()).
-			advise(fmt.Sprintf("make the service listen on port %d of the pod's address", o.m.ContainerPort)))
+// request holds the link by which it left against the pod's own, even if somebody answered.
+func (o observation) request() Step {
+	p := &o.Request
+	if !p.Left() {
+		return o.stopped("request", p)
 	}
-	return fail("reply", "the pod refused the connection", o.insidePod("the pod refused it, though it has a socket there"))
+	sent := p.Last()
+	step := pass("left for the pod by %s, from %s", o.name(sent.Out), sent.Source)
+	if route := o.step(RouteStep); o.name(sent.Out) == o.out && route.Status != Fail {
+		if route.Status == Note && o.link.Index != 0 && o.received() == o.receivedBefore {
+			step = suspect(Unknown, "the request left by %s, and nothing shows that it reached %s", o.out, o.Owner).
+				advise("see where that link takes the packets for %s", o.PodIP)
+		}
+		return firstFault(o.checkNeighbour(), step).proven()
+	}
+	return firstFault(o.markedAstray("request", p), o.checkRoute(lookupOf(p)), step).proven()
+}
+
+func (o observation) reply() Step {
+	p := &o.Reply
+	if !p.Seen() {
+		return o.silence().proven()
+	}
+	last := p.Last()
+	_, routed := p.Routed()
+	switch {
+	case p.First().Refusal:
+		return o.refusedByPod().proven()
+	case !p.KnownFlow && routed:
+		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
+	case p.Delivered() && o.fromNode():
+		return pass("came back to this node")
+	case !p.Left() || last.Source != o.first.Dest:
+		return o.stopped("reply", p)
+	// Another link may lead to the client too, and only the client's next packet can prove that.
+	case last.Out != o.first.In && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.first.In):
+		return o.wrongUplink()
+	}
+	return pass("left for the client by %s, from %s", o.name(last.Out), last.Source)
+}
+
+func (o observation) handshake() Step {
+	p := &o.Confirmation
+	switch {
+	case !p.Seen() || p.First().Refusal:
+		return suspect(Unknown, "the pod's reply left this node for %s, but the client did not complete the handshake", o.first.Source).
+			advise("follow the way from this node to the client: its gateway, a firewall, a load balancer. The client may also have given up")
+	case !p.Left():
+		return o.stopped("client's second packet", p)
+	}
+	return pass("completed")
 }
 
 // silence explains a request that left for the pod and got no reply.
 func (o observation) silence() Step {
-	const name = "reply"
 	sent := o.Request.Last()
-	if route, err := routeTo(o.m.PodIP, nil); err == nil && route.LinkIndex != sent.Out {
-		return fail(name, "none, since the request left by the wrong link", verdictf(Unreachable,
-			"the request left by %s with mark %#x, while the usual route to %s is by %s", o.name(sent.Out), sent.Mark, o.m.PodIP, o.name(route.LinkIndex)).
-			advise("correct the routing rule that takes it", fmt.Sprintf("ip -%s rule", o.m.family().String()[3:])))
+	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target()).
+		advise("look for a firewall inside the pod, or a network policy that BPF enforces; a UDP service need not reply at all")
+	if probe := o.step(probeStep); probe.Code == NotListening {
+		unknown = *probe // a UDP port refuses by ICMP, which is not traced
 	}
-	suspicions := []Step{o.CheckRoute(o.m, o.pod), o.checkNeighbour(sent), o.checkDirectReply(sent)}
-	if o.pod.Has(o.m.PodIP) {
-		// A UDP service that sends no reply would look the same as one whose replies take another link.
-		if back := o.checkWayBack(o.m, o.pod, sent.Source.Addr()); back.Status == Fail || o.m.Protocol != hostport.UDP {
-			suspicions = append(suspicions, back)
-		}
-	}
-	suspicions = append(suspicions, o.pod.CheckSocket(o.m))
-	if i := slices.IndexFunc(suspicions, func(s Step) bool { return s.Verdict != nil }); i >= 0 {
-		return proven(name, suspicions[i])
-	}
-	if o.m.Protocol == hostport.UDP && o.pod != nil {
-		return note(name, "none was seen, and a UDP service need not send one")
-	}
-	return fail(name, "none came", o.insidePod("no reply came"))
+	return firstFault(o.checkMasquerade(), o.checkPodRoute(sent.Source.Addr()), *o.step(SocketStep), unknown)
 }
 
-func (o observation) insidePod(outcome string) *Verdict {
-	verdict := verdictf(Unknown, "the request was last seen leaving by %s for %s, and %s", o.name(o.Request.Last().Out), o.m.target(), outcome)
-	const advice = "look for a firewall inside the pod, or a network policy that BPF enforces"
-	if o.pod == nil {
-		return verdict.advise(advice)
-	}
-	return verdict.advise(advice, o.pod.command("nft list ruleset"), o.pod.command(o.m.family().Command()+"-save"))
-}
-
-func (o observation) checkNeighbour(sent trace.Event) Step {
-	neighbours, _ := netlink.NeighList(sent.Out, int(o.m.family()))
-	for _, n := range neighbours {
-		if addrOf(n.IP) == o.m.PodIP && n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0 {
-			return suspect("", fmt.Sprintf("nobody on %s has %s", o.name(sent.Out), o.m.PodIP), verdictf(Unreachable,
-				"nobody on %s answers the node's requests for the link address of %s", o.name(sent.Out), o.m.PodIP).
-				advise("if the pod runs, "+recreatePod+"; if it is gone, remove its rules", repairCommand+" --remove "+shellWord(o.m.ShortContainer())))
-		}
-	}
-	return Step{}
-}
-
-// checkDirectReply is for a client on the pod's own link, whose replies need not pass the node.
-func (o observation) checkDirectReply(sent trace.Event) Step {
-	first := o.Request.First()
-	subnet, _ := o.gateway(o.m.PodIP)
-	if first.In != sent.Out || first.Source.Addr() != sent.Source.Addr() || !subnet.Contains(first.Source.Addr()) || bridgesCallNetfilter(o.m.family()) {
+// checkMasquerade is for a request that kept its source, though the reply passes the node only if it does not.
+func (o observation) checkMasquerade() Step {
+	sent, client := o.Request.Last(), o.client()
+	switch hairpin := o.checkHairpin(client); {
+	case hairpin.Code != "" && o.bridgesCallNetfilter():
+		return hairpin
+	case sent.Source.Addr() != client:
+		return Step{}
+	case o.masquerades(client):
+	case o.first.In == sent.Out && o.subnet.Contains(client) && !o.bridgesCallNetfilter():
+		return o.needsSNAT(client)
+	default:
 		return Step{}
 	}
-	return suspect("", "none passed this node", verdictf(Unreachable, "the client %s is on the pod's own link, %s, and was not masqueraded, so the pod answers it directly, from the wrong address",
-		first.Source.Addr(), o.name(sent.Out)).advise(`set "snat" to true in the network, and recreate the pod`))
+	step := suspect(Unreachable, "the network masquerades the client %s, but its request left unchanged", client)
+	// iptables marks the request, and masquerades by that mark later.
+	culprit, found := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
+		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Checkpoint.Hook == trace.Postrouting && r.has(netfilter.Accept)
+	})
+	if found {
+		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit.rule), culprit.rule)
+	}
+	return step.advise(`set "backend" to "nftables", which needs no mark, and recreate the pod; or masquerade by conntrack`).
+		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE", o.subnetOf(client).Masked(), o.PodIP)
+}
+
+func (o observation) iptablesOn(table string) string {
+	return o.iptables(chain{o.Store, o.family(), table, ""})
+}
+
+// wrongUplink explains a reply that left by another link than the request came in by.
+func (o observation) wrongUplink() Step {
+	route, _ := routeTo(o.client(), lookupOf(&o.Reply))
+	rules, _ := o.routingRules(route.Table)
+	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
+		o.name(o.first.In), o.client(), o.name(o.Reply.Last().Out), cmp.Or(rules, ", by the main table"))
+	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
+	own, _ := routeTo(o.client(), &lookup{SrcAddr: o.first.Dest.Addr().AsSlice()})
+	if o.Protocol != hostport.TCP && own.LinkIndex != o.first.In && rules == "" {
+		step = step.adding(". Nothing shows whether the client got it")
+		step.Code = Unknown
+	}
+	return o.routeRepliesBack(step)
+}
+
+// routeRepliesBack marks the port's connections on the request's link, and gives their replies a table that leads there.
+func (o observation) routeRepliesBack(step Step) Step {
+	in := o.name(o.first.In)
+	step = step.advise("route the client's replies by %s, and add that to the node's network configuration", in)
+	// The source selects a table of that link's own. IPv6 keeps to the link only without one.
+	back, _ := routeTo(o.client(), &lookup{OifIndex: o.first.In, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()})
+	if back.LinkIndex != o.first.In {
+		back, _ = routeTo(o.client(), &lookup{OifIndex: o.first.In, FIBMatch: true})
+	}
+	if back.LinkIndex != o.first.In {
+		return step
+	}
+	number, via := 1000+o.first.In, ""
+	if back.Gw != nil {
+		via = fmt.Sprint(" via ", back.Gw)
+	}
+	mangle := o.iptablesOn("mangle") + " -A PREROUTING "
+	return step.
+		run(mangle+"-i %s -p %s --dport %d -j CONNMARK --set-mark %d", in, o.Protocol, o.HostPort, number).
+		run(mangle+"-m conntrack --ctdir REPLY -m connmark --mark %d -j MARK --set-mark %[1]d", number).
+		run("ip -%c route replace default"+via+" dev %s table %d", o.version(), in, number).
+		run("ip -%c rule add pref 1 fwmark %d lookup %[2]d", o.version(), number)
+}
+
+// lookupOf asks for the route that a packet got after its first hook.
+func lookupOf(p *trace.Packet) *lookup {
+	routed, _ := p.Routed()
+	return &lookup{IifIndex: routed.In, SrcAddr: routed.Source.Addr().AsSlice(), Mark: routed.Mark}
+}
+
+// answered is the verdict on a connection that worked.
+func (o observation) answered() Step {
+	seen := o.Request.Last().Source.Addr()
+	step := o.works().
+		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.first.Source, seen).
+		advise("none is needed; if another client fails, trace that one with --from")
+	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
+	if found && seen != o.client() {
+		step = o.quote(step.adding(", because of %s", hider.rule), hider.rule)
+	}
+	if o.fromNode() {
+		return step.adding(". That client is this node; traffic from outside was not observed")
+	}
+	return step
 }

@@ -1,170 +1,201 @@
 package explain
 
 import (
-	"fmt"
-	"net"
+	"bytes"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 
-	"github.com/portmap-shim/portmap-shim/pkg/mountns"
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// Pod is the inside of a pod's network namespace. A nil Pod is one that cannot be entered.
-type Pod struct {
+type podID struct {
+	attachment *inventory.AttachmentState
+	address    netip.Addr
+}
+
+// podSide is where one address of a pod is. What is not known is zero.
+type podSide struct {
+	link pod.Link
+	// peer is the node's end of the pod's veth, and own is that or its bridge.
+	peer, own *link
+	// out names the link that the node's route to the address leaves by.
+	out string
+	// subnet is the node's own address in the pod's subnet, or else just the pod's.
+	subnet netip.Prefix
+	inside *podNetns
+}
+
+func (c *Checker) locate(row inventory.Row) *podSide {
+	side := &podSide{out: c.linkTo(row.PodIP), subnet: c.subnetOf(row.PodIP)}
+	var path string
+	if record := row.Of.Record; record != nil && record.Netns.Link != nil {
+		path, side.link = record.Netns.Netns, *record.Netns.Link
+	} else if links := c.finder.At(row.PodIP); len(links) == 1 {
+		side.link = links[0]
+	} else {
+		return side
+	}
+	side.peer = c.links[side.link.Peer]
+	if side.own = side.peer; side.peer != nil && side.peer.MasterIndex != 0 {
+		side.own = c.links[side.peer.MasterIndex]
+	}
+	if side.inside = c.enter(path, side.link.Index); side.inside == nil {
+		side.inside = c.enter(c.pathOfNetns(side.link.NetnsID), side.link.Index)
+	}
+	return side
+}
+
+// podNetns is the inside of a pod's network namespace.
+type podNetns struct {
 	path  string
 	netns ns.NetNS
 	network
-	sockets map[hostport.Protocol][]Socket
+	// link is the interface that the mapping leads to.
+	link    *link
+	sockets []Socket
+	// rules are read on first use.
+	rules *ruleset
 }
 
-// OpenPod enters the namespace at a path, here or on the host. The Pod must be closed.
-func (c *Checker) OpenPod(path string) *Pod {
-	for _, place := range slices.Compact([]mountns.Namespace{mountns.Here(), c.node.Host}) {
-		p := &Pod{path: path, sockets: map[hostport.Protocol][]Socket{}}
-		if path == "" || place.Do(func() (err error) { p.netns, err = ns.GetNS(path); return err }) != nil {
-			continue
-		}
-		if p.do(func() (err error) { p.network, err = readNetwork(); return err }) == nil {
-			return p
-		}
-		p.Close()
+// enter opens a path here or on the host. It returns nil without CAP_SYS_ADMIN.
+func (c *Checker) enter(path string, index int) *podNetns {
+	p := &podNetns{path: path}
+	open := func() (err error) {
+		p.netns, err = ns.GetNS(path)
+		return err
 	}
-	return nil
+	if open() != nil && c.node.Host.Do(open) != nil {
+		return nil
+	}
+	p.do(func() {
+		p.network, _ = readNetwork() // with no link, the pod counts as not entered
+		p.link, p.sockets = p.links[index], allSockets()
+	})
+	if p.link == nil {
+		p.close()
+		return nil
+	}
+	return p
 }
 
-// findPod searches for the namespace of a pod that has no record, by its address.
-func (c *Checker) findPod(ip netip.Addr) *Pod {
-	var paths []string
+// pathOfNetns is for a pod with no record, or whose path is in the runtime's own mount namespace.
+func (c *Checker) pathOfNetns(id int) string {
+	if c.netnsPaths != nil {
+		return c.netnsPaths[id]
+	}
+	c.netnsPaths = map[int]string{}
 	_ = c.node.Host.Do(func() error { // a host that cannot be entered has none to show
-		for _, pattern := range []string{"/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
-			found, _ := filepath.Glob(pattern)
-			paths = append(paths, found...)
+		processes, _ := filepath.Glob("/proc/[0-9]*/ns/net")
+		named, _ := filepath.Glob("/run/netns/*")
+		for _, path := range append(processes, named...) {
+			file, _ := os.Open(path)
+			if id, err := netlink.GetNetNsIdByFd(int(file.Fd())); err == nil {
+				c.netnsPaths[id] = path
+			}
+			file.Close()
 		}
 		return nil
 	})
-	own, _ := os.Readlink("/proc/self/ns/net")
-	seen := map[string]bool{own: true}
-	for _, path := range paths {
-		if id, err := os.Readlink(path); err == nil && strings.HasPrefix(id, "net:") {
-			if seen[id] {
-				continue
-			}
-			seen[id] = true
-		}
-		p := c.OpenPod(path)
-		if p.Has(ip) {
-			return p
-		}
-		p.Close()
-	}
-	return nil
+	return c.netnsPaths[id]
 }
 
-// Close releases the namespace.
-func (p *Pod) Close() {
-	if p != nil {
-		p.netns.Close()
-	}
-}
-
-// Has reports whether the pod is seen to have an address.
-func (p *Pod) Has(ip netip.Addr) bool { return p != nil && p.holder(ip) != nil }
-
-// Lost reports whether the pod is seen to lack an address for good, and not just while a link is down.
-func (p *Pod) Lost(ip netip.Addr) bool { return p != nil && p.linkOf(ip) == nil }
-
-func (p *Pod) do(f func() error) error { return p.netns.Do(func(ns.NetNS) error { return f() }) }
-
-// command makes a command run in the pod's network namespace.
-func (p *Pod) command(words string) string { return "nsenter --net=" + shellWord(p.path) + " " + words }
-
-func (p *Pod) listeners(protocol hostport.Protocol) (sockets []Socket, err error) {
-	sockets, known := p.sockets[protocol]
-	if !known {
-		if err = p.do(func() (err error) { sockets, err = listSockets(protocol); return err }); err == nil {
-			p.sockets[protocol] = sockets
-		}
-	}
-	return sockets, err
-}
-
-// listener returns the socket that takes a mapping's packets.
-func (p *Pod) listener(m Mapping) (socket Socket, found bool, err error) {
-	sockets, err := p.listeners(m.Protocol)
-	for _, s := range sockets {
-		// Unsigned, so that a port below the first is far beyond the last.
-		if int(s.Port()-m.ContainerPort) < m.Count && s.serves(m.PodIP) {
-			return s, true, nil
-		}
-	}
-	return Socket{}, false, err
-}
-
-// CheckSocket looks for the socket that the port leads to. A pod may redirect
-// ports inside, as a service mesh does, so only a refused connection is proof.
-func (p *Pod) CheckSocket(m Mapping) Step {
-	const name = "socket"
+func (p *podNetns) close() {
 	if p == nil {
-		return note(name, "not seen, since the pod's namespace was not found")
+		return
 	}
-	socket, found, err := p.listener(m)
-	switch {
-	case err != nil:
-		return note(name, err.Error())
-	case found:
-		return pass(name, "listening on "+socket.String())
-	case m.Protocol == hostport.SCTP && p.hasRawSCTP():
-		return note(name, "the pod runs SCTP in user space, where its ports cannot be seen")
+	p.netns.Close()
+	if p.rules != nil {
+		p.rules.conn.Close()
 	}
-	var others []string
-	advice := fmt.Sprintf("start the service on port %d, or correct the pod's containerPort", m.ContainerPort)
-	for _, protocol := range []hostport.Protocol{hostport.TCP, hostport.UDP, hostport.SCTP} {
-		sockets, _ := p.listeners(protocol)
-		for _, s := range sockets {
-			if s.Protocol == m.Protocol && s.Port() == m.ContainerPort {
-				others = slices.Insert(others, 0, s.String())
-				advice = fmt.Sprintf("make the service listen on %s or on all %s addresses", m.PodIP, m.family())
-			} else {
-				others = append(others, s.String())
-			}
-		}
-	}
-	instead := "it listens only on " + some(slices.Compact(others))
-	if others == nil {
-		instead = "it listens on no port at all"
-	}
-	target := fmt.Sprintf("%s/%s", m.target(), m.Protocol)
-	return suspect(name, "nothing listens on "+target, verdictf(NotListening, "nothing in %s listens on %s; %s", m.Owner, target, instead).
-		advise(advice+"; to see its sockets", p.command("ss -lnp --"+m.Protocol.String())))
 }
 
-func (p *Pod) hasRawSCTP() (found bool) {
-	_ = p.do(func() error { // what cannot be read shows none
-		for _, file := range []string{"raw", "raw6"} {
-			// A raw socket's protocol stands in the place of its port.
-			table, _ := os.ReadFile("/proc/thread-self/net/" + file)
-			found = found || strings.Contains(string(table), fmt.Sprintf(":%04X ", uint8(hostport.SCTP)))
-		}
+func (p *podNetns) do(f func()) {
+	_ = p.netns.Do(func(ns.NetNS) error { // enter has found out whether this works
+		f()
 		return nil
 	})
-	return found
 }
 
-// linkOf returns the pod's interface with an address. Taking an interface down
-// removes its IPv6 addresses, so one that is down stands in.
-func (p *Pod) linkOf(ip netip.Addr) netlink.Link {
-	link := p.holder(ip)
-	for _, other := range p.links {
-		if link == nil && !isUp(other) && other.Attrs().ParentIndex != 0 && other.Attrs().Flags&net.FlagLoopback == 0 {
-			link = other
+// seesStack reports whether the pod's sockets and routes are those of its namespace. gVisor takes
+// the address off the interface, and a virtual machine gets its packets through a tap device.
+func (m *mapping) seesStack() bool {
+	if m.inside == nil {
+		return false
+	}
+	for _, l := range m.inside.links {
+		if tap, ok := l.Link.(*netlink.Tuntap); ok && tap.Mode == netlink.TUNTAP_MODE_TAP {
+			return false
 		}
 	}
-	return link
+	_, held := m.inside.holder(m.PodIP)
+	return held
+}
+
+// listener returns the socket that takes the mapping's packets.
+func (m *mapping) listener() (Socket, bool) {
+	if m.inside == nil {
+		return Socket{}, false
+	}
+	for _, s := range m.inside.sockets {
+		// Unsigned, so that a port below the first is far beyond the last.
+		if s.Protocol == m.Protocol && int(s.Port()-m.ContainerPort) < m.Count && s.serves(m.PodIP) {
+			return s, true
+		}
+	}
+	return Socket{}, false
+}
+
+// checkSocket looks for what takes the port in the pod: a socket, or a rule that passes it on.
+func (m *mapping) checkSocket() (step Step) {
+	if socket, found := m.listener(); found {
+		return pass("listening on %s", socket)
+	}
+	if !m.seesStack() {
+		return note("the pod's sockets cannot be seen from here")
+	}
+	if m.inside.do(func() { step = m.checkWithoutSocket() }); step.Status != "" {
+		return step
+	}
+	others := m.inside.sockets
+	advice := "start the service on that port, or correct the pod's containerPort"
+	if i := slices.IndexFunc(others, func(s Socket) bool { return s.Protocol == m.Protocol && s.Port() == m.ContainerPort }); i >= 0 {
+		others, advice = others[i:], "make the service listen on the pod's address, or on all of that family"
+	}
+	return suspect(NotListening, "nothing in %s listens on %s/%s; its sockets: %s", m.Owner, m.target(), m.Protocol, some(others)).
+		advise("%s", advice)
+}
+
+// checkWithoutSocket runs in the pod. It finds the rule of a sidecar, or of a pod that only forwards.
+func (m *mapping) checkWithoutSocket() Step {
+	p := m.inside
+	// A raw socket's protocol stands in the place of its port.
+	if raw, _ := os.ReadFile("/proc/thread-self/net/raw"); m.Protocol == hostport.SCTP && bytes.Contains(raw, []byte(":0084 ")) {
+		return note("the pod runs SCTP in user space, where its ports cannot be seen")
+	}
+	if p.rules == nil {
+		p.rules = readRuleset(m.ctx, &netfilter.Conn{})
+	}
+	name := p.link.Name
+	request := m.requestTo(m.target(), name)
+	for r := range p.rules.walkHook(trace.Prerouting, request) {
+		setting := forwardingSysctl(m.family(), name)
+		switch {
+		case r.has(netfilter.DNAT) && setting != "" && !isLocal(r.To.Addr()):
+			return suspect(ForwardingOff, "%s passes the port on to %s, but %s is 0 inside it", m.Owner, r.To, setting).
+				advise("set that sysctl in the pod's securityContext; until the pod is recreated").
+				run("nsenter --net=%s sysctl -w %s=1", p.path, setting)
+		case r.translates(), r.has(netfilter.TProxy):
+			return pass("the pod passes the port on, by %s", r)
+		}
+	}
+	return Step{}
 }

@@ -1,13 +1,13 @@
 package explain
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"strconv"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 )
 
 // HostPort is a port as an operator types it.
@@ -25,12 +25,11 @@ func ParseHostPort(text string) (p HostPort, err error) {
 		return HostPort{}, fmt.Errorf("%q: the protocol must be tcp, udp or sctp", text)
 	}
 	if colon := strings.LastIndexByte(rest, ':'); colon >= 0 {
-		address, bracketed := strings.CutPrefix(rest[:colon], "[")
-		address, closed := strings.CutSuffix(address, "]")
-		if p.Address, err = ParseAddress(address); err != nil || bracketed != closed || p.Address.Is6() && !bracketed {
+		host, err := netip.ParseAddrPort(rest[:colon] + ":0")
+		if err != nil {
 			return HostPort{}, fmt.Errorf("%q: the host must be an IP address, as in 192.0.2.1:8080 or [2001:db8::1]:8080", text)
 		}
-		rest = rest[colon+1:]
+		p.Address, rest = host.Addr().Unmap().WithZone(""), rest[colon+1:]
 	}
 	number, err := strconv.ParseUint(rest, 10, 16)
 	if err != nil || number == 0 {
@@ -40,13 +39,16 @@ func ParseHostPort(text string) (p HostPort, err error) {
 	return p, nil
 }
 
+// In reports whether a row maps the port.
+func (p HostPort) In(row inventory.Row) bool {
+	return (p.Protocol == 0 || p.Protocol == row.Protocol) && overlap(p.Address, row.HostIP) &&
+		row.HostPort <= p.Number && int(p.Number) < int(row.HostPort)+row.Count
+}
+
 // ParseAddress reads an IP address, and gives it the form that it has in packets.
 func ParseAddress(text string) (netip.Addr, error) {
 	address, err := netip.ParseAddr(strings.TrimSpace(text))
-	if err != nil {
-		return netip.Addr{}, errors.New("not an IP address")
-	}
-	return address.Unmap().WithZone(""), nil
+	return address.Unmap().WithZone(""), err
 }
 
 func (p HostPort) String() string {

@@ -1,9 +1,7 @@
 package explain
 
 import (
-	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -11,107 +9,77 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
 
-const repairCommand = "portmap-shim repair"
+const (
+	repairCommand = "portmap-shim repair"
+	fenceTable    = "portmap_shim_fence"
+)
 
-// crossing is where a packet of the connection was when it was dropped.
+// crossing is a packet of the connection, at the place where it met a rule.
 type crossing struct {
+	packet
 	hook  trace.Hook
 	reply bool
-	// beforeNAT is true where a request still has the host port.
-	beforeNAT bool
 }
 
-// allow says how to let a connection past a rule, with the tool that owns the rule.
-func (c *Checker) allow(ctx context.Context, r rule, m Mapping, at crossing) Remedy {
-	for _, remedy := range []func(context.Context, rule, Mapping, crossing) Remedy{c.allowOurs, c.allowInUfw, c.allowInFirewalld} {
-		if remedy := remedy(ctx, r, m, at); remedy.Advice != "" {
-			return remedy
-		}
+// allow quotes a rule, and says how to let a connection past it with the tool that owns the rule.
+func (m *mapping) allow(step Step, r rule, at crossing) Step {
+	step = m.quote(step, r)
+	if cured := m.allowInFirewalld(step, r, at); cured.Advice != "" {
+		return cured
 	}
-	const advice = "if this traffic should pass, accept it there, and add the same rule to the configuration that the firewall is loaded from"
-	if r.Store == hostport.Nftables {
-		return Remedy{advice, []string{nftAccept(r, nftMatch(r, m, at))}}
-	}
-	return Remedy{advice, []string{c.iptablesAccept(ctx, r, iptablesMatch(r, m, at))}}
-}
-
-// AllowAll says how to let the mappings past a forward policy.
-func (c *Checker) AllowAll(ctx context.Context, chain Chain, mappings []Mapping) Remedy {
-	const advice = "accept connections that were translated, and add the same rule to the configuration that the firewall is loaded from"
-	switch policy := (rule{Chain: chain}); {
-	case chain.Store == hostport.Nftables:
-		return Remedy{advice, []string{nftAccept(policy, "ct status dnat")}}
-	case !c.hasUfw(ctx, chain):
-		return Remedy{advice, []string{c.iptablesAccept(ctx, policy, "-m conntrack --ctstate DNAT")}}
-	case len(mappings) == 1 && mappings[0].PodIP.IsValid() && mappings[0].Count == 1:
-		return c.allowInUfw(ctx, policy, mappings[0], crossing{hook: trace.Forward})
-	}
-	subnet := "SUBNET"
-	if gateway, found := c.gateway(mappings[0].PodIP); found {
-		subnet = gateway.Masked().String()
-	}
-	return Remedy{"ufw owns this chain; `portmap-shim explain PORT` gives a rule for one port, and this one lets other machines reach all the pods", []string{"ufw route allow to " + subnet}}
-}
-
-func (c *Checker) iptablesAccept(ctx context.Context, r rule, match string) string {
-	place := "-A " + shellWord(r.Name)
-	if r.number > 0 {
-		place = fmt.Sprintf("-I %s %d", shellWord(r.Name), r.number)
-	}
-	return fmt.Sprintf("%s %s %s -j ACCEPT", c.iptables(ctx, r.Chain), place, match)
-}
-
-func nftAccept(r rule, match string) string {
-	if r.number == 0 {
-		return fmt.Sprintf("nft add rule %s %s accept", r.nftWords(), match)
-	}
-	return fmt.Sprintf("nft insert rule %s position %d %s accept", r.nftWords(), r.Handle, match)
-}
-
-// iptablesMatch goes by conntrack where it can, which covers the replies too and outlasts the pod's address.
-func iptablesMatch(r rule, m Mapping, at crossing) string {
+	step = step.advise("if this traffic should pass, accept it there, and in the configuration that the firewall is loaded from")
+	iptablesMatch, nftMatch := m.matches(r, at)
 	switch {
-	case r.Table == "raw" && at.reply:
-		return fmt.Sprintf("-s %s -p %s --sport %d", m.PodIP, m.Protocol, m.ContainerPort)
-	case at.beforeNAT && !at.reply:
-		return fmt.Sprintf("-p %s --dport %d", m.Protocol, m.HostPort)
+	case r.table == fenceTable:
+		return step.advise("this rule fences off a deleted pod; fix what `portmap-shim doctor` says of its teardown")
+	case at.hook == trace.Forward && m.isUfw(r):
+		return m.allowInUfw(step, r, at)
+	case r.store != hostport.Nftables && r.Number == 0:
+		return step.run(m.iptables(r.chain)+" -A %s "+iptablesMatch+" -j ACCEPT", r.name)
+	case r.store != hostport.Nftables:
+		return step.run(m.iptables(r.chain)+" -I %s %d "+iptablesMatch+" -j ACCEPT", r.name, r.Number)
+	case r.Number == 0:
+		return step.run("nft add rule %s %s %s "+nftMatch+" accept", nftFamily(r.family), r.table, r.name)
 	}
-	return fmt.Sprintf("-p %s -m conntrack --ctstate DNAT --ctorigdstport %d", m.Protocol, m.HostPort)
+	return step.run("nft insert rule %s %s %s position %d "+nftMatch+" accept", nftFamily(r.family), r.table, r.name, r.Handle)
 }
 
-func nftMatch(r rule, m Mapping, at crossing) string {
-	ip := "ip"
-	if m.PodIP.Is6() {
-		ip = "ip6"
+// matches select the connection. They go by conntrack where they can, which covers the
+// replies too and outlasts the pod's address. With no client in mind they serve every host port.
+func (m *mapping) matches(r rule, at crossing) (iptables, nft string) {
+	hasConntrack := r.family == m.family() || r.family == netfilter.Inet
+	both := func(iptables, nft string, args ...any) (string, string) {
+		return fmt.Sprintf(iptables, args...), fmt.Sprintf(nft, args...)
 	}
-	hasConntrack := r.Family == netfilter.IPv4 || r.Family == netfilter.IPv6 || r.Family == netfilter.Inet
 	switch {
-	case at.beforeNAT && !at.reply:
-		return fmt.Sprintf("%s dport %d", m.Protocol, m.HostPort)
-	case at.reply && (at.beforeNAT || !hasConntrack):
-		return fmt.Sprintf("%s saddr %s %s sport %d", ip, m.PodIP, m.Protocol, m.ContainerPort)
-	case !hasConntrack:
-		return fmt.Sprintf("%s daddr %s %s dport %d", ip, m.PodIP, m.Protocol, m.ContainerPort)
+	case !at.source.IsValid():
+		return "-m conntrack --ctstate DNAT", "ct status dnat"
+	case at.states&netfilter.StateDNAT != 0 && hasConntrack:
+		return both("-p %s -m conntrack --ctstate DNAT --ctorigdstport %d",
+			"ct status dnat meta l4proto %s ct original proto-dst %d", m.Protocol, m.HostPort)
+	case at.reply:
+		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d", nftFamily(m.family()), m.PodIP, m.Protocol, m.ContainerPort)
 	}
-	return fmt.Sprintf("ct status dnat meta l4proto %s ct original proto-dst %d", m.Protocol, m.HostPort)
+	return both("-p %s --dport %d", "%s dport %d", m.Protocol, at.dest.Port())
 }
 
-// allowOurs is for the rules of portmap-shim that drop.
-func (c *Checker) allowOurs(_ context.Context, r rule, _ Mapping, _ crossing) Remedy {
+// isUfw reports whether an active ufw owns a rule, or the policy behind its rules.
+func (c *Checker) isUfw(r rule) bool {
+	active := c.rules(r.named("ufw-before-forward")) != nil || c.rules(r.named("ufw6-before-forward")) != nil
+	return active && (r.Number == 0 || strings.HasPrefix(r.name, "ufw"))
+}
+
+// allowInUfw names the pod's address and port, because ufw sees a connection after its DNAT. ufw
+// skips a rule that differs from an existing one only in its action, so this one has the interface too.
+func (m *mapping) allowInUfw(step Step, r rule, at crossing) Step {
+	step = step.advise("ufw owns this chain, and sees the pod's address and port. Name the pods' subnet for a rule that outlasts this pod")
 	switch {
-	case strings.Contains(r.Comment, "loopback guard") || r.Name == "loopback_guard":
-		return Remedy{Advice: "none is needed: this rule keeps pods away from the node's 127.0.0.0/8; connect to another address"}
-	case r.Table == "portmap_shim_fence":
-		return Remedy{"this rule fences off a deleted pod; fix what `portmap-shim doctor` says of its teardown, then run", []string{repairCommand}}
+	case strings.Contains(r.name, "-before-") || at.reply:
+		return step.advise("ufw loads this chain from before.rules or before6.rules in /etc/ufw; change it there, and run `ufw reload`")
+	case !m.PodIP.IsValid():
+		return step.advise("ufw owns this chain; run `ufw route allow to SUBNET` with the pods' subnet")
+	case m.Protocol == hostport.SCTP || m.Count > 1: // ufw knows no SCTP
+		return step.run("ufw route prepend allow to %s", m.PodIP)
 	}
-	return Remedy{}
-}
-
-// hasChain reports whether the chain's table has one of the other chains.
-func (c *Checker) hasChain(ctx context.Context, chain Chain, others ...string) bool {
-	table, err := c.table(ctx, chain)
-	return err == nil && slices.ContainsFunc(others, func(other string) bool {
-		has, _ := table.Has(other)
-		return has
-	})
+	return step.run("ufw route prepend allow out on %s proto %s to %s port %d", m.out, m.Protocol, m.PodIP, m.ContainerPort)
 }

@@ -1,198 +1,138 @@
 package explain
 
 import (
+	"bytes"
 	"fmt"
-	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 const recreatePod = "recreate the pod, so that its network is set up again"
 
-// CheckRoute follows the links and the route from the node to the pod.
-func (c *Checker) CheckRoute(m Mapping, pod *Pod) Step {
-	const name = "route"
-	var inside, peer netlink.Link
-	if pod != nil {
-		if inside = pod.linkOf(m.PodIP); inside == nil {
-			return fail(name, fmt.Sprint("the pod does not have ", m.PodIP), verdictf(Unreachable, "%s no longer has the address %s", m.Owner, m.PodIP).advise(recreatePod))
+// checkRoute asks the kernel for its route to the pod, which must lead to the pod's own link.
+func (m *mapping) checkRoute(as *lookup) Step {
+	for _, link := range []*link{m.peer, m.own} {
+		if link != nil && !link.isUp() && link.Type() != "openvswitch" {
+			return fail(Unreachable, "%s, which leads to %s, is down", link.Name, m.Owner).
+				advise("bring it up").
+				run("ip link set %s up", link.Name)
 		}
-		if link := inside.Attrs().Name; !isUp(inside) {
-			return fail(name, link+" is down in the pod", verdictf(Unreachable, "%s is down in %s", link, m.Owner).
-				advise("bring it up, and recreate the pod if its routes do not come back", pod.command("ip link set "+shellWord(link)+" up")))
-		}
-		peer = c.peerOf(inside)
 	}
-	// The entry in the table, and not the result for one packet, shows whether it is the default route.
-	route, err := routeTo(m.PodIP, &netlink.RouteGetOptions{FIBMatch: true})
-	byDefault := err == nil && isDefault(route)
-	if down := c.downLink(m.PodIP, peer, err != nil || byDefault); down != nil {
-		return fail(name, down.Attrs().Name+" is down", linkDown(down, fmt.Sprint("which leads to ", m.Owner)))
+	if m.peer != nil && !m.peer.hasCarrier() {
+		return fail(Unreachable, "the interface with %s is down in %s", m.PodIP, m.Owner).advise(recreatePod)
 	}
-	out := c.links[route.LinkIndex]
+	route, err := routeTo(m.PodIP, as)
+	out := m.links[route.LinkIndex]
 	switch {
-	case inside != nil && isSubinterface(inside) && (err != nil || out != nil && out.Attrs().Index == inside.Attrs().ParentIndex && route.Gw == nil):
-		return fail(name, "the node cannot reach a "+inside.Type()+" pod", c.subinterfaceUnreachable(m, inside))
 	case err != nil:
-		return suspect(name, fmt.Sprint("no route to ", m.PodIP), c.noRoute(m, peer, "the node has no route to %s: "+err.Error()))
-	case out == nil:
-		return pass(name, "to the pod by several paths")
-	case peer != nil && byDefault && out != peer && out.Attrs().Index != peer.Attrs().MasterIndex:
-		return suspect(name, fmt.Sprint("no route to ", m.PodIP), c.noRoute(m, peer, "the node has no route to %s but the default one, by "+out.Attrs().Name))
-	case peer != nil && out.Type() == "bridge" && peer.Attrs().MasterIndex != route.LinkIndex:
-		port, bridge := peer.Attrs().Name, out.Attrs().Name
-		return suspect(name, port+" is not a port of "+bridge, verdictf(Unreachable, "the route to %s leads to %s, but the pod's %s is not a port of that bridge", m.PodIP, bridge, port).
-			advise("attach it again", fmt.Sprintf("ip link set %s master %s", shellWord(port), shellWord(bridge))))
+		return m.wrongRoute(suspect(Unreachable, "the node has no route to %s: %v", m.PodIP, err), route)
+	case m.inside != nil && m.inside.link.isSubinterface() && route.LinkIndex == m.inside.link.ParentIndex && route.Gw == nil:
+		return m.subinterfaceUnreachable(m.name(route.LinkIndex))
+	case out == nil, m.own == nil, m.own.Type() == "openvswitch", out.isDatapath() && route.Table == unix.RT_TABLE_MAIN:
+		return note("by %s, which is not known to be the pod's own link", m.name(route.LinkIndex))
+	case out == m.own, out == m.peer:
+		return pass("to the pod by its own link, %s", out.Name)
 	}
-	return pass(name, "to the pod by "+out.Attrs().Name)
+	step := suspect(Unreachable, "the route to %s leads to %s, but %s is on %s", m.PodIP, out.Name, m.Owner, m.own.Name)
+	switch {
+	case route.Table != unix.RT_TABLE_MAIN || !m.hasSubnet(out, m.PodIP):
+	case m.hasSubnet(m.own, m.PodIP):
+		return step.adding("; both links have its subnet").proven().
+			advise("give one of the two networks another subnet, and recreate its pods")
+	case out.Type() == "bridge":
+		return step.adding("; %s is not a port of that bridge", m.peer.Name).
+			advise("attach it again").
+			run("ip link set %s master %s", m.peer.Name, out.Name)
+	}
+	return m.wrongRoute(step, route)
 }
 
-func isDefault(route netlink.Route) bool {
-	if route.Dst == nil {
-		return true
+// isDatapath reports whether a link hands packets to a BPF program on this node, as Cilium's does.
+func (l *link) isDatapath() bool { return l.Type() == "veth" && l.NetNsID < 0 }
+
+// wrongRoute adds the routing rules and the remedy. The route has no table if the kernel found none.
+func (m *mapping) wrongRoute(step Step, route netlink.Route) Step {
+	rules, first := m.routingRules(route.Table)
+	step = step.adding("%s", rules).advise("route the pod's address to its link, and add that to the node's network configuration")
+	if m.own != nil && (rules == "" || route.Table == 0) {
+		step = step.run("ip route replace %s dev %s", m.PodIP, m.own.Name)
 	}
-	bits, _ := route.Dst.Mask.Size()
-	return bits == 0
+	if rules != "" {
+		step = step.run("ip -%c rule add pref %d to %s lookup main", m.version(), max(first-1, 0), m.subnet.Masked())
+	}
+	return step
 }
 
-// peerOf returns the node's end of a pod's veth, or nil.
-func (c *Checker) peerOf(inside netlink.Link) netlink.Link {
-	peer := c.links[inside.Attrs().ParentIndex]
-	if inside.Type() != "veth" || peer == nil || peer.Type() != "veth" || peer.Attrs().ParentIndex != inside.Attrs().Index {
-		return nil
-	}
-	return peer
-}
-
-// downLink finds the link that is down. It has taken its routes with it, so they cannot name it.
-func (c *Checker) downLink(podIP netip.Addr, peer netlink.Link, noRoute bool) netlink.Link {
-	if peer != nil {
-		if !isUp(peer) {
-			return peer
+// routingRules describes the added rules that look up a table, or all of them for no table, and gives the first one's priority.
+func (m *mapping) routingRules(table int) (text string, first int) {
+	rules, _ := netlink.RuleList(int(m.family()))
+	for _, r := range slices.Backward(rules) {
+		switch {
+		case r.Table >= unix.RT_TABLE_DEFAULT && r.Table <= unix.RT_TABLE_LOCAL, table != 0 && r.Table != table:
+		case r.Table == 0:
+			text, first = fmt.Sprintf("; routing rule %d may refuse it%s", r.Priority, text), r.Priority
+		default:
+			text, first = fmt.Sprintf("; routing rule %d looks up table %d%s", r.Priority, r.Table, text), r.Priority
 		}
-		if bridge := c.links[peer.Attrs().MasterIndex]; bridge != nil && bridge.Type() == "bridge" && !isUp(bridge) {
-			return bridge
-		}
-		return nil
 	}
-	for _, a := range c.addresses {
-		if noRoute && a.Contains(podIP) && !isUp(a.link) {
-			return a.link
-		}
-	}
-	return nil
+	return text, first
 }
 
-func (c *Checker) noRoute(m Mapping, peer netlink.Link, format string) *Verdict {
-	verdict := verdictf(Unreachable, format, m.PodIP)
-	if peer == nil {
-		return verdict.advise("restore the route, or " + recreatePod)
-	}
-	link := peer.Attrs().Name
-	if peer.Attrs().MasterIndex != 0 {
-		link = c.name(peer.Attrs().MasterIndex)
-	}
-	return verdict.advise("add the route, and find out what removed it", fmt.Sprintf("ip route replace %s dev %s", m.PodIP, shellWord(link)))
-}
+// version is the digit of the family, for the ip command.
+func (m *mapping) version() byte { return m.family().String()[len("IPv")] }
 
 // isSubinterface reports whether a link is of a kind that the kernel keeps apart from its parent.
-func isSubinterface(link netlink.Link) bool {
-	ipvlan, isIPVlan := link.(*netlink.IPVlan)
-	return link.Type() == "macvlan" || isIPVlan && ipvlan.Mode == netlink.IPVLAN_MODE_L2
+func (l *link) isSubinterface() bool {
+	ipvlan, isIPVlan := l.Link.(*netlink.IPVlan)
+	return l.Type() == "macvlan" || isIPVlan && ipvlan.Mode == netlink.IPVLAN_MODE_L2
 }
 
-func (c *Checker) subinterfaceUnreachable(m Mapping, inside netlink.Link) *Verdict {
-	kind, parent := inside.Type(), c.name(inside.Attrs().ParentIndex)
-	mode := map[string]string{"macvlan": "bridge", "ipvlan": "l2"}[kind]
-	source := "ADDRESS"
-	if own, found := c.gateway(m.PodIP); found {
-		source = own.Addr().String()
-	}
-	return verdictf(Unreachable, "%s is on a %s of %s, and the kernel passes no packets between a %[2]s and its parent", m.Owner, kind, parent).
-		advise(fmt.Sprintf(`let clients connect to %s directly, or set "masqAll" and give the node a %s of its own`, m.target(), kind),
-			fmt.Sprintf("ip link add hostport0 link %s up type %s mode %s", shellWord(parent), kind, mode),
-			fmt.Sprintf("ip address add %s dev hostport0", source),
-			fmt.Sprintf("ip route replace %s dev hostport0", m.PodIP))
-}
-
-// CheckAnyWayBack fails only if the pod has no route at all to the node's address, which
-// stands for a client. Whether a route by another link will do takes a packet to tell.
-func (c *Checker) CheckAnyWayBack(m Mapping, pod *Pod) Step {
-	const name = "way back"
-	if m.masquerades&hostport.FromElsewhere != 0 {
-		return pass(name, "to the node, which masquerades every client")
-	}
-	client := c.probeAddress(m)
-	if !pod.Has(m.PodIP) || client.IsLoopback() || len(c.uplinksOf(m)) == 0 {
-		return note(name, "not followed, since no other machine reaches the pod")
-	}
-	if route, err := pod.routeBack(m, client); err == nil && route.LinkIndex != pod.holder(m.PodIP).Attrs().Index {
-		return note(name, "the pod answers by "+pod.name(route.LinkIndex))
-	}
-	return c.checkWayBack(m, pod, client)
-}
-
-func (p *Pod) routeBack(m Mapping, client netip.Addr) (route netlink.Route, err error) {
-	err = p.do(func() (err error) {
-		route, err = routeTo(client, &netlink.RouteGetOptions{SrcAddr: m.PodIP.AsSlice()})
-		return err
-	})
-	return route, err
-}
-
-// checkWayBack asks the pod how it would answer a client, as the pod sees that client.
-func (c *Checker) checkWayBack(m Mapping, pod *Pod, client netip.Addr) Step {
-	const name = "way back"
-	inside := pod.holder(m.PodIP).Attrs()
-	route, err := pod.routeBack(m, client)
-	const masquerade = `, or set "masqAll" so that the pod answers the node`
-	switch {
-	case err != nil:
-		via := "GATEWAY"
-		if gateway, found := c.gateway(m.PodIP); found {
-			via = gateway.Addr().String()
-		}
-		return suspect(name, fmt.Sprint("the pod has no route to ", client), verdictf(Unreachable, "%s has no route back to %s: %v", m.Owner, client, err).
-			advise(`add "routes" to the network's ipam`+masquerade+"; until the pod is recreated",
-				pod.command(fmt.Sprintf("ip route replace default via %s dev %s", via, shellWord(inside.Name)))))
-	case client == m.PodIP:
-		return suspect(name, "the pod would answer itself", verdictf(Unreachable, "%s is its own client, and its network does not masquerade that", m.Owner).
-			advise(`set "snat" to true, and recreate the pod`))
-	case route.LinkIndex != inside.Index:
-		other := pod.name(route.LinkIndex)
-		step := suspect(name, "the pod answers by "+other, verdictf(Unreachable, "%s gets the request by %s, but its route back to %s is by %s, where the reply is not translated",
-			m.Owner, inside.Name, client, other).advise("map the port on the network that has the pod's default route"+masquerade))
-		if link := pod.links[route.LinkIndex]; link != nil && c.peerOf(link) != nil {
-			step.Status = Note // that link leads to this node too
-		}
+func (m *mapping) subinterfaceUnreachable(parent string) Step {
+	kind := m.inside.link.Type()
+	step := fail(Unreachable, "%s is on a %s of %s, and the kernel passes no packets between the two", m.Owner, kind, parent).
+		advise(`let clients connect to %s directly, or have "masqAll" set and give the node a %s of its own`, m.target(), kind)
+	if m.Masquerades&hostport.FromElsewhere == 0 || kind != "macvlan" {
 		return step
 	}
-	return pass(name, fmt.Sprintf("from the pod to %s by %s", client, inside.Name))
+	return step.
+		run("ip link add hostport0 link %s up type macvlan mode bridge", parent).
+		run("ip address add %s dev hostport0", m.subnet.Addr()).
+		run("ip route replace %s dev hostport0", m.PodIP)
 }
 
-// checkHairpin returns a failure if the pod cannot reach its own host port. With
-// br_netfilter that packet is bridged, and would leave by the port that it came in by.
-func (c *Checker) checkHairpin(m Mapping, pod *Pod) (step Step, off bool) {
-	peer := c.peerOf(pod.holder(m.PodIP))
-	if peer == nil || !bridgesCallNetfilter(m.family()) {
-		return step, false
+// checkNeighbour reads who has answered for the pod's address, once a packet was sent there.
+func (m *mapping) checkNeighbour() Step {
+	neighbours, _ := netlink.NeighList(0, int(m.family()))
+	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return addrOf(n.IP) == m.PodIP && m.name(n.LinkIndex) == m.out })
+	if i < 0 {
+		return Step{}
 	}
-	bridge := c.links[peer.Attrs().MasterIndex]
-	if bridge == nil || bridge.Type() != "bridge" || bridge.Attrs().Promisc != 0 {
-		return step, false
+	neighbour := neighbours[i]
+	if neighbour.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0 {
+		return suspect(Unreachable, "nobody on %s answers the node's requests for the link address of %s", m.out, m.PodIP).
+			advise("if the pod runs, %s; if it is gone, run `%s --remove %s`", recreatePod, repairCommand, shellWord(m.ShortContainer()))
 	}
-	if port, err := netlink.LinkGetProtinfo(peer); err != nil || port.Hairpin {
-		return step, false
+	if m.own == nil || m.own.Type() != "bridge" {
+		return Step{}
 	}
-	port := peer.Attrs().Name
-	return suspect("hairpin", "off on "+port+", so the pod cannot reach its own port",
-		verdictf(Unreachable, "hairpin mode is off on %s, so %s does not send the packets of %s back to it", port, bridge.Attrs().Name, m.Owner).
-			advise(`set "hairpinMode" in the bridge plugin's configuration; until the pod is recreated`, "ip link set "+shellWord(port)+" type bridge_slave hairpin on")), true
-}
-
-func bridgesCallNetfilter(family xtables.Family) bool {
-	return sysctlIs("net.bridge.bridge-nf-call-"+family.Command(), "1")
+	// The bridge knows behind which of its ports that link address is.
+	ports, _ := netlink.NeighList(0, unix.AF_BRIDGE)
+	i = slices.IndexFunc(ports, func(port netlink.Neigh) bool {
+		return port.MasterIndex == neighbour.LinkIndex && bytes.Equal(port.HardwareAddr, neighbour.HardwareAddr)
+	})
+	switch {
+	case i >= 0 && ports[i].LinkIndex != m.link.Peer:
+		return suspect(Unreachable, "%s of %s is also in use behind %s, another port of %s, which gets its traffic",
+			m.PodIP, m.Owner, m.name(ports[i].LinkIndex), m.out).
+			advise("remove what has the address there, or " + recreatePod)
+	case i < 0 && m.seesStack() && !bytes.Equal(m.inside.link.HardwareAddr, neighbour.HardwareAddr):
+		return suspect(Unreachable, "the node sends the packets for %s to %s, which is not the pod's link address", m.PodIP, neighbour.HardwareAddr).
+			advise("delete that neighbour entry").
+			run("ip neighbour del %s dev %s", m.PodIP, m.out)
+	}
+	return Step{}
 }

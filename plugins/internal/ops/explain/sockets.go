@@ -16,6 +16,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 )
 
 // Socket is one that waits for new clients.
@@ -45,11 +46,15 @@ func hasSCTP() bool {
 	return err == nil
 }
 
+func allSockets() []Socket {
+	return slices.Concat(listSockets(hostport.TCP), listSockets(hostport.UDP), listSockets(hostport.SCTP))
+}
+
 // listSockets reads the current network namespace. It asks sock_diag itself because
 // vishvananda/netlink lists every connection, knows no SCTP, and omits IPV6_V6ONLY.
-func listSockets(protocol hostport.Protocol) (sockets []Socket, err error) {
+func listSockets(protocol hostport.Protocol) (sockets []Socket) {
 	if protocol == hostport.SCTP && !hasSCTP() {
-		return nil, nil
+		return nil
 	}
 	const unconnected, listening = 7, 10 // TCP_CLOSE and TCP_LISTEN
 	state := listening
@@ -63,16 +68,13 @@ func listSockets(protocol hostport.Protocol) (sockets []Socket, err error) {
 		binary.NativeEndian.PutUint32(question[4:], 1<<state)
 		request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
 		request.AddRawData(question)
-		answers, err := whole(func() ([][]byte, error) { return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY) })
-		if err != nil {
-			return nil, fmt.Errorf("listing %s sockets: %w", protocol, err)
-		}
+		answers, _ := whole(func() ([][]byte, error) { return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY) })
 		for _, answer := range answers {
 			sockets = append(sockets, parseSocket(protocol, answer)...)
 		}
 	}
 	slices.SortFunc(sockets, func(a, b Socket) int { return a.Compare(b.AddrPort) })
-	return sockets, nil
+	return sockets
 }
 
 // parseSocket reads a struct inet_diag_msg. An SCTP socket may have several addresses.
@@ -100,20 +102,17 @@ func parseSocket(protocol hostport.Protocol, message []byte) (sockets []Socket) 
 	return sockets
 }
 
-// HostSockets returns the node's own sockets whose clients a mapping takes.
-func (c *Checker) HostSockets(m Mapping) (taken []Socket) {
-	byPort, known := c.hostSockets[m.Protocol]
-	if !known {
-		byPort = map[uint16][]Socket{}
-		sockets, _ := listSockets(m.Protocol) // without sock_diag no daemon is seen
-		for _, s := range sockets {
-			byPort[s.Port()] = append(byPort[s.Port()], s)
+// HostSockets returns the node's own sockets whose clients a row takes.
+func (c *Checker) HostSockets(row inventory.Row) (taken []Socket) {
+	if c.hostSockets == nil {
+		c.hostSockets = map[uint16][]Socket{}
+		for _, s := range allSockets() {
+			c.hostSockets[s.Port()] = append(c.hostSockets[s.Port()], s)
 		}
-		c.hostSockets[m.Protocol] = byPort
 	}
-	for i := range m.Count {
-		for _, s := range byPort[m.HostPort+uint16(i)] {
-			if s.serves(m.HostIP) && s.Addr() != netip.IPv6Loopback() {
+	for i := range row.Count {
+		for _, s := range c.hostSockets[row.HostPort+uint16(i)] {
+			if s.Protocol == row.Protocol && s.serves(row.HostIP) && s.Addr() != netip.IPv6Loopback() {
 				taken = append(taken, s)
 			}
 		}

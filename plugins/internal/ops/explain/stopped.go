@@ -1,13 +1,11 @@
 package explain
 
 import (
-	"context"
 	"fmt"
-	"slices"
+	"net/netip"
 	"strconv"
 
 	"github.com/containernetworking/plugins/pkg/utils/sysctl"
-	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -15,147 +13,142 @@ import (
 )
 
 // stopped explains a packet that did not get through the node.
-func (o observation) stopped(ctx context.Context, p *trace.Packet) Step {
-	name, last := "request", p.Last()
-	if p == &o.Reply {
-		name = "reply"
+func (o observation) stopped(name string, p *trace.Packet) Step {
+	last := p.Last()
+	what := fmt.Sprintf("the %s from %s to %s", name, last.Source, last.Dest)
+	// An input rule that drops a packet which should have been forwarded is not the cause.
+	if step := o.markedAstray(name, p); last.Checkpoint.Hook == trace.Input && step.Code != "" {
+		return step
 	}
-	if drop, dropped := p.DroppedBy(); dropped {
-		return o.dropped(ctx, name, p, o.ruleOf(ctx, drop))
-	}
-	if n := len(p.Events); n > 0 && (p.Events[n-1].Action == trace.Queue || p.Events[n-1].Action == trace.Stolen) && p.Events[n-1].Checkpoint == last.Checkpoint {
-		return o.handedOver(ctx, name, o.ruleOf(ctx, p.Events[n-1]))
-	}
-	switch {
-	case last.Checkpoint.Stage == trace.Before:
-		return o.stoppedInLegacy(ctx, name, p)
-	case last.Checkpoint == trace.Checkpoint{Hook: trace.Prerouting, Stage: trace.Last}:
-		if step := o.unrouted(last); step.Status == Fail {
-			return proven(name, step)
+	enders := o.met(p, func(r rule, at trace.Event) bool {
+		if r.store != hostport.Legacy {
+			return at.Action == trace.Drop || at.Checkpoint == last.Checkpoint && (at.Action == trace.Queue || at.Action == trace.Stolen)
 		}
-	case last.Checkpoint.Table == "raw" && conntrackIsFull():
-		return fail(name, "conntrack's table is full", verdictf(Dropped, "the %s was dropped by conntrack, whose table has reached net.netfilter.nf_conntrack_max", name).
-			advise("raise that limit, or find what opens so many connections"))
+		return !p.Dropped() && at.Checkpoint.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY"))
+	})
+	switch {
+	case enders == nil:
+		return o.vanished(what, p)
+	case len(enders) > 1:
+		return o.oneOf(suspect(Dropped, "%s was dropped at %s", what, last.Checkpoint.Hook), enders)
+	case p.Dropped() || enders[0].drops() || enders[0].has(netfilter.TProxy):
+		return o.allow(fail(Dropped, "%s was dropped by %s", what, enders[0].rule), enders[0].rule, enders[0].at)
 	}
-	return o.lost(name, last)
+	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, enders[0].rule), enders[0].rule).
+		advise("see the log of the program that this rule belongs to")
 }
 
-func (o observation) lost(name string, last trace.Event) Step {
-	place := fmt.Sprintf("the %s hook", last.Checkpoint.Hook)
-	if last.Checkpoint.Table != "" {
-		place += fmt.Sprintf(", %s the priority of table %s", last.Checkpoint.Stage, last.Checkpoint.Table)
+// markedAstray names the rule whose mark has changed a packet's route, as a transparent proxy's does.
+func (o observation) markedAstray(name string, p *trace.Packet) Step {
+	routed, _ := p.Routed()
+	as := lookupOf(p)
+	route, _ := routeTo(routed.Dest.Addr(), as)
+	as.Mark = 0
+	unmarked, _ := routeTo(routed.Dest.Addr(), as)
+	marker, found := o.lastMet(p, func(r rule, at trace.Event) bool {
+		return at.Checkpoint.Hook == routed.Checkpoint.Hook && r.table != "nat" && setsMark(r, at)
+	})
+	if !found || route.LinkIndex == unmarked.LinkIndex {
+		return Step{}
 	}
-	return fail(name, fmt.Sprint("last seen at ", last.Checkpoint.Hook), verdictf(Unknown, "the %s from %s to %s was last seen at %s, and no rule is known to have stopped it", name, last.Source, last.Dest, place).
-		advise("look at what else takes packets there: routing rules, IPsec, IPVS, ebtables or a BPF program"))
+	rules, _ := o.routingRules(route.Table)
+	return o.allow(fail(Diverted, "the %s to %s was routed to %s and not to %s%s. It had the mark %#x from %s",
+		name, routed.Dest, o.name(route.LinkIndex), o.name(unmarked.LinkIndex), rules, routed.Mark, marker.rule), marker.rule, marker.at)
 }
 
-func conntrackIsFull() bool {
-	read := func(name string) int {
-		text, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_" + name)
-		number, _ := strconv.Atoi(text)
-		return number
+// vanished explains a packet that no rule is known to have stopped.
+func (o observation) vanished(what string, p *trace.Packet) Step {
+	last := p.Last().Checkpoint
+	unknown := suspect(Unknown, "%s was last seen at the %s hook, and no rule is known to have stopped it", what, last.Hook).
+		advise("look at what else takes packets there: routing rules, IPsec, IPVS, ebtables or a BPF program")
+	switch {
+	case last.Hook == trace.Prerouting && last.Stage == trace.Last:
+		return firstFault(o.unrouted(p).proven(), unknown)
+	case last.Table == "raw" && conntrackSysctl("count") >= conntrackSysctl("max")*99/100:
+		return fail(Dropped, "%s was dropped by conntrack, whose table has reached net.netfilter.nf_conntrack_max", what).
+			advise("raise that limit, or find what opens so many connections")
 	}
-	return read("max") > 0 && read("count") >= read("max")*99/100
+	return unknown
+}
+
+func conntrackSysctl(name string) int {
+	text, _ := sysctl.Sysctl("net.netfilter.nf_conntrack_" + name)
+	number, _ := strconv.Atoi(text)
+	return number
 }
 
 // unrouted explains a packet that passed prerouting and reached no other hook.
-func (o observation) unrouted(last trace.Event) Step {
+func (o observation) unrouted(p *trace.Packet) Step {
+	last := p.Last()
 	in, source, dest := o.name(last.In), last.Source.Addr(), last.Dest.Addr()
-	if source == dest && o.pod.Has(dest) {
-		if step, off := o.checkHairpin(o.m, o.pod); off {
-			return step
-		}
-	}
-	if verdict := forwardingOff(o.m.family(), in); verdict != nil && !isLocal(dest) {
-		return suspect("", "forwarding is off on "+in, verdict)
-	}
-	_, err := routeTo(dest, &netlink.RouteGetOptions{IifIndex: last.In, SrcAddr: source.AsSlice(), Mark: last.Mark})
-	if err == nil {
-		return Step{}
-	}
-	unfiltered := dest.Is6() || sysctlIs(linkSysctl(in, "rp_filter"), "0") && sysctlIs(linkSysctl("all", "rp_filter"), "0")
-	if _, plain := routeTo(dest, nil); plain == nil && !unfiltered {
-		if back, err := routeTo(source, nil); err != nil || back.LinkIndex != last.In {
-			return suspect("", fmt.Sprintf("no route back to %s by %s", source, in), verdictf(Unreachable,
-				"the node has no route back to %s by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, linkSysctl(in, "rp_filter")).
-				advise("add that route, or set the filter to 2 if the client is reached by another interface"))
-		}
-	}
-	if step := o.CheckRoute(o.m, o.pod); dest == o.m.PodIP && step.Status == Fail {
-		return step
-	}
-	return suspect("", fmt.Sprint("no route to ", dest), verdictf(Unreachable, "the node has no route to %s for a packet from %s on %s: %v", dest, source, in, err).
-		advise("add the route, or correct the routing rule that hides it; to ask the kernel again", fmt.Sprintf("ip route get %s from %s iif %s", dest, source, shellWord(in))))
-}
-
-func (o observation) stoppedInLegacy(ctx context.Context, name string, p *trace.Packet) Step {
-	last := p.Last()
-	candidates := o.legacyCandidates(o.Connection, last, o.states(p), last.Checkpoint.Table, func(r rule) bool {
-		return slices.Contains([]string{netfilter.Drop, netfilter.Reject, netfilter.Queue, "TARPIT", "SYNPROXY"}, r.Target)
-	})
+	_, err := routeTo(dest, lookupOf(p))
+	forwarding, hairpin := o.checkForwardingOn(in), o.checkHairpin(source)
+	filter := linkSysctl(o.family(), in, "rp_filter")
+	filters := source.Is4() && (!sysctlIs(filter, "0") || !sysctlIs("net.ipv4.conf.all.rp_filter", "0"))
 	switch {
-	case len(candidates) == 0:
-		step := o.lost(name, last)
-		step.certain = false
+	case source == dest && hairpin.Code != "":
+		return hairpin
+	case source.Is6() && source.IsLinkLocalUnicast():
+		return suspect(Unreachable, "the client %s has a link-local address, and the kernel forwards no such packet", source).
+			advise("connect to an address of the node that is not link-local")
+	case forwarding.Code != "" && !isLocal(dest):
+		return forwarding
+	case err == nil:
+		return Step{}
+	case filters && o.linkTo(source) != in && o.linkTo(dest) != allLinks:
+		step := o.routeRepliesBack(suspect(Unreachable,
+			"the node's route back to %s is not by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, filter))
+		if step.Commands != nil {
+			return step.run("sysctl -w %s=2", filter)
+		}
 		return step
-	case len(candidates) > 1:
-		verdict := verdictf(Dropped, "the %s was dropped at %s in table %s of %s. Other traffic moved the counters too, so the evidence is not conclusive: it was one of these rules",
-			name, last.Checkpoint.Hook, last.Checkpoint.Table, candidates[0].longCommand())
-		return suspect(name, "dropped in legacy's table "+last.Checkpoint.Table, o.oneOf(ctx, verdict, candidates))
-	case candidates[0].Target == netfilter.Drop || candidates[0].Target == netfilter.Reject:
-		return o.dropped(ctx, name, p, candidates[0])
+	case dest == o.PodIP:
+		return o.checkRoute(lookupOf(p)).adding(". The packet came in by %s", in)
 	}
-	return o.handedOver(ctx, name, candidates[0])
+	rules, _ := o.routingRules(0)
+	return suspect(Unreachable, "the node has no route to %s for a packet from %s on %s: %v%s", dest, source, in, err, rules).
+		advise("add the route, or correct the routing rule that hides it")
 }
 
-func (o observation) oneOf(ctx context.Context, verdict *Verdict, candidates []rule) *Verdict {
-	for _, r := range candidates {
-		verdict.Rules = append(verdict.Rules, o.text(ctx, r))
-	}
-	return verdict.advise(fmt.Sprintf("see which of them matches the client, %s, or trace again when the node is quieter", o.Request.First().Source.Addr()))
-}
-
-// states are those that conntrack gives a packet at its last checkpoint.
-func (o observation) states(p *trace.Packet) netfilter.States {
-	states := netfilter.StateNew
-	if p == &o.Reply {
-		states = netfilter.StateEstablished
-	} else if p.KnownFlow && o.m.Protocol != hostport.TCP {
-		states |= netfilter.StateEstablished
-	}
-	if translated, ok := o.Request.Translated(); ok && translated.Dest != o.Request.First().Dest {
-		states |= netfilter.StateDNAT
-	}
-	return states
-}
-
-func (o observation) dropped(ctx context.Context, name string, p *trace.Packet, r rule) Step {
-	last := p.Last()
-	_, translated := p.Translated()
-	verdict := verdictf(Dropped, "the %s from %s to %s was dropped by %s", name, last.Source, last.Dest, r)
-	verdict.Rules = []string{o.text(ctx, r)}
-	verdict.Remedy = o.allow(ctx, r, o.m, crossing{last.Checkpoint.Hook, p == &o.Reply, !translated})
-	return fail(name, "dropped by "+r.brief(), verdict)
-}
-
-func (o observation) handedOver(ctx context.Context, name string, r rule) Step {
-	verdict := verdictf(Unknown, "the %s was last seen at %s, which took it out of netfilter", name, r)
-	verdict.Rules = []string{o.text(ctx, r)}
-	return fail(name, "taken by "+r.brief(), verdict.advise("see the log of the program that this rule belongs to"))
-}
-
-// ruleOf looks up the rule that an event names by its handle.
-func (o observation) ruleOf(ctx context.Context, e trace.Event) rule {
-	chain := o.nftChain(e.Family, e.Table, e.Chain)
-	if e.Handle == 0 {
-		return rule{Chain: chain, Rule: netfilter.Rule{Target: netfilter.Drop}}
-	}
-	rules := rulesOf(ctx, o.nft(e.Family, e.Table), chain)
-	for _, r := range rules {
-		if r.Handle == e.Handle {
-			return r
+// untracked names the rule that keeps a connection's packets from one conntrack entry.
+func (o observation) untracked(outcome string) Step {
+	for _, p := range []*trace.Packet{&o.Reply, &o.Request} {
+		if culprit, found := o.lastMet(p, func(r rule, _ trace.Event) bool { return r.SetsConntrack }); found {
+			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit.rule), culprit.rule, culprit.at)
 		}
 	}
-	// It was deleted since, so it has no place among the others.
-	return rule{chain, netfilter.Rule{Handle: e.Handle}, len(rules) + 1}
+	return suspect(Unknown, "%s, and no rule is known to be the cause", outcome).
+		advise("run `portmap-shim doctor`, and look for a program that changes conntrack entries, also in tc and Open vSwitch")
+}
+
+// misdirected explains a request that left NAT for somewhere else than the pod.
+func (o observation) misdirected(to netip.AddrPort) Step {
+	what, unchanged := fmt.Sprint("the request from ", o.first.Source), to == o.first.Dest
+	takers := o.met(&o.Request, func(r rule, _ trace.Event) bool { return r.sendsTo(to) })
+	// The last rule that ended a chain in the pod's own table has ended the way to the pod's rules.
+	skipper, skipped := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
+		ends := r.has(netfilter.Accept) || r.has(netfilter.Return) && !o.Rules.Conditional
+		return ends && o.isOwnTable(r.chain) && at.Checkpoint.Hook != trace.Input && at.Checkpoint.Hook != trace.Postrouting
+	})
+	outcome := fmt.Sprintf("%s went to %s and not to %s", what, to, o.Owner)
+	untracked := o.untracked(outcome)
+	switch {
+	case len(takers) == 1:
+		return o.diverted(takers[0].rule, what, o.first.Dest).adding(" and sent it to %s", to).proven()
+	case len(takers) > 1:
+		return o.oneOf(suspect(Diverted, "%s", outcome), takers)
+	case unchanged && skipped:
+		return o.diverted(skipper.rule, what, o.first.Dest).proven()
+	case untracked.certain && !o.Request.KnownFlow:
+	case unchanged && o.Rules.Conditional:
+		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s %s did not meet them", o.host(), what, o.origin()).
+			advise(`change "conditionsV4" or "conditionsV6" in the network's configuration, and recreate the pod`)
+	case o.Request.KnownFlow:
+		// The rule that began the flow may still be there.
+		return firstFault(*o.step(conflictsStep), suspect(Diverted, "%s, because conntrack has an old entry for that flow", outcome).
+			advise("delete the port's conntrack entries")).
+			run("conntrack -D -f ipv%c -p %s --orig-port-dst %d", o.version(), o.Protocol, o.HostPort).
+			proven()
+	}
+	return untracked
 }

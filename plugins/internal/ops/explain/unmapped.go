@@ -1,110 +1,111 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
-	"path/filepath"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 )
 
-// unmapped gives the reasons why no rule or record has a port, the surest first.
-func (e *explainer) unmapped(port HostPort) Step {
+// unmapped gives the reasons why no rule or record has the port, and the remedy of the surest.
+func (e *explainer) unmapped() Step {
 	if e.inventory.Err != nil {
-		return fail("mapping", "the rules cannot be read", verdictf(Unknown, "no mapping of %s was found, but not all rules can be read: %v", port, e.inventory.Err).
-			advise("fix that first", "portmap-shim doctor"))
+		return fail(Unknown, "no mapping of %s was found, but not all rules can be read: %v", e.Port, e.inventory.Err).
+			advise("fix that first; `portmap-shim doctor` says how")
 	}
-	var reasons []*Verdict
-	for _, reason := range []func(HostPort) *Verdict{e.notPassedOn, e.mappedOtherwise, e.hostProcess, e.conflistProblem} {
-		if found := reason(port); found != nil {
-			reasons = append(reasons, found)
+	step := fail(NoMapping, "no pod on this node has %s", e.Port)
+	for _, reason := range []Step{e.notPassedOn(), e.mappedOtherwise(), e.hostProcess(), e.conflistProblem()} {
+		if reason.Detail != "" {
+			step = step.adding("; %s", reason.Detail)
+			step.Advice = cmp.Or(step.Advice, reason.Advice)
 		}
 	}
-	verdict := verdictf(NoMapping, "no pod on this node has %s", port)
-	for _, reason := range reasons {
-		verdict.Summary += "; " + reason.Summary
+	if step.Advice != "" {
+		return step
 	}
-	if len(reasons) > 0 {
-		verdict.Remedy = reasons[0].Remedy
-		return fail("mapping", "none for "+port.String(), verdict)
-	}
-	verdict.Summary += ". The runtime sends ports only when it starts a pod, and none for a pod on the host's network; CRI-O sends none at all"
-	return fail("mapping", "none for "+port.String(), verdict.advise("see that the pod asks for this hostPort and runs on this node; these ports are mapped", "portmap-shim list"))
+	return step.adding(". The runtime sends ports only when it starts a pod, and none for a pod on the host's network; CRI-O sends none at all").
+		advise("see that the pod asks for this hostPort and runs on this node; `portmap-shim list` shows the ports that are mapped")
 }
 
 // notPassedOn looks in the runtime's cache, which has a pod's ports even if no plugin got them.
-func (e *explainer) notPassedOn(port HostPort) *Verdict {
+func (e *explainer) notPassedOn() Step {
 	for _, cached := range netconf.ReadCache(e.node.Host) {
-		asked := slices.ContainsFunc(cached.Mappings(), func(m hostport.Mapping) bool {
-			return m.HostPort == port.Number && m.Protocol == port.Protocol && overlap(m.HostIP, port.Address)
-		})
-		if !asked || !cached.Runs {
+		asked := slices.ContainsFunc(RowsOf(cached), e.Port.In)
+		// containerd caches a pod's ports with the network that it runs for lo, too.
+		if !asked || !cached.Runs || cached.Interface == "lo" {
 			continue
 		}
-		owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
 		if problem, remedy := cached.List.PortMappingsProblem(); problem != "" {
-			return verdictf(NoMapping, "%s asked for it, but in network %s %s", owner, cached.Network, problem).advise(remedy + ", and recreate the pod")
+			return note("%s asked for it, but in network %s %s", RowsOf(cached)[0].Owner, cached.Network, problem).
+				advise("%s, and recreate the pod", remedy)
 		}
-		if reason := UnusableResult(cached); reason != "" {
-			return verdictf(NoMapping, "%s asked for it, but %s", owner, reason).advise(UnusableResultRemedy)
+		if step := CheckResult(cached); step.Detail != "" {
+			return step
 		}
 	}
-	return nil
+	return Step{}
 }
 
-// UnusableResultRemedy goes with UnusableResult.
-const UnusableResultRemedy = "put the port mapping plugin after one that gives the pod an address in that family, and recreate the pod"
-
-// UnusableResult says why a cached pod's ports lead nowhere, if its result has no address for some of them.
-func UnusableResult(cached netconf.CachedAttachment) string {
-	targets := cached.Result.Targets(cached.Interface)
+// RowsOf returns the host ports that a cached pod asked for.
+func RowsOf(cached netconf.CachedAttachment) (rows []inventory.Row) {
+	owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod, Network: cached.Network}
 	for _, m := range cached.Mappings() {
-		switch {
-		case len(targets) == 0:
-			return "its prevResult has no address on its interface " + cached.Interface
-		case !slices.ContainsFunc(targets, func(target netip.Prefix) bool { return m.In(xtables.FamilyOf(target.Addr())) }) && !m.HostIP.IsUnspecified():
-			return fmt.Sprintf("its prevResult has no address in the family of hostIP %s", m.HostIP)
-		}
+		rows = append(rows, inventory.Row{HostIP: m.HostIP, HostPort: m.HostPort, Protocol: m.Protocol, Count: 1, Owner: owner})
 	}
-	return ""
+	return rows
 }
 
-func (e *explainer) mappedOtherwise(port HostPort) *Verdict {
+// CheckResult fails if a cached pod's result has no address for some of its ports.
+func CheckResult(cached netconf.CachedAttachment) Step {
+	targets := cached.Result.Targets(cached.Interface)
+	for _, row := range RowsOf(cached) {
+		serves := func(target netip.Prefix) bool {
+			return !row.HostIP.IsValid() || row.HostIP.IsUnspecified() || row.HostIP.Is4() == target.Addr().Is4()
+		}
+		if !slices.ContainsFunc(targets, serves) {
+			return fail(NoMapping, "%s asked for host port %d on network %s, but its prevResult has no address for it on %s",
+				row.Owner, row.HostPort, row.Network, cached.Interface).
+				advise("put the port mapping plugin after one that gives the pod an address in that family, and recreate the pod")
+		}
+	}
+	return Step{}
+}
+
+func (e *explainer) mappedOtherwise() Step {
 	var near []string
-	for _, m := range e.mappings {
-		if other, ok := m.narrow(HostPort{Port: hostport.Port{Number: port.Number}}); ok {
-			near = append(near, fmt.Sprintf("%s has %s", m.Owner, HostPort{other.HostIP, other.host().Port}))
-		} else if m.Protocol == port.Protocol && m.ContainerPort == port.Number {
-			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %s", m.Owner, m.host()))
+	for _, row := range e.rows {
+		if (HostPort{Port: hostport.Port{Number: e.Port.Number}}).In(row) {
+			near = append(near, fmt.Sprintf("%s has %s/%s", row.Owner, netip.AddrPortFrom(row.HostIP, e.Port.Number), row.Protocol))
+		} else if row.Protocol == e.Port.Protocol && row.ContainerPort == e.Port.Number {
+			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d", row.Owner, row.HostPort))
 		}
 	}
-	if near == nil {
-		return nil
-	}
-	return verdictf(NoMapping, "%s", inventory.Some(slices.Compact(near))).advise("connect to that, or change the pod's ports and recreate it")
+	return note("%s", inventory.Some(slices.Compact(near))).advise("connect to that, or change the pod's ports and recreate it")
 }
 
-func (e *explainer) hostProcess(port HostPort) *Verdict {
-	sockets := e.HostSockets(Mapping{Row: inventory.Row{HostIP: port.Address, HostPort: port.Number, Protocol: port.Protocol, Count: 1}})
+func (e *explainer) hostProcess() Step {
+	sockets := e.HostSockets(inventory.Row{HostIP: e.Port.Address, HostPort: e.Port.Number, Protocol: e.Port.Protocol, Count: 1})
 	if len(sockets) == 0 {
-		return nil
+		return Step{}
 	}
-	return verdictf(NoMapping, "%s listens on %s on the node itself", Holders(sockets[0])[sockets[0].Inode], sockets[0]).
+	return note("%s listens on %s on the node itself", Holders(sockets[0])[sockets[0].Inode], sockets[0]).
 		advise("if that process should answer, no mapping is needed, and the node's input rules decide; otherwise see that the pod asks for this hostPort")
 }
 
-func (e *explainer) conflistProblem(HostPort) *Verdict {
+// conflistProblem spares a network without a port mapping plugin, as long as another has one.
+func (e *explainer) conflistProblem() Step {
+	anyMapsPorts := slices.ContainsFunc(e.source.Lists, netconf.List.MapsPorts)
 	for _, list := range e.source.Lists {
 		if list.Err != nil {
-			return verdictf(NoMapping, "the runtime cannot load %s: %v", list.Path, list.Err).advise("correct the file, and recreate the pod")
+			return note("the runtime cannot load %s: %v", list.Path, list.Err).advise("correct the file, and recreate the pod")
 		}
-		if problem, remedy := list.PortMappingsProblem(); problem != "" {
-			return verdictf(NoMapping, "in %s, %s", filepath.Base(list.Path), problem).advise(remedy + ", and recreate the pod")
+		if problem, remedy := list.PortMappingsProblem(); problem != "" && (list.MapsPorts() || !anyMapsPorts) {
+			return note("in %s, %s", list.Path, problem).advise("%s, and recreate the pod", remedy)
 		}
 	}
-	return nil
+	return Step{}
 }

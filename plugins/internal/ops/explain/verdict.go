@@ -25,53 +25,6 @@ const (
 	Unknown        Code = "unknown"
 )
 
-// Verdict says why a port works or does not.
-type Verdict struct {
-	Code Code
-	// Summary is the evidence in words, and Rules are the rules that it speaks of.
-	Summary string
-	Rules   []string
-	Remedy  Remedy
-}
-
-// Evidence is the summary and the rules in one text.
-func (v Verdict) Evidence() string { return withList(v.Summary, v.Rules) }
-
-// MarshalJSON gives the evidence and the remedy as texts, and their rules and commands once more as lists.
-func (v Verdict) MarshalJSON() ([]byte, error) {
-	return json.Marshal(struct {
-		Code     Code     `json:"code"`
-		Evidence string   `json:"evidence"`
-		Remedy   string   `json:"remedy"`
-		Rules    []string `json:"rules,omitempty"`
-		Commands []string `json:"commands,omitempty"`
-	}{v.Code, v.Evidence(), v.Remedy.String(), v.Rules, v.Remedy.Commands})
-}
-
-// Remedy is what to do. If there are commands, the advice leads up to them.
-type Remedy struct {
-	Advice   string
-	Commands []string
-}
-
-func (r Remedy) String() string { return withList(r.Advice, r.Commands) }
-
-func withList(text string, items []string) string {
-	if len(items) == 0 {
-		return text
-	}
-	return text + ": `" + strings.Join(items, "`, `") + "`"
-}
-
-func verdictf(code Code, format string, args ...any) *Verdict {
-	return &Verdict{Code: code, Summary: fmt.Sprintf(format, args...)}
-}
-
-func (v *Verdict) advise(advice string, commands ...string) *Verdict {
-	v.Remedy = Remedy{advice, commands}
-	return v
-}
-
 // Status is how a step went.
 type Status string
 
@@ -82,29 +35,115 @@ const (
 	Fail Status = "fail"
 )
 
-// Step is one place on the way from the node's address to the pod's socket.
+// Step is one place on the way from the node's address to the pod's socket. The zero Step has nothing to say.
 type Step struct {
 	Name   string `json:"name"`
 	Status Status `json:"status"`
 	Detail string `json:"detail"`
 
-	// Verdict is set if the step failed, and for a note of a fault that stops only some clients.
-	Verdict *Verdict `json:"-"`
-	// certain is true of a failure that no trace could disprove.
+	// Code is set if the step failed, and for a note of a fault that stops only some clients.
+	Code Code `json:"-"`
+	// Rules are those that Detail speaks of.
+	Rules []string `json:"-"`
+	// Advice leads up to the Commands, which cure the fault. A command that only shows more is part of the advice.
+	Advice   string   `json:"-"`
+	Commands []string `json:"-"`
+	// certain is true of a failure that no other connection could disprove.
 	certain bool
 }
 
-func pass(name, detail string) Step { return Step{Name: name, Status: Pass, Detail: detail} }
+// Evidence is the detail and the rules in one text.
+func (s Step) Evidence() string { return withList(s.Detail, s.Rules) }
 
-func note(name, detail string) Step { return Step{Name: name, Status: Note, Detail: detail} }
+// Remedy is the advice and the commands in one text.
+func (s Step) Remedy() string { return withList(s.Advice, s.Commands) }
 
-// suspect is a failure that may spare the client who is traced.
-func suspect(name, detail string, verdict *Verdict) Step {
-	return Step{Name: name, Status: Fail, Detail: detail, Verdict: verdict}
+func withList(text string, items []string) string {
+	if len(items) == 0 {
+		return text
+	}
+	return text + ": `" + strings.Join(items, "`, `") + "`"
 }
 
-func fail(name, detail string, verdict *Verdict) Step {
-	return Step{Name: name, Status: Fail, Detail: detail, Verdict: verdict, certain: true}
+// Verdict is the step that says why a port works or does not.
+type Verdict struct{ Step }
+
+// MarshalJSON gives the evidence and the remedy as texts, and their rules and commands once more as lists.
+func (v Verdict) MarshalJSON() ([]byte, error) {
+	return json.Marshal(struct {
+		Code     Code     `json:"code"`
+		Evidence string   `json:"evidence"`
+		Remedy   string   `json:"remedy"`
+		Rules    []string `json:"rules,omitempty"`
+		Commands []string `json:"commands,omitempty"`
+	}{v.Code, v.Evidence(), v.Remedy(), v.Rules, v.Commands})
+}
+
+func pass(format string, args ...any) Step {
+	return Step{Status: Pass, Detail: fmt.Sprintf(format, args...)}
+}
+
+func note(format string, args ...any) Step {
+	return Step{Status: Note, Detail: fmt.Sprintf(format, args...)}
+}
+
+// suspect is a failure that may spare the client who is traced.
+func suspect(code Code, format string, args ...any) Step {
+	return Step{Status: Fail, Code: code, Detail: fmt.Sprintf(format, args...)}
+}
+
+func fail(code Code, format string, args ...any) Step { return suspect(code, format, args...).proven() }
+
+// proven makes a suspicion into the explanation of a packet's fate.
+func (s Step) proven() Step {
+	if s.Code != "" {
+		s.Status, s.certain = Fail, true
+	}
+	return s
+}
+
+// excused makes a note of a suspicion that does not hold for every client.
+func (s Step) excused() Step {
+	if s.Status == Fail {
+		s.Status = Note
+	}
+	return s
+}
+
+func (s Step) named(name string) Step {
+	s.Name = name
+	return s
+}
+
+func (s Step) adding(format string, args ...any) Step {
+	s.Detail += fmt.Sprintf(format, args...)
+	return s
+}
+
+func (s Step) advise(format string, args ...any) Step {
+	s.Advice = fmt.Sprintf(format, args...)
+	return s
+}
+
+// run adds a command to the remedy. It quotes each argument that is a string, so the format must have no name in it.
+func (s Step) run(format string, args ...any) Step {
+	for i, arg := range args {
+		if name, ok := arg.(string); ok {
+			args[i] = shellWord(name)
+		}
+	}
+	s.Commands = append(s.Commands, fmt.Sprintf(format, args...))
+	return s
+}
+
+// firstFault returns the first of the steps that has found one, or else the last.
+func firstFault(steps ...Step) Step {
+	for _, step := range steps {
+		if step.Code != "" {
+			return step
+		}
+	}
+	return steps[len(steps)-1]
 }
 
 // shellWord quotes a name that anybody may have chosen, for a command that root will paste.

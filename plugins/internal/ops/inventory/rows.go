@@ -33,7 +33,7 @@ type Row struct {
 	// HostIP is 0.0.0.0 or :: for every local address.
 	HostIP        netip.Addr        `json:"hostIP"`
 	HostPort      uint16            `json:"hostPort"`
-	Protocol      hostport.Protocol `json:"protocol"`
+	Protocol      hostport.Protocol `json:"protocol,omitzero"`
 	PodIP         netip.Addr        `json:"podIP"`
 	ContainerPort uint16            `json:"containerPort"`
 	Count         int               `json:"count"`

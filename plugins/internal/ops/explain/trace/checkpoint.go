@@ -1,7 +1,9 @@
 package trace
 
 import (
+	"fmt"
 	"math"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -44,14 +46,6 @@ type Checkpoint struct {
 	Table string
 }
 
-func (c Checkpoint) chain() string {
-	name := c.Hook.String() + "_" + string(c.Stage)
-	if c.Table != "" {
-		name += "_" + c.Table
-	}
-	return name
-}
-
 func (c Checkpoint) priority() int32 {
 	switch c.Stage {
 	case First:
@@ -71,7 +65,9 @@ func (c Checkpoint) tablePriority() int32 {
 	return map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}[c.Table]
 }
 
-func allCheckpoints() (all []Checkpoint) {
+// allCheckpoints returns them by the names of their chains.
+func allCheckpoints() map[string]Checkpoint {
+	all := map[string]Checkpoint{}
 	for hook, tables := range [][]string{
 		Prerouting:  {"raw", "mangle", "nat"},
 		Input:       {"mangle", "filter", "security", "nat"},
@@ -79,9 +75,14 @@ func allCheckpoints() (all []Checkpoint) {
 		Output:      {"raw", "mangle", "nat", "filter", "security"},
 		Postrouting: {"mangle", "nat"},
 	} {
-		all = append(all, Checkpoint{Hook(hook), First, ""}, Checkpoint{Hook(hook), Last, ""})
+		add := func(stage Stage, table string) {
+			all[strings.TrimSuffix(fmt.Sprintf("%s_%s_%s", Hook(hook), stage, table), "_")] = Checkpoint{Hook(hook), stage, table}
+		}
+		add(First, "")
+		add(Last, "")
 		for _, table := range tables {
-			all = append(all, Checkpoint{Hook(hook), Before, table}, Checkpoint{Hook(hook), After, table})
+			add(Before, table)
+			add(After, table)
 		}
 	}
 	return all

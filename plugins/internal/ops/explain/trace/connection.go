@@ -13,13 +13,12 @@ const loopbackIndex = 1
 type Packet struct {
 	// Checkpoints are those that it passed, and Events what other chains did with it, in order.
 	Checkpoints, Events []Event
-	// Untracked is true if a rule exempted it from conntrack, and so from NAT.
-	Untracked bool
 	// KnownFlow is true if conntrack had an entry for it, which then takes the place of the NAT rules.
 	KnownFlow bool
 
 	// repeated is true once the sender's next packet has come, which is not recorded.
 	repeated bool
+	mark     uint32
 }
 
 // Seen reports whether the packet reached the node.
@@ -31,27 +30,21 @@ func (p *Packet) First() Event { return p.Checkpoints[0] }
 // Last is the last checkpoint of a packet that was seen.
 func (p *Packet) Last() Event { return p.Checkpoints[len(p.Checkpoints)-1] }
 
-// Translated returns the packet as it left destination NAT, if it came that far.
-func (p *Packet) Translated() (Event, bool) {
-	for _, e := range p.Checkpoints {
-		if e.Checkpoint.Stage == After && e.Checkpoint.Table == "nat" {
-			return e, true
-		}
-	}
-	return Event{}, false
+// Routed returns the packet as it was at the end of its first hook, which is after destination
+// NAT and before routing. If it did not come that far, it returns the first checkpoint and false.
+func (p *Packet) Routed() (Event, bool) {
+	i := slices.IndexFunc(p.Checkpoints, func(e Event) bool { return e.Checkpoint.Stage == Last })
+	return p.Checkpoints[max(i, 0)], i >= 0
 }
 
-// DroppedBy returns the nf_tables rule or policy that dropped the packet, if one did.
-func (p *Packet) DroppedBy() (Event, bool) {
-	if i := slices.IndexFunc(p.Events, func(e Event) bool { return e.Action == Drop }); i >= 0 {
-		return p.Events[i], true
-	}
-	return Event{}, false
+// Dropped reports whether an nf_tables rule or policy dropped the packet.
+func (p *Packet) Dropped() bool {
+	return slices.ContainsFunc(p.Events, func(e Event) bool { return e.Action == Drop })
 }
 
 // Left reports whether the packet passed the last hook on its way out of the node.
 func (p *Packet) Left() bool {
-	return p.Seen() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != loopbackIndex
+	return p.Seen() && !p.Dropped() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != loopbackIndex
 }
 
 // Delivered reports whether the packet passed the last hook on its way to the node's own sockets.
@@ -59,9 +52,9 @@ func (p *Packet) Delivered() bool {
 	return p.Seen() && p.Last().Checkpoint == Checkpoint{Hook: Input, Stage: Last}
 }
 
-// Connection is the first packet from a client, and the first one back.
+// Connection is the first packet from a client, the first one back, and for TCP the client's next.
 type Connection struct {
-	Request, Reply Packet
+	Request, Reply, Confirmation Packet
 	// Counters tell which of iptables-legacy's rules matched something at the time.
 	Counters Counters
 
@@ -75,10 +68,23 @@ func newConnection(first Event) *Connection {
 	return &Connection{sources: []netip.AddrPort{first.Source}, byID: map[uint32]*Packet{}, headers: map[uint32]Header{}}
 }
 
+// Latest returns the last of the packets that was seen.
+func (c *Connection) Latest() *Packet {
+	switch {
+	case c.Confirmation.Seen():
+		return &c.Confirmation
+	case c.Reply.Seen():
+		return &c.Reply
+	}
+	return &c.Request
+}
+
 // packetOf goes by the addresses, since the kernel's ID changes at a bridge and is
 // used again. The ID only carries a packet across source NAT, and through a chain.
 func (c *Connection) packetOf(e Event, ours bool) *Packet {
 	switch {
+	case slices.Contains(c.sources, e.Source) && e.followUp:
+		return &c.Confirmation
 	case slices.Contains(c.sources, e.Source):
 		return &c.Request
 	case slices.Contains(c.sources, e.Dest):
@@ -102,8 +108,11 @@ func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoin
 	if p == &c.Request && !slices.Contains(c.sources, e.Source) {
 		c.sources = append(c.sources, e.Source)
 	}
+	if e.endOfChain {
+		return true
+	}
+	e.Remarked, p.mark = e.Mark != p.mark, e.Mark
 	switch {
-	case e.endOfChain:
 	case ours:
 		p.pass(e, checkpoints)
 	case p.Seen() && !strings.HasPrefix(e.Table, tablePrefix):
@@ -116,14 +125,10 @@ func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoin
 // pass records an event in one of the trace's own chains.
 func (p *Packet) pass(e Event, checkpoints map[string]Checkpoint) {
 	checkpoint, isCheckpoint := checkpoints[e.Chain]
-	if strings.HasPrefix(e.Chain, ingressPrefix) {
-		checkpoint, isCheckpoint = Checkpoint{Hook: Ingress, Stage: First}, true
-	}
 	switch {
 	case slices.ContainsFunc(p.Checkpoints, func(passed Event) bool { return passed.Chain == e.Chain }):
 		p.repeated = true
 	case e.Handle != 0:
-		p.Untracked = p.Untracked || e.Chain == untrackedChain
 		p.KnownFlow = p.KnownFlow || e.Chain == knownFlowChain
 	case isCheckpoint:
 		e.Checkpoint = checkpoint

@@ -33,7 +33,7 @@ type Counters struct{ before, after snapshot }
 
 // Matched returns the rules of a legacy chain that counted a packet in between,
 // which need not be the traced one. The chain's policy comes last.
-func (c Counters) Matched(family netfilter.Family, table, chain string) (matched []netfilter.CountedRule) {
+func (c Counters) Matched(family netfilter.Family, table, chain string) (matched []netfilter.Detail) {
 	before, after := c.before[tableID{family, table}].Chain(chain), c.after[tableID{family, table}].Chain(chain)
 	if len(before) != len(after) {
 		return nil // the chain was changed meanwhile

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -19,12 +20,11 @@ const (
 	Accept Action = 1
 	Stolen Action = 2
 	Queue  Action = 3
-	Return Action = unix.NFT_RETURN
 )
 
 const (
-	tcpFlagsOffset         = 13
-	tcpSYN, tcpRST, tcpACK = 0x02, 0x04, 0x10
+	tcpFlagsOffset = 13
+	tcpSYN, tcpRST = 0x02, 0x04
 
 	sctpChunkOffset = 12
 	sctpAbort       = 6
@@ -32,13 +32,13 @@ const (
 
 // Header is a packet as it was at one place.
 type Header struct {
-	Protocol     uint8
 	Source, Dest netip.AddrPort
 	// In and Out are the indexes of interfaces; zero where the hook has none.
 	In, Out int
-	Mark    uint32
 	// Refusal is true of a TCP reset and of an SCTP abort.
 	Refusal bool
+	// followUp is true of a TCP packet that is no SYN.
+	followUp bool
 }
 
 // Event is one report from nf_tables: a packet matched a rule, or met a policy.
@@ -49,6 +49,9 @@ type Event struct {
 	// Handle is zero for the chain's policy.
 	Handle uint64
 	Action Action
+	Mark   uint32
+	// Remarked is true if the mark is not that of the packet's last event.
+	Remarked bool
 	// Checkpoint is the last one that the packet has passed, which may be this chain.
 	Checkpoint Checkpoint
 
@@ -60,15 +63,12 @@ type Event struct {
 
 // parseEvent leaves the Header empty unless this is the first event in a base
 // chain, since the kernel sends it only then.
-func parseEvent(message []byte) (e Event, ok bool) {
+func parseEvent(message netlink.Message) Event {
 	const genericHeader = 4 // struct nfgenmsg
-	if len(message) < genericHeader {
-		return e, false
-	}
-	a := netfilter.Attributes(message[genericHeader:])
-	e = Event{
-		Family: netfilter.Family(message[0]), Table: a.Get(unix.NFTA_TRACE_TABLE).Text(), Chain: a.Get(unix.NFTA_TRACE_CHAIN).Text(),
-		id: uint32(a.Get(unix.NFTA_TRACE_ID).Number()), Header: parseHeader(a),
+	a := netfilter.Attributes(message.Data[genericHeader:])
+	e := Event{
+		Family: netfilter.Family(message.Data[0]), Table: a.Get(unix.NFTA_TRACE_TABLE).Text(), Chain: a.Get(unix.NFTA_TRACE_CHAIN).Text(),
+		id: uint32(a.Get(unix.NFTA_TRACE_ID).Number()), Header: parseHeader(a), Mark: uint32(a.Get(unix.NFTA_TRACE_MARK).Number()),
 	}
 	switch a.Get(unix.NFTA_TRACE_TYPE).Number() {
 	case unix.NFT_TRACETYPE_POLICY:
@@ -81,7 +81,7 @@ func parseEvent(message []byte) (e Event, ok bool) {
 		}
 		e.endOfChain = e.Handle == 0
 	}
-	return e, true
+	return e
 }
 
 func parseHeader(a netfilter.Attributes) Header {
@@ -99,14 +99,14 @@ func parseHeader(a netfilter.Attributes) Header {
 	}
 	source, _ := netip.AddrFromSlice(network[offset : offset+length])
 	dest, _ := netip.AddrFromSlice(network[offset+length : offset+2*length])
+	isTCP := protocol == unix.IPPROTO_TCP && len(transport) > tcpFlagsOffset
+	isAbort := protocol == unix.IPPROTO_SCTP && len(transport) > sctpChunkOffset && transport[sctpChunkOffset] == sctpAbort
 	return Header{
-		Protocol: protocol,
 		Source:   netip.AddrPortFrom(source, binary.BigEndian.Uint16(transport)),
 		Dest:     netip.AddrPortFrom(dest, binary.BigEndian.Uint16(transport[2:])),
 		In:       int(a.Get(unix.NFTA_TRACE_IIF).Number()),
 		Out:      int(a.Get(unix.NFTA_TRACE_OIF).Number()),
-		Mark:     uint32(a.Get(unix.NFTA_TRACE_MARK).Number()),
-		Refusal: protocol == unix.IPPROTO_TCP && len(transport) > tcpFlagsOffset && transport[tcpFlagsOffset]&tcpRST != 0 ||
-			protocol == unix.IPPROTO_SCTP && len(transport) > sctpChunkOffset && transport[sctpChunkOffset] == sctpAbort,
+		Refusal:  isAbort || isTCP && transport[tcpFlagsOffset]&tcpRST != 0,
+		followUp: isTCP && transport[tcpFlagsOffset]&tcpSYN == 0,
 	}
 }

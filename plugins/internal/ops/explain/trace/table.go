@@ -1,78 +1,67 @@
 package trace
 
 import (
-	"errors"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/google/nftables"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
 )
 
 // tablePrefix is followed by the time at which the trace expires, in nanoseconds.
 const tablePrefix = "portmap_shim_trace_"
 
-// table is the trace's own table.
-type table struct {
-	*nftables.Table
-	conn *nftables.Conn
-}
+// The trace's chains that are not checkpoints.
+const (
+	knownFlowChain = "known_flow"
+	replyChain     = "reply"
+	afterConntrack = -199
+)
 
-// createTable ties the table to its socket, so that the kernel removes it however
+// writeTable ties the table to its socket, so that the kernel removes it however
 // this process ends. Before Linux 5.12 a table can have no owner.
-func createTable(expiry time.Time) (table, error) {
-	var socket *netlink.Conn
-	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
-		socket = c
-		return c.SetReadBuffer(bufferSize)
-	}))
-	if err != nil {
-		return table{}, err
-	}
-	t := table{&nftables.Table{Family: nftables.TableFamilyINet, Name: fmt.Sprint(tablePrefix, expiry.UnixNano())}, conn}
-	if createOwned(socket, t.Name) != nil {
-		conn.CreateTable(t.Table)
-		err = conn.Flush()
-	}
-	if err != nil {
-		return table{}, errors.Join(err, conn.CloseLasting())
-	}
-	return t, nil
-}
-
-// createOwned frames its own batch because google/nftables sends no table flags.
-func createOwned(socket *netlink.Conn, name string) error {
+func (t *Tracer) writeTable(lifetime time.Duration) error {
 	const owner = 2 // NFT_TABLE_F_OWNER
-	delimiter := func(kind netlink.HeaderType) netlink.Message {
-		return netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request}, Data: []byte{0, 0, 0, unix.NFNL_SUBSYS_NFTABLES}}
+	t.table = fmt.Sprint(tablePrefix, time.Now().Add(lifetime).UnixNano())
+	rules := nftables.NewTrace(netfilter.NFT{Conn: &t.conn, Family: netfilter.Inet, Name: t.table}, t.selector.TraceSelector)
+	rules.AddTable(owner, lifetime)
+	if rules.Commit() != nil {
+		rules.AddTable(0, lifetime)
 	}
-	attributes, err := netlink.MarshalAttributes([]netlink.Attribute{netfilter.Text(unix.NFTA_TABLE_NAME, name), netfilter.Uint32(unix.NFTA_TABLE_FLAGS, owner)})
-	if err != nil {
+	for name, checkpoint := range t.checkpoints {
+		rules.AddChain(name, uint32(checkpoint.Hook), checkpoint.priority())
+		if checkpoint.Stage == First && (checkpoint.Hook == Prerouting || checkpoint.Hook == Output) {
+			rules.StartTraces(name)
+		}
+	}
+	rules.AddChain(replyChain, uint32(Prerouting), afterConntrack)
+	rules.TraceMasqueradedReplies(replyChain)
+	rules.AddChain(knownFlowChain, uint32(Prerouting), afterConntrack+1)
+	rules.ReportKnownFlows(knownFlowChain)
+	if err := rules.Commit(); err != nil {
 		return err
 	}
-	create := netlink.Message{
-		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Request | netlink.Acknowledge | netlink.Excl},
-		Data:   append([]byte{unix.NFPROTO_INET, 0, 0, 0}, attributes...),
+	for _, link := range t.selector.Ingress {
+		name := "ingress_" + link
+		t.checkpoints[name] = Checkpoint{Hook: Ingress, Stage: First}
+		rules.AddChain(name, uint32(Ingress), math.MinInt32, netfilter.Text(unix.NFTA_HOOK_DEV, link))
+		rules.StartTraces(name)
+		_ = rules.Commit() // before Linux 5.10 the trace can start only at prerouting
 	}
-	if _, err := socket.SendMessages([]netlink.Message{delimiter(unix.NFNL_MSG_BATCH_BEGIN), create, delimiter(unix.NFNL_MSG_BATCH_END)}); err != nil {
-		return err
-	}
-	_, err = socket.Receive()
-	return err
+	return nil
 }
 
-func (t table) remove() error {
-	t.conn.DelTable(t.Table)
-	err := t.conn.Flush()
-	if errors.Is(err, unix.ENOENT) {
-		err = nil // a firewall reload took it
+func (t *Tracer) removeTable() error {
+	err := RemoveLeftover(&t.conn, t.table)
+	if netfilter.Absent(err) {
+		return nil // a firewall reload took it
 	}
-	return errors.Join(err, t.conn.CloseLasting())
+	return err
 }
 
 // Leftovers names the tables of traces that have expired. Only a trace that was

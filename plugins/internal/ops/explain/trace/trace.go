@@ -4,13 +4,18 @@
 package trace
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 const (
@@ -29,20 +34,16 @@ const (
 
 // Selector says which connections to trace.
 type Selector struct {
-	Protocol uint8
-	Port     uint16
-	// Addresses are the node's own, at which the port is watched.
-	Addresses []netip.Addr
-	// From, if set, is the only client.
-	From netip.Addr
-	// Targets are where the port is mapped to.
-	Targets []netip.AddrPort
+	nftables.TraceSelector
+	// Ingress are the links on which the trace starts at that hook, which comes before prerouting.
+	Ingress []string
 }
 
 // Tracer is a trace in progress.
 type Tracer struct {
 	selector    Selector
-	table       table
+	conn        netfilter.Conn
+	table       string
 	events      *netlink.Conn
 	queued      []netlink.Message
 	checkpoints map[string]Checkpoint
@@ -53,30 +54,24 @@ type Tracer struct {
 
 // Start begins a trace that lasts for the duration. It must be stopped.
 func Start(ctx context.Context, selector Selector, duration time.Duration) (*Tracer, error) {
-	t := &Tracer{selector: selector, checkpoints: map[string]Checkpoint{}, baseline: takeSnapshot(ctx)}
-	for _, checkpoint := range allCheckpoints() {
-		t.checkpoints[checkpoint.chain()] = checkpoint
-	}
+	t := &Tracer{selector: selector, checkpoints: allCheckpoints(), baseline: takeSnapshot(ctx)}
 	var err error
 	if t.events, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)}); err != nil {
 		return nil, err
 	}
 	_ = t.events.SetReadBuffer(bufferSize) // the usual size holds several packets' reports
-	lifetime := duration + replyTime
-	if t.table, err = createTable(time.Now().Add(lifetime)); err != nil {
-		return nil, errors.Join(err, t.events.Close())
-	}
-	rules := ruleset{Selector: selector, conn: t.table.conn, table: t.table.Table}
-	if err := rules.write(lifetime); err != nil {
+	if err := t.writeTable(duration + replyTime); err != nil {
 		return nil, errors.Join(err, t.Stop())
 	}
-	_ = rules.writeIngress() // before Linux 5.10 the trace can start only at prerouting
 	t.end = time.Now().Add(duration)
 	return t, nil
 }
 
 // Stop removes the trace's rules.
-func (t *Tracer) Stop() error { return errors.Join(t.table.remove(), t.events.Close()) }
+func (t *Tracer) Stop() error {
+	defer t.conn.Close()
+	return errors.Join(t.removeTable(), t.events.Close())
+}
 
 // Next returns the next connection, or nil when the trace's time is up.
 func (t *Tracer) Next(ctx context.Context) (*Connection, error) {
@@ -104,7 +99,7 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 			began := time.Now()
 			t.baseline, latest = latest, takeSnapshot(ctx)
 			pause = max(tick, 4*time.Since(began))
-		case e.Table == t.table.Name && e.Handle != 0 && t.opens(e):
+		case e.Table == t.table && e.Handle != 0 && t.opens(e):
 			c := newConnection(e)
 			c.record(e, true, t.checkpoints)
 			return c, nil
@@ -113,14 +108,10 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 	return nil, nil
 }
 
-// opens tells a request from the reply to an earlier one, and from a later part of its way.
+// opens tells a request from a later packet of an earlier one, and from a later part of its way.
 func (t *Tracer) opens(e Event) bool {
-	for _, address := range t.selector.Addresses {
-		if e.Dest == netip.AddrPortFrom(address, t.selector.Port) {
-			return e.Chain != untrackedChain && e.Chain != knownFlowChain && e.Chain != replyChain
-		}
-	}
-	return false
+	watched := e.Dest.Port() == t.selector.Port.Number && slices.Contains(t.selector.Addresses, e.Dest.Addr())
+	return watched && !e.followUp && t.checkpoints[e.Chain].Stage == First
 }
 
 // follow reads until nothing more is to be expected of the connection.
@@ -131,7 +122,7 @@ func (t *Tracer) follow(ctx context.Context, c *Connection) error {
 		switch {
 		case err != nil:
 			return err
-		case ok && c.record(e, e.Table == t.table.Name, t.checkpoints):
+		case ok && c.record(e, e.Table == t.table, t.checkpoints):
 			latest, c.Counters.after = time.Now(), nil
 			continue
 		case ok && time.Since(latest) < 2*replyTime:
@@ -147,14 +138,15 @@ func (t *Tracer) follow(ctx context.Context, c *Connection) error {
 
 // patience is how long after its latest report a connection may have another.
 func (t *Tracer) patience(c *Connection) time.Duration {
-	_, requestDropped := c.Request.DroppedBy()
-	_, replyDropped := c.Reply.DroppedBy()
+	latest := c.Latest()
 	switch {
-	case requestDropped, replyDropped, c.Request.Delivered(), c.Reply.Left(), c.Reply.Delivered():
+	case latest.Dropped(), c.Request.Delivered():
 		return 0
-	case !c.Request.Left(), c.Reply.Seen():
+	case !latest.Left() && !latest.Delivered():
 		return hookTime
-	case t.selector.Protocol == unix.IPPROTO_UDP:
+	case latest == &c.Confirmation, latest == &c.Reply && t.selector.Port.Protocol != hostport.TCP:
+		return 0
+	case t.selector.Port.Protocol == hostport.UDP:
 		return datagramReplyTime
 	}
 	return replyTime
@@ -164,17 +156,7 @@ func (t *Tracer) patience(c *Connection) time.Duration {
 // because a Go deadline that has passed hides events that are already queued.
 func (t *Tracer) read(ctx context.Context, wait time.Duration) (e Event, ok bool, err error) {
 	socket, err := t.events.SyscallConn()
-	for err == nil {
-		if err = ctx.Err(); err != nil {
-			break
-		}
-		if len(t.queued) > 0 {
-			e, ok = parseEvent(t.queued[0].Data)
-			if t.queued = t.queued[1:]; ok {
-				break
-			}
-			continue
-		}
+	for len(t.queued) == 0 && err == nil {
 		ready := 0
 		err = socket.Control(func(fd uintptr) {
 			ready, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(wait.Milliseconds()))
@@ -186,5 +168,8 @@ func (t *Tracer) read(ctx context.Context, wait time.Duration) (e Event, ok bool
 			t.queued, err = t.events.Receive()
 		}
 	}
-	return e, ok, err
+	if ok = len(t.queued) > 0; ok {
+		e, t.queued = parseEvent(t.queued[0]), t.queued[1:]
+	}
+	return e, ok, cmp.Or(err, ctx.Err())
 }

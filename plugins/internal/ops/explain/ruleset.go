@@ -1,0 +1,153 @@
+package explain
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
+)
+
+// dnatPriority is that of iptables' nat table, and the usual one of nftables' NAT chains.
+const dnatPriority = -100
+
+// baseChain is a chain that has a hook.
+type baseChain struct {
+	chain
+	hook     trace.Hook
+	priority int32
+	nat      bool
+	// drops is true if it is in nf_tables, and its policy is to drop.
+	drops bool
+	// tableHandle is higher for the newer of two tables in nf_tables.
+	tableHandle uint64
+}
+
+// ruleset reads the rules of one network namespace, in all stores, and each chain
+// only once. What cannot be read counts as empty, because the inventory reports it.
+type ruleset struct {
+	// ctx is that of the one command which the ruleset serves, since it reads on first use.
+	ctx  context.Context
+	conn *netfilter.Conn
+	// bases are in the order of their priorities.
+	bases []baseChain
+	// legacy has each legacy table, by a chain without a name.
+	legacy map[chain]netfilter.LegacyCounters
+	chains map[chain][]rule
+}
+
+func readRuleset(ctx context.Context, conn *netfilter.Conn) *ruleset {
+	s := &ruleset{ctx: ctx, conn: conn, legacy: map[chain]netfilter.LegacyCounters{}, chains: map[chain][]rule{}}
+	for _, family := range xtables.Families() {
+		s.readLegacyBases(family)
+	}
+	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6, netfilter.Inet, unix.NFPROTO_NETDEV} {
+		s.readNFTBases(family)
+	}
+	slices.SortStableFunc(s.bases, func(a, b baseChain) int { return cmp.Compare(a.priority, b.priority) })
+	return s
+}
+
+func (s *ruleset) readLegacyBases(family xtables.Family) {
+	tables, _ := netfilter.LegacyTables(family)
+	for _, table := range tables {
+		s.legacy[chain{hostport.Legacy, family, table, ""}], _ = netfilter.ReadLegacyCounters(s.ctx, family, table)
+		for hook := range trace.Ingress {
+			builtIn := chain{hostport.Legacy, family, table, builtInChain(hook)}
+			s.bases = append(s.bases, baseChain{chain: builtIn, hook: hook, priority: dnatPriority, nat: table == "nat"})
+		}
+	}
+}
+
+func (s *ruleset) readNFTBases(family netfilter.Family) {
+	const tableHandle = 4 // NFTA_TABLE_HANDLE
+	awake := map[string]uint64{}
+	_ = s.conn.Dump(netfilter.Nftables(unix.NFT_MSG_GETTABLE, family), func(table netfilter.Attributes, _ bool) bool {
+		if table.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT == 0 {
+			awake[table.Get(unix.NFTA_TABLE_NAME).Text()] = table.Get(tableHandle).Number()
+		}
+		return true
+	})
+	_ = s.conn.Dump(netfilter.Nftables(unix.NFT_MSG_GETCHAIN, family), func(item netfilter.Attributes, _ bool) bool {
+		table, hook := item.Get(unix.NFTA_CHAIN_TABLE).Text(), item.Get(unix.NFTA_CHAIN_HOOK)
+		if hook == nil || awake[table] == 0 {
+			return true
+		}
+		base := baseChain{
+			chain:       chain{hostport.Nftables, family, table, item.Get(unix.NFTA_CHAIN_NAME).Text()},
+			hook:        trace.Hook(hook.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
+			priority:    int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Number()),
+			nat:         item.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat",
+			drops:       item.Get(unix.NFTA_CHAIN_POLICY).Number() == uint64(trace.Drop),
+			tableHandle: awake[table],
+		}
+		if family == unix.NFPROTO_NETDEV {
+			base.hook = trace.Ingress
+		}
+		if base.isIptables() {
+			base.store = hostport.IptablesNFT
+		}
+		s.bases = append(s.bases, base)
+		return true
+	})
+}
+
+// isIptables tells iptables-nft's chains from native ones, by the names that iptables gives its own.
+func (b baseChain) isIptables() bool {
+	return slices.Contains(xtables.Families(), b.family) && b.name == builtInChain(b.hook) &&
+		slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, b.table)
+}
+
+func builtInChain(hook trace.Hook) string { return strings.ToUpper(hook.String()) }
+
+// hooked returns the chains that see a family's packets at a hook.
+func (s *ruleset) hooked(family xtables.Family, hook trace.Hook) []baseChain {
+	return slices.DeleteFunc(slices.Clone(s.bases), func(base baseChain) bool {
+		return base.hook != hook || base.family != family && base.family != netfilter.Inet
+	})
+}
+
+// rules returns a chain's rules, and then its policy if it is a base chain that drops.
+func (s *ruleset) rules(c chain) []rule {
+	rules, known := s.chains[c]
+	if known {
+		return rules
+	}
+	details := s.legacy[c.named("")].Chain(c.name)
+	if c.store != hostport.Legacy {
+		details, _ = netfilter.NFT{Conn: s.conn, Family: c.family, Name: c.table}.Details(s.ctx, c.name)
+	}
+	rules = c.with(details)
+	if slices.ContainsFunc(s.bases, func(base baseChain) bool { return base.chain == c && base.drops }) {
+		rules = append(rules, c.dropPolicy())
+	}
+	s.chains[c] = rules
+	return rules
+}
+
+// ruleOf looks up the rule that an event names by its handle.
+func (s *ruleset) ruleOf(e trace.Event) rule {
+	c := chain{hostport.Nftables, e.Family, e.Table, e.Chain}
+	for _, base := range s.bases {
+		if base.named(c.name) == (chain{hostport.IptablesNFT, c.family, c.table, c.name}) {
+			c.store = base.store
+		}
+	}
+	if e.Handle == 0 {
+		return c.dropPolicy()
+	}
+	rules := s.rules(c)
+	for _, r := range rules {
+		if r.Handle == e.Handle {
+			return r
+		}
+	}
+	// It was deleted since, so it has no place among the others.
+	return rule{chain: c, Detail: netfilter.Detail{Number: len(rules) + 1, Rule: netfilter.Rule{Handle: e.Handle}}}
+}
