@@ -12,6 +12,7 @@ release=portmap-shim_${VERSION#v}
 # An image's tag cannot hold a plus sign.
 tag=$(echo "$VERSION" | tr + _)
 
+scripts/packages.sh rpmbuild:rpm
 # nfpm is installed by version, which keeps its many modules out of go.mod.
 nfpm_version=v2.48.0
 nfpm=$PWD/.tools/nfpm-$nfpm_version/nfpm
@@ -44,11 +45,10 @@ for ARCH in ${ARCHES:-amd64 arm arm64 mips64le ppc64le riscv64 s390x 386 loong64
 	cp "$work/bin/$ARCH"/* "$work/$name"
 
 	cp conf/packaging/*.sh "$work/$name"
+	scripts/rpm.sh "$work/$name" "$ARCH" "$work/out/$name.rpm"
 	[ "$ARCH" != arm ] || ARCH=arm7 # nfpm's name for what Go builds by default
-	for format in deb rpm; do
-		(config=$PWD/conf/packaging/nfpm.yaml && cd "$work/$name" &&
-			ARCH=$ARCH "$nfpm" package --config "$config" --packager $format --target "$work/out/$name.$format" >/dev/null)
-	done
+	(config=$PWD/conf/packaging/nfpm.yaml && cd "$work/$name" &&
+		ARCH=$ARCH "$nfpm" package --config "$config" --packager deb --target "$work/out/$name.deb" >/dev/null)
 
 	# The tarball's binaries are not a package manager's, so its units look in /usr/local/bin.
 	rm "$work/$name"/*.sh

@@ -10,10 +10,12 @@ tools=$PWD/.tools/runtimes
 # Debian 12's releases. Its own revisions float, because its archive keeps only the latest.
 containerd=('containerd=1.6.20*' 'runc=1.1.5*' libseccomp2)
 podman=('podman=4.3.1*' 'conmon=2.1.6*' 'runc=1.1.5*' libseccomp2 libsubid4 libgpgme11 libassuan0 libdevmapper1.02.1 libglib2.0-0)
+containerd2=(github.com/containerd/containerd/v2/cmd/{containerd,containerd-shim-runc-v2,ctr}@v2.2.3)
+nomad=nomad=1.11.3
 kubelet=kubernetes-node=1.34.3
 cluster=(kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0)
 # The commit that the cluster is upgraded from.
-last_release=d0ba8d53ab6d8ebc48b33aa0f0dfd686a4d628f3
+last_release=b69bd560c2508a95064b4b77126e097f7620e355
 
 . scripts/fetch.sh
 
@@ -30,13 +32,15 @@ tests=$(go test -tags e2e -list "${run%%/*}" ./integration/e2e)
 [[ $tests == Test* ]] || fail "no test matches '$run'"
 
 [[ ! $tests =~ Containerd|Kubelet|DaemonSet|Cluster ]] || once containerd from_debian "${containerd[@]}"
+[[ ! $tests =~ Containerd2 ]] || once containerd2 from_go_modules "${containerd2[@]}"
+[[ ! $tests =~ Nomad ]] || once nomad from_conda_forge "$nomad"
 [[ ! $tests =~ Podman|DaemonSet ]] || once podman from_debian "${podman[@]}"
 [[ ! $tests =~ Rootless ]] || once slirp from_debian slirp4netns libslirp0
 [[ ! $tests =~ Remedy|Systemd ]] || once firewalls from_debian_with_dependencies ufw firewalld
 [[ ! $tests =~ Kubelet|DaemonSet|Cluster ]] || once kubelet from_conda_forge "$kubelet"
 [[ ! $tests =~ Cluster ]] || once cluster from_conda_forge "${cluster[@]}"
 [[ ! $tests =~ Cluster ]] || once release from_history "$last_release"
-[[ ! $tests =~ Cluster|Systemd ]] || ARCHES=$(go env GOARCH) scripts/dist.sh "$tools/dist" >/dev/null
+[[ ! $tests =~ Cluster|Systemd ]] || ARCHES=$(go env GOARCH) KUBECTL_PLATFORMS=linux/$(go env GOARCH) scripts/dist.sh "$tools/dist" >/dev/null
 CGO_ENABLED=0 go build -tags e2e -trimpath -ldflags '-s -w' -o "$tools/" ./integration/e2e/responder
 
 exec go test -tags e2e -count=1 -timeout 30m -v -run "$run" ./integration/e2e

@@ -40,6 +40,11 @@ from_debian_with_dependencies() {
 	from_debian "$dir" "$@" $needed
 }
 
+# The tags leave out containerd's snapshotters that need C libraries.
+from_go_modules() {
+	CGO_ENABLED=0 GOBIN=$1/bin go install -trimpath -tags no_btrfs,no_devmapper,no_zfs "${@:2}"
+}
+
 from_conda_forge() {
 	command -v micromamba >/dev/null ||
 		fail "$2 comes from conda-forge: put micromamba on PATH, or leave its tests out with RUN"

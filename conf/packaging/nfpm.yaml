@@ -1,4 +1,5 @@
-# scripts/dist.sh runs nfpm with this file, in a folder that has the sources named here.
+# scripts/dist.sh builds the deb with this file, in a folder that has the sources named here.
+# portmap-shim.spec is the same for the rpm.
 name: portmap-shim
 arch: ${ARCH}
 version: ${VERSION}
@@ -23,17 +24,14 @@ contents:
   - {src: alerts.yaml, dst: /usr/share/portmap-shim/alerts.yaml}
   - {src: completions/portmap-shim.bash, dst: /usr/share/bash-completion/completions/portmap-shim}
   - {src: completions/portmap-shim.fish, dst: /usr/share/fish/vendor_completions.d/portmap-shim.fish}
-  - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/vendor-completions/_portmap-shim, packager: deb}
-  - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/site-functions/_portmap-shim, packager: rpm}
-  - {src: LICENSE, dst: /usr/share/doc/portmap-shim/copyright, packager: deb}
-  - {dst: /usr/share/portmap-shim, type: dir, packager: rpm}
-  - {dst: /usr/share/licenses/portmap-shim, type: dir, packager: rpm}
-  - {src: LICENSE, dst: /usr/share/licenses/portmap-shim/LICENSE, type: license, packager: rpm}
+  - {src: completions/portmap-shim.zsh, dst: /usr/share/zsh/vendor-completions/_portmap-shim}
+  - {src: LICENSE, dst: /usr/share/doc/portmap-shim/copyright}
 
 scripts:
   postinstall: postinstall.sh
   preremove: preremove.sh
 
-rpm:
-  # The default is the name of the machine that builds.
-  buildhost: localhost
+deb:
+  # An upgrade of a package of plugins puts stock back under the names that install took.
+  triggers:
+    interest_noawait: [/opt/cni/bin, /usr/lib/cni, /usr/libexec/cni]

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"net/http"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -23,9 +22,9 @@ func startOnDeployment(d testbed.Deployment, flags ...string) *testbed.Agent {
 	return d.StartAgent(append(flags, folders...)...)
 }
 
-func namesShim() bool {
-	text, _ := os.ReadFile(conflist)
-	return strings.Contains(string(text), `"portmap-shim"`)
+// isInstalled reports whether our plugins have their own names and stock's.
+func isInstalled(n *testbed.Node) bool {
+	return isShim(n, binDir+"/portmap") && isShim(n, binDir+"/portmap-shim") && n.TrySh("cmp "+binDir+"/bridge "+testbed.Wrapper).Exit == 0
 }
 
 func isShim(n *testbed.Node, path string) bool {
@@ -35,11 +34,10 @@ func isShim(n *testbed.Node, path string) bool {
 func TestReinstallsAfterEachLapse(t *testing.T) {
 	t.Parallel()
 	for name, lapses := range map[string][]string{
-		"conflist": {
-			"cat /opt/stock/net.d/*.conflist >" + conflist,
-			"cp /opt/stock/net.d/*.conflist /opt/cni/new; mv /opt/cni/new " + conflist,
-			"mv " + confDir + " /opt/cni/old; cp -a /opt/stock/net.d " + confDir,
-			"cat /opt/stock/net.d/*.conflist >" + conflist,
+		"stock": {
+			"cat " + testbed.StockPortmap + " >" + binDir + "/portmap",
+			"cp " + testbed.PeerDir + "/bridge /opt/cni/new; mv /opt/cni/new " + binDir + "/bridge",
+			"cp -a --remove-destination /opt/stock/bin/. " + binDir,
 		},
 		"binary": {
 			"rm " + binDir + "/portmap-shim",
@@ -52,10 +50,8 @@ func TestReinstallsAfterEachLapse(t *testing.T) {
 			"rm " + binDir + "/portmap-shim",
 		},
 		"links": {
-			"cp -a /opt/stock/net.d /opt/one; mv " + confDir + " /opt/old; ln -s ../one " + confDir,
-			"cp -a /opt/stock/net.d /opt/two; ln -s /opt/two /opt/cni/new; mv -T /opt/cni/new " + confDir,
-			"cp /opt/stock/net.d/*.conflist /opt/target; ln -sf /opt/target " + conflist,
-			"cat /opt/stock/net.d/*.conflist >/opt/target",
+			"cp -a /opt/stock/bin /opt/one; mv " + binDir + " /opt/old; ln -s ../one " + binDir,
+			"cp -a /opt/stock/bin /opt/two; ln -s /opt/two /opt/cni/new; mv -T /opt/cni/new " + binDir,
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -65,7 +61,7 @@ func TestReinstallsAfterEachLapse(t *testing.T) {
 				a := startOnDeployment(d, "--install").AwaitReady()
 				for _, lapse := range lapses {
 					n.Sh(lapse)
-					a.Await("the install after: "+lapse, func() bool { return namesShim() && isShim(n, binDir+"/portmap-shim") })
+					a.Await("the install after: "+lapse, func() bool { return isInstalled(n) })
 				}
 				d.ForwardsThroughShim()
 			})
@@ -73,14 +69,45 @@ func TestReinstallsAfterEachLapse(t *testing.T) {
 	}
 }
 
-func TestTakesStocksNameBackAndLeavesTheConflist(t *testing.T) {
+func TestFlagsOfALaterAgentReplaceThoseOfAnEarlierOne(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		d := n.DeployStock()
-		a := startOnDeployment(d, "--install", "--as-portmap").AwaitReady()
-		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir + "/portmap")
-		a.Await("the name", func() bool { return isShim(n, binDir+"/portmap") })
+		startOnDeployment(d, "--install").AwaitReady().Stop().OK()
+		a := startOnDeployment(d, "--install", "--wrap=").AwaitReady()
+		n.Sh("cmp " + testbed.PeerDir + "/bridge " + binDir + "/bridge")
+		a.Stop().OK()
+		startOnDeployment(d, "--install").AwaitReady()
+		testbed.Equal(n, "installed", isInstalled(n), true)
 		testbed.Equal(n, "the conflist", d.Text(conflist), testbed.StockConflist)
-		d.ForwardsThroughShim()
+	})
+}
+
+func TestIsReadyBesideAPluginThatCannotBeWrapped(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		d := n.DeployStock()
+		n.Sh("mv " + binDir + "/ptp " + binDir + "/ptp.real")
+		n.WriteFile(binDir+"/ptp", "#!/bin/sh\nexec \"$0.real\"\n", 0o755)
+		n.Contains(startOnDeployment(d, "--install").AwaitReady().Log(), "it stays unwrapped")
+	})
+}
+
+func TestPodsShowWhetherANodeWithNoConflistIsProtected(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		d := n.DeployStock()
+		n.Sh("cp -a " + binDir + " /opt/unknown")
+		a := n.StartAgent("--install")
+		a.Await("the install", func() bool { return isInstalled(n) })
+		testbed.Equal(n, "ready with no evidence", a.Probe("/readyz"), false)
+		d.Launch("ours", 8080)
+		a.AwaitReady().AwaitMetric(1, "installed")
+
+		n.Exec([]string{testbed.Cnitool, "add", testbed.Network, n.BarePod("stocks").Netns}, testbed.Env("CNI_PATH", "/opt/unknown"),
+			testbed.Env("NETCONFPATH", confDir), testbed.Env("CAP_ARGS", `{"portMappings": [{"hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`)).OK()
+		a.AwaitMetric(0, "installed")
+		a.Await("the agent to say why", func() bool {
+			_, reason := a.Request(http.MethodGet, "/readyz")
+			return strings.Contains(reason, "stock portmap maps the ports of container")
+		})
 	})
 }
 
@@ -109,7 +136,7 @@ func TestAStrayFileIsAFinding(t *testing.T) {
 		a := startOnDeployment(d, "--install").AwaitReady()
 		a.AwaitMetric(1, "findings", `code="unreadable-conflist"`)
 		testbed.Equal(n, "installed", a.Metric("installed"), 1)
-		testbed.Equal(n, "the conflist names the shim", namesShim(), true)
+		testbed.Equal(n, "the names are ours", isInstalled(n), true)
 
 		n.Sh("rm " + confDir + "/99-stray.conf")
 		a.AwaitMetric(0, "findings", `code="unreadable-conflist"`)
@@ -132,38 +159,33 @@ func TestAnotherProgramUnderOurNameIsNotAnInstall(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		d := n.DeployStock()
 		n.Command(append([]string{"install"}, folders...)...).OK()
-		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir + "/portmap-shim")
+		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir + "/portmap")
 		a := startOnDeployment(d).AwaitReady()
 		testbed.Equal(n, "installed", a.Metric("installed"), 0)
 
 		// Another release protects the node too.
-		n.Sh("cp " + testbed.Shim + " /opt/other; echo older >>/opt/other; mv /opt/other " + binDir + "/portmap-shim")
+		n.Sh("cp " + testbed.Shim + " /opt/other; echo older >>/opt/other; mv /opt/other " + binDir + "/portmap")
 		a.AwaitMetric(1, "installed")
 	})
 }
 
-func TestASecondRuntimeOnStockCountsForTheMetricButNotForReadiness(t *testing.T) {
+func TestIsNotReadyWhileTheRuntimeTakesStockFromAnotherFolder(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		const k3sConf, k3sBin = "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"
-		n.DeployStock()
-		n.Sh("mkdir -p " + k3sBin + "; cp -a " + binDir + " /opt/stock; mv " + binDir + " /opt/plugins")
-		n.Command("install", "--bin-dir", "/opt/plugins", "--conf-dir", confDir).OK()
-		// A conflist whose runtime has no plugins is not in use.
-		n.WriteFile(k3sConf+"/10-pods.conflist", testbed.StockConflist, 0o644)
-		a := n.StartAgent("--install").AwaitReady()
-		testbed.Equal(n, "installed beside an unused conflist", a.Metric("installed"), 1)
+		d := n.DeployStock()
+		n.WritableSystem()
+		n.Sh("cp -a " + binDir + " /opt/plugins")
+		n.WriteFile("/etc/containerd/config.toml", "[plugins.cri.cni]\nbin_dir = '/opt/plugins'\nconf_dir = '"+confDir+"'\n", 0o644)
+		a := startOnDeployment(d, "--install")
+		a.Await("the complaint", func() bool { return strings.Contains(a.Log(), "/opt/plugins/portmap") })
+		testbed.Equal(n, "ready", a.Probe("/readyz"), false)
+		testbed.Equal(n, "installed", a.Metric("installed"), 0)
 		a.Stop().OK()
 
-		n.Sh("cp -aT /opt/stock " + k3sBin)
-		a = n.StartAgent("--install").AwaitReady()
-		testbed.Equal(n, "installed beside a runtime on stock", a.Metric("installed"), 0)
-
-		n.Command("install", "--bin-dir", k3sBin, "--conf-dir", k3sConf).OK()
-		a.AwaitMetric(1, "installed")
+		n.StartAgent("--install").AwaitReady().AwaitMetric(1, "installed")
 	})
 }
 
-func TestWithNoFlagsItFollowsAnEarlierInstall(t *testing.T) {
+func TestWithNoFlagsItFindsTheFoldersOfAnEarlierInstall(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		d := n.DeployStock()
 		n.Sh("mv " + binDir + " /opt/plugins")
@@ -185,16 +207,15 @@ func TestItsOwnInstallDoesNotStartAnother(t *testing.T) {
 	})
 }
 
-func TestBacksOffFromAProgramThatKeepsRewritingTheConflist(t *testing.T) {
+func TestBacksOffFromAProgramThatKeepsPuttingStockBack(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		d := n.DeployStock()
-		n.Sh("cp " + conflist + " /opt/stock")
+		n.Sh("cp " + testbed.StockPortmap + " /opt/stock")
 		a := startOnDeployment(d, "--install").AwaitReady()
-		fighter := n.Spawn([]string{"sh", "-c", `while sleep 0.05; do cmp -s /opt/stock "$0" || { cp /opt/stock /opt/new; mv /opt/new "$0"; }; done`, conflist})
+		fighter := n.Spawn([]string{"sh", "-c", `while sleep 0.05; do cmp -s /opt/stock "$0" || { cp /opt/stock /opt/new; mv /opt/new "$0"; }; done`, binDir + "/portmap"})
 		a.AwaitMetric(1, "backing_off", `work="install"`)
 		a.Await("the log to say so", func() bool { return strings.Contains(a.Log(), "backing off") })
-		n.Contains(a.Log(), "--as-portmap")
-		edits := func() int { return strings.Count(a.Log(), "action=edit") }
+		edits := func() int { return strings.Count(a.Log(), "action=copy") }
 		before, began := edits(), time.Now()
 		time.Sleep(3 * time.Second)
 		if more := edits() - before; float64(more) > time.Since(began).Seconds() {
@@ -202,7 +223,7 @@ func TestBacksOffFromAProgramThatKeepsRewritingTheConflist(t *testing.T) {
 		}
 
 		fighter.Kill()
-		a.Await("the install", namesShim)
+		a.Await("the install", func() bool { return isInstalled(n) })
 		a.AwaitMetric(0, "backing_off")
 	})
 }
@@ -239,11 +260,10 @@ func TestWorksFromAContainerWithFewPrivileges(t *testing.T) {
 		d := n.DeployStock()
 		n.Add(n.Pod("a"), web)
 		a := inPod(n)
-		n.Sh("mv " + confDir + " /opt/cni/old")
-		n.WriteFile(conflist, testbed.StockConflist, 0o644)
-		a.Await("the install", namesShim)
+		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir)
+		a.Await("the install", func() bool { return isInstalled(n) })
 		d.ForwardsThroughShim()
-		a.AwaitMetric(1, "operations_total", `verb="ADD"`)
+		a.AwaitMetric(2, "operations_total", `verb="ADD"`) // of firewall and portmap
 
 		n.ReloadFirewall()
 		a.AwaitAnswer(webPort, "a:80")

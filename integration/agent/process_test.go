@@ -33,9 +33,9 @@ func TestTwoAgentsAreHarmless(t *testing.T) {
 		second.Await("it to find the port taken", func() bool { return strings.Contains(second.Log(), "address already in use") })
 
 		n.ReloadFirewall()
-		n.WriteFile(conflist, testbed.StockConflist, 0o644)
+		n.Sh("cp --remove-destination " + testbed.StockPortmap + " " + binDir)
 		first.AwaitAnswer(webPort, "a:80")
-		first.Await("the install", namesShim)
+		first.Await("the install", func() bool { return isInstalled(n) })
 		awaitRest(first)
 		testbed.Equal(n, "lines of rules", strings.Count(n.Rules(), "8080"), strings.Count(rules, "8080"))
 		n.Lacks(first.Log()+second.Log(), "backing off")

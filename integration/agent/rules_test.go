@@ -209,7 +209,7 @@ func TestDryRunChangesNothing(t *testing.T) {
 		a := startOnDeployment(d, "--dry-run", "--install")
 		a.AwaitMetric(1, "mappings", `state="missing"`)
 		a.Await("both plans", func() bool {
-			return strings.Contains(a.Log(), "would restore") && strings.Contains(a.Log(), testbed.DeployedConflist)
+			return strings.Contains(a.Log(), "would restore") && strings.Contains(a.Log(), binDir+"/portmap")
 		})
 		n.Client.Expect(webPort, testbed.Nobody)
 		d.ExpectTree("after a dry run", before)

@@ -79,7 +79,6 @@ func TestPackageAloneTouchesNoConflistAndNoPlugin(t *testing.T) {
 
 func TestRemovingThePackageGoesBackToStock(t *testing.T) {
 	withEachManager(t, func(p packaged) {
-		p.command("install --wrap bridge --as-portmap")
 		p.command("install")
 		p.ForwardsThroughShim()
 		p.Sh(p.remove)
@@ -104,8 +103,34 @@ func TestRemovingThePackageLeavesWhatAPodNeeds(t *testing.T) {
 func TestRemovingThePackageWhereStockIsGoneLeavesAWorkingNode(t *testing.T) {
 	withEachManager(t, func(p packaged) {
 		p.command("install")
-		p.Sh("rm " + testbed.DeployedBinDir + "/portmap")
-		p.Contains(p.Sh(p.remove+" 2>&1"), "no stock portmap")
+		p.Sh("rm " + testbed.DeployedBinDir + "/portmap-shim.d/portmap")
+		p.Contains(p.Sh(p.remove+" 2>&1"), "no original")
+		p.ForwardsThroughShim()
+	})
+}
+
+// packPlugins builds a distribution's package with a newer bridge and portmap, and prints its path.
+var packPlugins = map[string]string{
+	"deb": `mkdir files/DEBIAN
+		printf 'Package: plugins\nVersion: 2\nArchitecture: all\nMaintainer: none\nDescription: plugins\n' >files/DEBIAN/control
+		dpkg-deb -Znone --build files plugins.deb >&2; echo $PWD/plugins.deb`,
+	"rpm": `printf 'Name: plugins\nVersion: 2\nRelease: 1\nLicense: none\nSummary: plugins\nAutoReqProv: no\n%%description\n%%files\n/opt/cni/bin/*\n' >spec
+		rpmbuild -bb --quiet --buildroot $PWD/files --define "_topdir $PWD" --define "_dbpath $PWD/db" --define '_build_id_links none' \
+			--define '_binary_payload w0.ufdio' spec >&2; echo $PWD/RPMS/*/*`,
+}
+
+func TestUpgradingThePackageOfPluginsDoesNotEndTheProtection(t *testing.T) {
+	withEachManager(t, func(p packaged) {
+		p.command("install --wrap bridge")
+		plugins := p.Sh(`mkdir -p /run/pack/files/opt/cni/bin; cd /run/pack
+			for name in bridge portmap ptp; do
+				{ cat ` + testbed.PeerDir + `/$name; echo newer; } >$name; install $name files/opt/cni/bin
+			done
+			` + packPlugins[p.format])
+		p.Sh(p.install + plugins)
+		p.Sh(`cd ` + testbed.DeployedBinDir + `
+			cmp bridge iptables-shim; cmp portmap portmap-shim; cmp ptp /run/pack/ptp
+			cmp portmap-shim.d/bridge /run/pack/bridge; cmp portmap-shim.d/portmap /run/pack/portmap`)
 		p.ForwardsThroughShim()
 	})
 }

@@ -4,7 +4,10 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
+
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
@@ -42,5 +45,27 @@ func TestContainerdPodHasItsPortsUntilItIsRemoved(t *testing.T) {
 		// The client's UDP flows are the same ones as before.
 		c.runPod("next", ports...)
 		h.expectUDPRange("next")
+	})
+}
+
+func TestContainerd2WithBrokenIptablesIsProtectedByAPlainInstall(t *testing.T) {
+	inBothModes(t, stock, func(h host) {
+		// With this version, containerd asks each plugin for its STATUS.
+		h.WriteFile(conflistFile, strings.Replace(withWholeChain(conflist(stock)), "1.0.0", "1.1.0", 1), 0o644)
+		h.Client.Serve("", 443, "client")
+		c := h.startContainerd2()
+		elder := c.runPod("elder", testbed.Map(8080, 80))
+		h.breakRuntimesIptables()
+		if _, err := c.runtime.StopPodSandbox(h.Context(), &cri.StopPodSandboxRequest{PodSandboxId: elder}); err == nil {
+			h.Fatal("stock's plugins tore the pod down without iptables")
+		}
+
+		h.install()
+		c.removePod(elder)
+		web := c.runPod("web", testbed.Map(8080, 80))
+		h.awaitWayOut(c.networkOf(web), 443)
+		h.Lacks(h.Command("doctor").Stdout, "not-installed")
+		c.removePod(web)
+		h.expectNoPodLeft()
 	})
 }

@@ -38,7 +38,19 @@ type containerd struct {
 // startContainerd starts one through the words, if any are given.
 func (h host) startContainerd(via ...string) containerd {
 	h.Helper()
+	return h.startContainerdIn(h.unpacked("containerd"), via...)
+}
+
+// startContainerd2 takes runc from Debian's packages.
+func (h host) startContainerd2(via ...string) containerd {
+	h.Helper()
 	env := h.unpacked("containerd")
+	env[0] = strings.Replace(env[0], ":", ":"+h.fetched("containerd2")+"/bin:", 1)
+	return h.startContainerdIn(env, via...)
+}
+
+func (h host) startContainerdIn(env []string, via ...string) containerd {
+	h.Helper()
 	h.WriteFile("/etc/containerd/config.toml", containerdConfig, 0o644)
 	conn, err := grpc.NewClient(criEndpoint, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	h.Must(err)
@@ -115,12 +127,14 @@ func (c containerd) networkOf(sandbox string) testbed.Place {
 	return place
 }
 
-// awaitPlugin waits until containerd has noticed that the conflist names the plugin.
+// awaitPlugin waits until a new pod would get the plugin, by the conflist that containerd has loaded or under stock's name.
 func (c containerd) awaitPlugin(want plugin) {
 	c.Helper()
 	c.await("containerd to load "+string(want), func() bool {
 		status, err := c.runtime.Status(c.Context(), &cri.StatusRequest{Verbose: true})
 		c.Must(err)
-		return strings.Contains(status.Info["cniconfig"], fmt.Sprintf(`"type":%q`, want))
+		isNamed := strings.Contains(status.Info["cniconfig"], fmt.Sprintf(`"type":%q`, shim))
+		isInPlace := c.TrySh("cmp "+binDir+"/portmap "+testbed.StockPortmap).Exit != 0
+		return (isNamed || isInPlace) == (want == shim)
 	})
 }

@@ -33,7 +33,7 @@ func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
 		k.buildImage()
 		k.rollOut(daemonSet)
 		k.awaitPlugin(shim)
-		testbed.Equal(h.Node, "the conflist", h.read(conflistFile), conflist(shim))
+		testbed.Equal(h.Node, "the conflist", h.read(conflistFile), conflist(stock))
 
 		web := k.createPod("web", 8080)
 		testbed.Equal(h.Node, "portmap-shim added the pod", h.shimServed(testbed.Add, web), true)
@@ -64,7 +64,7 @@ func TestDaemonSetInstallsAndKeepsTheNodeInRepair(t *testing.T) {
 		k.expectLittlePrivilege()
 
 		k.rollOut(strings.Replace(daemonSet, "- --install", "- --uninstall", 1))
-		k.await("the rollback", func() bool { return h.read(conflistFile) == conflist(stock) })
+		k.awaitPlugin(stock)
 		h.Client.Expect(testbed.TCP(8080), "web:80")
 	})
 }

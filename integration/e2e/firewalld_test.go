@@ -29,7 +29,16 @@ func TestRemedyForAZoneThatFirewalldForgot(t *testing.T) {
 		pod.Expect(outside, "outside")
 		n.Contains(n.Sh(sources), "10.99.0.2/32", "fd00:99::2/128")
 		n.Lacks(n.Command("repair").OK().Stdout, "firewall")
+
+		// Wrapped, the plugin removes what it added before, and still turns to firewalld.
+		n.Command("install", "--conf-dir", testbed.DeployedConfDir).OK()
+		wrapped := d.Launch("b", 0)
+		n.Sh("firewall-cmd --reload")
+		n.Command("repair").OK()
+		wrapped.Expect(outside, "outside")
+		n.Lacks(n.Rules(), "CNI-FORWARD")
+		d.Retire(wrapped, 0)
 		d.Retire(pod, 0)
-		n.Lacks(n.Sh(sources)+n.Rules(), "10.99.0.2", "fd00:99::2")
+		n.Lacks(n.Sh(sources)+n.Rules(), "10.99.0.", "fd00:99::")
 	}, testbed.Legacy, testbed.IptablesNFT)
 }

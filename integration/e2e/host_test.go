@@ -50,7 +50,7 @@ func inBothModes(t *testing.T, first plugin, story func(host)) {
 func newHost(n *testbed.Node, first plugin) host {
 	n.Helper()
 	leaveMachine(n)
-	n.Sh(fmt.Sprintf("mkdir -p %s; cp %s/{bridge,host-local,loopback,portmap} %[1]s", binDir, testbed.PeerDir))
+	n.Sh(fmt.Sprintf("mkdir -p %s; cp %s/{bridge,firewall,host-local,loopback,portmap} %[1]s", binDir, testbed.PeerDir))
 	if first == shim {
 		n.Sh("cp " + testbed.Shim + " " + binDir)
 	}
@@ -71,9 +71,19 @@ func masquerading(conflist string) string {
 	return strings.Replace(conflist, `"isDefaultGateway": true,`, `"isDefaultGateway": true, "ipMasq": true,`, 1)
 }
 
-func (h host) install(flags ...string) {
+// withWholeChain makes the network masquerade, and adds firewall where nerdctl and podman have it.
+func withWholeChain(conflist string) string {
+	return strings.Replace(masquerading(conflist), "true}}]}", `true}}, {"type": "firewall"}]}`, 1)
+}
+
+// breakRuntimesIptables puts commands that fail first on the PATH of runtimes.
+func (h host) breakRuntimesIptables() {
+	h.Sh("mkdir " + firstOnPath + "; cd " + firstOnPath + "; ln -s /bin/false iptables; ln -s /bin/false ip6tables; ln -s /bin/false nft")
+}
+
+func (h host) install() {
 	h.Helper()
-	h.Command(append([]string{"install"}, flags...)...).OK()
+	h.Command("install").OK()
 }
 
 func (h host) uninstall() {
@@ -102,9 +112,10 @@ func (h host) shimServed(verb testbed.Verb, container string) bool {
 	type entry struct {
 		Verb      testbed.Verb
 		Container string
+		Delegate  string
 	}
 	for line := range strings.Lines(h.Log()) {
-		if testbed.Decode[entry](h.Node, line) == (entry{verb, container}) {
+		if testbed.Decode[entry](h.Node, line) == (entry{Verb: verb, Container: container}) {
 			return true
 		}
 	}

@@ -81,18 +81,19 @@ func TestPodmanContainerHasItsPortsUntilItIsRemoved(t *testing.T) {
 }
 
 // podman gives DEL the configuration that ADD had, so only stock's name reaches older containers.
-func TestPodmanWithBrokenIptablesCleansUpAfterInstallAsPortmap(t *testing.T) {
+func TestPodmanWithBrokenIptablesCleansUpAfterInstall(t *testing.T) {
 	inBothModes(t, stock, func(h host) {
+		h.WriteFile(conflistFile, withWholeChain(conflist(stock)), 0o644)
 		p := h.setUpPodman()
 		before, after := p.run("before", 8080), p.run("after", 8081)
-		h.Sh("mkdir " + firstOnPath + "; cd " + firstOnPath + "; ln -s /bin/false iptables; ln -s /bin/false ip6tables")
+		h.breakRuntimesIptables()
 
 		h.Exec([]string{"podman", "rm", "--force", before}, within(p.env)) // its status depends on whether conmon cleans up first
-		h.install("--as-portmap")
+		h.install()
 		p.do("rm", "--force", after)
 
 		h.Contains(h.Rules(), before)
-		h.Lacks(h.Rules(), after, "8081")
+		h.Lacks(h.Rules(), after, "8081", "10.89.0.3")
 		h.Lacks(h.leases(), "10.89.0.3")
 	})
 }

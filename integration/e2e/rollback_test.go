@@ -22,7 +22,6 @@ func TestContainerdPodsLoseNothingFromStockToShimAndBack(t *testing.T) {
 		stopUsingElder := h.keepUsing(8080, "elder:80")
 
 		h.install()
-		c.awaitPlugin(shim)
 		fromShim := c.runPod("from-shim", testbed.Map(8082, 80), testbed.Map(8082, 80).UDP())
 		testbed.Equal(h.Node, "portmap-shim added the new pod", h.shimServed(testbed.Add, fromShim), true)
 		stopUsingFromShim := h.keepUsing(8082, "from-shim:80")
@@ -31,7 +30,6 @@ func TestContainerdPodsLoseNothingFromStockToShimAndBack(t *testing.T) {
 		h.Lacks(h.Rules(), fromStock, "8081")
 
 		h.uninstall()
-		c.awaitPlugin(stock)
 		testbed.Equal(h.Node, "the conflist", h.read(conflistFile), conflist(stock))
 		last := c.runPod("last", testbed.Map(8081, 80))
 		stopUsingFromShim()
@@ -46,21 +44,22 @@ func TestContainerdPodsLoseNothingFromStockToShimAndBack(t *testing.T) {
 	})
 }
 
-// podman gives DEL the configuration that ADD had, which is why uninstall keeps the binaries.
-func TestPodmanRemovesEachContainerThroughThePluginThatAddedIt(t *testing.T) {
+// podman gives DEL the configuration that ADD had, which names the same plugins before and after an install.
+func TestPodmanRemovesEachContainerThroughThePluginsThatAreInPlace(t *testing.T) {
 	inBothModes(t, stock, func(h host) {
+		h.WriteFile(conflistFile, withWholeChain(conflist(stock)), 0o644)
 		p := h.setUpPodman()
 		fromStock := p.run("from-stock", 8080)
 
 		h.install()
 		fromShim := p.run("from-shim", 8081)
 		p.do("rm", "--force", fromStock)
-		testbed.Equal(h.Node, "portmap-shim, not stock, removed stock's container", h.shimServed(testbed.Del, fromStock), false)
+		testbed.Equal(h.Node, "portmap-shim removed stock's container", h.shimServed(testbed.Del, fromStock), true)
 
 		h.uninstall()
 		h.Client.Expect(testbed.TCP(8081), "from-shim:80")
 		p.do("rm", "--force", fromShim)
-		testbed.Equal(h.Node, "portmap-shim removed its container", h.shimServed(testbed.Del, fromShim), true)
+		testbed.Equal(h.Node, "portmap-shim, not stock, removed its container", h.shimServed(testbed.Del, fromShim), false)
 		h.expectNoPodLeft()
 	})
 }

@@ -56,8 +56,9 @@ func TestRootlessPodmanHasItsPortsALogAndTheCommands(t *testing.T) {
 		h.Sh("rm " + confDir + "/*podman*") // the package's own network needs plugins that this node lacks
 		h.WriteFile("/etc/containers/containers.conf", userPodmanConfig, 0o644)
 		h.WriteFile("/etc/containers/policy.json", anyImagePolicy, 0o644)
+		h.WriteFile(conflistFile, withWholeChain(conflist(stock)), 0o644)
 		h.asUser("mkdir -p .config/cni/net.d; cp " + conflistFile + " .config/cni/net.d; podman load --input " + h.packResponder()).OK()
-		h.install("--as-portmap")
+		h.install()
 
 		run := func(name string, hostPort int) string {
 			id := h.asUser(fmt.Sprintf("podman run --detach --pull never --name %s --network %s --publish %d:80 %s %s",
@@ -86,7 +87,7 @@ func TestRootlessPodmanHasItsPortsALogAndTheCommands(t *testing.T) {
 		testbed.Equal(h.Node, "the answer after repair", askInside(), "web:80")
 
 		h.asUser("podman rm --force web").OK()
-		h.Lacks(h.besideContainers("iptables-save").OK().Stdout, web, "dport 8080")
+		h.Lacks(h.besideContainers("iptables-save").OK().Stdout, web, "dport 8080", "10.89.0.2")
 		list := h.besideContainers("portmap-shim list").OK().Stdout
 		h.Contains(list, "8081")
 		h.Lacks(list, "8080")

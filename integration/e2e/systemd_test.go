@@ -105,17 +105,15 @@ func TestSystemdRunsThePackagedAgentBesideFirewalldAndUfw(t *testing.T) {
 		n.T.Log("the package")
 		s.do("dpkg --install " + s.released(".deb"))
 		testbed.Equal(n, "the agent after the package's installation", s.agentProperty("ActiveState"), "inactive")
-		s.do("portmap-shim install --force --bin-dir " + testbed.DeployedBinDir + " --conf-dir " + testbed.DeployedConfDir)
+		s.do("portmap-shim install --bin-dir " + testbed.DeployedBinDir + " --conf-dir " + testbed.DeployedConfDir)
 		s.do("systemctl enable --now " + agentUnit)
 		s.awaitSample(n.Self, "127.0.0.1", "installed 1")
 		s.expectHardenedAgent()
 		pods[8081] = s.runtime.Launch("web", 8081)
 
-		ourConflist := s.read(testbed.DeployedConflist)
-		n.WriteFile(testbed.DeployedConflist, stockConflist, 0o644)
-		n.Sh("rm " + installedShim)
+		n.Sh("rm " + installedShim + "; cp --remove-destination " + testbed.PeerDir + "/bridge " + binDir)
 		s.await("the agent to install again", func() bool {
-			return s.read(testbed.DeployedConflist) == ourConflist && s.try("cmp /usr/bin/portmap-shim "+installedShim).Exit == 0
+			return s.try("cmp /usr/bin/portmap-shim "+installedShim+"; cmp /usr/bin/iptables-shim "+binDir+"/bridge").Exit == 0
 		})
 
 		n.T.Log("ufw")

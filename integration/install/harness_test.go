@@ -17,13 +17,14 @@ const (
 	stock    = testbed.StockConflist
 
 	portmap    = binDir + "/portmap"
+	bridge     = binDir + "/bridge"
 	shim       = binDir + "/portmap-shim"
 	wrapper    = binDir + "/iptables-shim"
 	savedStock = binDir + "/portmap-shim.d/portmap"
 	journal    = binDir + "/portmap-shim.d/journal.json"
 )
 
-// switched is the stock conflist after a plain install.
+// switched is the stock conflist after an earlier release's install, or as written by hand.
 var switched = retyped(stock)
 
 func retyped(text string) string {
@@ -80,11 +81,21 @@ func (n node) isCopyOf(path, original string) {
 	}
 }
 
-func (n node) edit(path, old, with string) {
+func (n node) edit(old, with string) {
 	n.Helper()
-	n.Contains(n.Text(path), old)
-	n.Must(os.WriteFile(path, []byte(strings.Replace(n.Text(path), old, with, 1)), 0))
+	n.Contains(n.Text(conflist), old)
+	n.Must(os.WriteFile(conflist, []byte(strings.Replace(n.Text(conflist), old, with, 1)), 0))
 }
+
+// expectOurs checks which names have one of our plugins.
+func (n node) expectOurs(dir, want string) {
+	n.Helper()
+	got := n.Sh(`cd ` + dir + `; for name in bridge firewall portmap ptp; do
+		if cmp -s $name ` + testbed.Shim + ` || cmp -s $name ` + testbed.Wrapper + `; then echo $name; fi; done | xargs`)
+	testbed.Equal(n.Node, "our names in "+dir, strings.TrimSpace(got), want)
+}
+
+const allNames = "bridge firewall portmap ptp"
 
 // nextRelease returns a portmap-shim, with its iptables-shim, that differs from the built one.
 func (n node) nextRelease() string {

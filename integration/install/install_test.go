@@ -12,18 +12,20 @@ func TestPodsKeepTheirPortsFromStockToShimAndBack(t *testing.T) {
 	testbed.Each(t, func(bed *testbed.Node) {
 		n := node{bed.DeployStock()}
 		if n.Store == testbed.Nftables {
-			n.edit(conflist, `"type": "portmap",`, `"type": "portmap", "backend": "nftables",`)
+			n.edit(`"type": "portmap",`, `"type": "portmap", "backend": "nftables",`)
 		}
 		before, text := n.Tree(), n.Text(conflist)
 		older := n.Launch("older", 8080)
 
-		n.Contains(n.must("install"), "copied "+shim, "copied "+wrapper, "edited "+conflist)
-		n.holds(conflist, retyped(text))
+		n.Contains(n.must("install"), "copied "+shim, "copied "+wrapper, "saved "+portmap)
+		n.holds(conflist, text)
+		n.expectOurs(binDir, allNames)
 		newer := n.Launch("newer", 8081)
 		n.Client.Expect(testbed.TCP(8080), "older")
 		n.Retire(older, 8080)
 
 		n.Lacks(n.must("uninstall"), "could not")
+		n.expectOurs(binDir, "")
 		n.holds(conflist, text)
 		n.Client.Expect(testbed.TCP(8081), "newer")
 		n.Retire(newer, 8081)
@@ -36,37 +38,34 @@ func TestPodsKeepTheirPortsFromStockToShimAndBack(t *testing.T) {
 
 func TestSecondInstallChangesNothing(t *testing.T) {
 	run(t, func(n node) {
-		n.must("install --wrap bridge --as-portmap")
+		n.must("install")
 		const inodes = `find /opt/cni -type f -printf '%i %T@ %p\n' | sort`
 		before := n.Sh(inodes)
-		testbed.Equal(n.Node, "output", n.must("install --wrap bridge --as-portmap"), "Nothing needs to change.\n")
+		testbed.Equal(n.Node, "output", n.must("install"), "Nothing needs to change.\n")
 		testbed.Equal(n.Node, "files", n.Sh(inodes), before)
 	})
 }
 
-func TestDryRunPrintsADiffThatGitApplies(t *testing.T) {
+func TestFlagsSayWhatTheNodeIs(t *testing.T) {
 	run(t, func(n node) {
-		text := strings.TrimSpace(strings.ReplaceAll(stock, "\n", "\r\n"))
-		n.WriteFile(conflist, text, 0o644)
-		before := n.Tree()
-
-		plan := n.must("install --dry-run")
-		n.Contains(plan, "would copy "+shim, "would edit "+conflist)
-		n.Contains(n.must("install --dry-run --as-portmap --wrap bridge"), "would save "+portmap, `+    {"type": "iptables-shim"`)
-		n.ExpectTree("after a dry run", before)
-		testbed.Equal(n.Node, "state", n.Sh("find /var/lib /var/log /run/portmap-shim -mindepth 1 || true"), "")
-
-		n.Exec([]string{"git", "apply", "--whitespace=nowarn"}, testbed.Stdin(plan)).OK()
-		n.holds(conflist, retyped(text))
+		for _, step := range [][2]string{
+			{"--binaries-only", ""}, {"", allNames}, {"--wrap firewall", "firewall portmap"}, {"--binaries-only", "firewall portmap"},
+			{"--wrap=", "portmap"}, {"--as-portmap=false --wrap ptp", "ptp"}, {"--as-portmap=false --wrap=", ""},
+		} {
+			n.must("install " + step[0])
+			n.expectOurs(binDir, step[1])
+			n.holds(conflist, stock)
+		}
+		testbed.Equal(n.Node, "what is saved", n.Sh("ls -A "+binDir+"/portmap-shim.d"), "journal.json\n")
 	})
 }
 
 func TestJSONListsTheSameActionsAsADryRun(t *testing.T) {
 	run(t, func(n node) {
 		for _, step := range [][2]string{
-			{"install", "copy " + wrapper + "; copy " + shim + "; edit " + conflist},
-			{"install --as-portmap", "save " + portmap + "; copy " + portmap},
-			{"uninstall --purge", "restore " + portmap + "; edit " + conflist + "; remove " + wrapper + "; remove " + shim + "; remove " + shim + ".d"},
+			{"install --wrap=", "copy " + wrapper + "; copy " + shim + "; save " + portmap + "; copy " + portmap},
+			{"install --as-portmap=false --wrap bridge", "save " + bridge + "; copy " + bridge + "; restore " + portmap},
+			{"uninstall --purge", "restore " + bridge + "; remove " + wrapper + "; remove " + shim + "; remove " + shim + ".d"},
 		} {
 			before := n.Tree()
 			planned := testbed.Decode[report](n.Node, n.must(step[0]+" --json --dry-run"))
@@ -79,43 +78,51 @@ func TestJSONListsTheSameActionsAsADryRun(t *testing.T) {
 	})
 }
 
-func TestInstallChangesNothingWhereAnAddWouldFail(t *testing.T) {
+func TestInstallRefusesOnlyWhereStockDoesBetter(t *testing.T) {
 	run(t, func(n node) {
 		before := n.Tree()
+		withKeys := func(version, keys string) {
+			text := strings.Replace(named("second", stock), `"portmap",`, `"portmap", `+keys+`,`, 1)
+			n.WriteFile(second, strings.Replace(text, "1.0.0", version, 1), 0o644)
+		}
 		refused := n.try("install --json", testbed.Without("net_admin"))
 		testbed.Equal(n.Node, "exit", refused.Exit, 1)
-		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: no conflist was changed", "CAP_NET_ADMIN")
-		n.fails(1, "install --force --bin-dir "+conflist, "not a directory", "--bin-dir")
+		n.Contains(testbed.Decode[report](n.Node, refused.Stdout).Error.Error(), "permission-denied: nothing was changed", "CAP_NET_ADMIN")
+		n.fails(1, "install --bin-dir "+conflist, "not a directory", "--bin-dir")
 
-		other := confDir + "/20-other.conflist"
-		n.WriteFile(other, strings.Replace(named("other", stock), `"portmap",`, `"portmap", "markMasqBit": 32,`, 1), 0o644)
-		n.fails(1, "install", "no conflist was changed", other, "markMasqBit")
+		withKeys("1.0.0", `"logLevel": "loud"`)
+		n.fails(1, "install", second+" would stop working", "logLevel")
+		n.must("install --dry-run --force")
+		n.must("install --dry-run --as-portmap=false")
 
-		n.edit(other, `"markMasqBit": 32`, `"externalSetMarkChain": "KUBE-MARK-MASQ"`)
-		n.fails(1, "install", other, "no such chain")
-
+		// Stock fails in these networks too.
+		for _, keys := range []string{`"markMasqBit": 32`, `"externalSetMarkChain": "KUBE-MARK-MASQ"`} {
+			withKeys("1.0.0", keys)
+			n.must("install --dry-run")
+		}
 		n.Install(testbed.Broken)
-		n.edit(other, `"externalSetMarkChain": "KUBE-MARK-MASQ"`, `"backend": "iptables"`)
-		n.fails(1, "install", other, testbed.BrokenLibrary)
-		n.Must(os.Remove(other))
-		n.ExpectTree("after the refusals", before)
+		withKeys("1.0.0", `"backend": "iptables"`)
+		n.must("install --dry-run")
 
-		// A network that demands no back end can do without iptables.
-		n.must("install")
-		n.holds(conflist, switched)
+		// Our STATUS would keep even pods without ports from starting.
+		withKeys("1.1.0", `"backend": "iptables"`)
+		n.fails(1, "install", second, testbed.BrokenLibrary)
+		n.Must(os.Remove(second))
+		n.ExpectTree("after the refusals", before)
 	})
 }
 
-func TestNoConflistNamesABinaryThatCannotRun(t *testing.T) {
+func TestNoNameGoesToABinaryThatCannotRun(t *testing.T) {
 	run(t, func(n node) {
 		n.Sh(`mkdir /run/lone; cp ` + testbed.Shim + ` /run/lone`)
 		lone := n.Exec(words("/run/lone/portmap-shim", "install"))
 		testbed.Equal(n.Node, "exit", lone.Exit, 1)
 		n.Contains(lone.Stderr, "put iptables-shim beside /run/lone/portmap-shim")
 
-		n.Sh(`mkdir /run/noexec /run/full; mount -t tmpfs -o noexec none /run/noexec; mount -t tmpfs -o size=1m none /run/full`)
-		n.fails(1, "install --force --bin-dir /run/noexec", "could not copy", "noexec")
-		n.fails(1, "install --force --bin-dir /run/full", "could not copy", "no space left")
+		n.Sh(`mkdir /run/noexec /run/full; mount -t tmpfs -o noexec none /run/noexec; mount -t tmpfs -o size=1m none /run/full
+			ln -s ` + testbed.StockPortmap + ` /run/noexec; ln -s ` + testbed.StockPortmap + ` /run/full`)
+		n.fails(1, "install --bin-dir /run/noexec", "could not copy", "noexec")
+		n.fails(1, "install --bin-dir /run/full", "could not copy", "no space left")
 		testbed.Equal(n.Node, "binaries", n.Sh("find /run/noexec /run/full -maxdepth 1 -type f"), "")
 		n.holds(conflist, stock)
 	})
@@ -124,14 +131,15 @@ func TestNoConflistNamesABinaryThatCannotRun(t *testing.T) {
 func TestUpgradeReplacesBinariesThatAreRunning(t *testing.T) {
 	run(t, func(n node) {
 		n.must("install --as-portmap")
-		repairing := n.Spawn(words(shim, "explain 8080 --wait 1h"))
-		defer repairing.Kill()
+		waiting := n.Spawn([]string{"sh", "-c", "sleep 1000 | CNI_COMMAND=ADD " + bridge})
+		defer waiting.Kill()
 
 		next := n.nextRelease()
 		n.Exec(words(next, "install --binaries-only")).OK()
 		n.isCopyOf(shim, next)
 		n.isCopyOf(portmap, next)
 		n.isCopyOf(wrapper, "/run/next/iptables-shim")
+		n.isCopyOf(bridge, "/run/next/iptables-shim")
 		n.isCopyOf(savedStock, testbed.StockPortmap)
 		n.holds(conflist, stock)
 		n.ForwardsThroughShim()
@@ -167,7 +175,7 @@ func TestInstallFromAContainerThatHasOnlyTheBinaries(t *testing.T) {
 
 		n.Exec(words("/portmap-shim", "install --host-root /host --wrap firewall --as-portmap"), container).OK()
 		n.isCopyOf(portmap, testbed.Shim)
-		n.Contains(n.Text("/opt/cni/source"), "iptables-shim")
+		n.expectOurs(binDir, "firewall portmap")
 		n.ForwardsThroughShim()
 
 		n.Exec(words("/portmap-shim", "uninstall --host-root /host --purge"), container).OK()
@@ -177,7 +185,7 @@ func TestInstallFromAContainerThatHasOnlyTheBinaries(t *testing.T) {
 
 func TestWrappedPluginsWorkAndKeepTheirCapabilities(t *testing.T) {
 	run(t, func(n node) {
-		n.Contains(n.must("install --wrap bridge,firewall"), "bridge is wrapped, firewall is wrapped, portmap becomes portmap-shim")
+		n.must("install")
 		n.ForwardsThroughShim()
 
 		pod := n.BarePod("fixed")
@@ -193,51 +201,51 @@ func TestWrappedPluginsWorkAndKeepTheirCapabilities(t *testing.T) {
 func TestWrappedStockPortmapStaysStock(t *testing.T) {
 	run(t, func(n node) {
 		n.must("install --wrap portmap")
-		n.must("install")
-		n.Lacks(n.Text(conflist), "portmap-shim")
+		n.isCopyOf(portmap, testbed.Wrapper)
 		n.Launch("a", 8080)
 		n.Client.Expect(testbed.TCP(8080), "a")
 		n.Lacks(n.Rules(), "portmap-shim")
+		n.Lacks(n.try("doctor").Stdout, "not-installed")
 	})
 }
 
 func TestWrapSaysWhichTypesItCannotFind(t *testing.T) {
 	run(t, func(n node) {
 		before := n.Tree()
-		n.fails(1, "install --wrap firewall,brigde", "nothing was changed", `"brigde"`, `"bridge" "firewall" "portmap"`)
+		n.fails(1, "install --wrap firewall,brigde", "nothing was changed", `"brigde"`)
 		n.fails(2, "install --wrap iptables-shim", "other plugins")
+		n.fails(2, "install --wrap ../bridge", "other plugins")
 		n.fails(2, "install --wrap bridge,", "other plugins")
 		n.fails(2, "install --wrap bridge --binaries-only", "binaries-only")
 		n.fails(2, "install bridge", "--help")
 		n.ExpectTree("after the refusals", before)
-
-		n.Contains(n.must("install --wrap ptp"), `no network there has a plugin "ptp"`)
-		n.holds(conflist, switched)
 	})
 }
 
-func TestInstallSaysWhenNoNetworkMapsPorts(t *testing.T) {
+func TestInstallOnANodeThatHasNoPluginsYet(t *testing.T) {
 	run(t, func(n node) {
 		n.Sh("rm -r " + testbed.DeployedRoot)
-		n.Contains(n.must("install"), "copied "+shim, "no network there has portmap")
+		n.must("install")
+		n.expectOurs(binDir, "portmap")
+		n.must("uninstall --purge")
+		testbed.Equal(n.Node, "plugins", n.Sh("ls -A "+binDir), "")
 	})
 }
 
-func TestInstallDoesNotWrapAPluginThatWouldThenHaveNoIptables(t *testing.T) {
+func TestStrayFilesAreLeftAsTheyAreAndStopNothing(t *testing.T) {
 	run(t, func(n node) {
-		n.KubeletUses(testbed.Legacy)
-		n.Install(testbed.NFTOnly)
-		n.WriteFile(conflist, `{"cniVersion": "1.1.0", "name": "pods", "plugins": [{"type": "ptp"}, {"type": "firewall"}]}`, 0o644)
+		n.Sh("mkfifo " + confDir + "/01.conf; ln -s nowhere " + confDir + "/02.conf")
+		n.WriteFile(confDir+"/03.conflist", "\ufeff{ half", 0o644)
 		before := n.Tree()
-		n.fails(1, "install --wrap firewall", "mode-mismatch", "with firewall wrapped")
-		n.ExpectTree("after the refusal", before)
+		n.must("install")
+		n.expectOurs(binDir, allNames)
+		n.must("uninstall --as-portmap --wrap bridge --binaries-only --purge")
+		n.ExpectTree("after the purge", before)
 	})
 }
 
-func TestInstallTellsOfWhatLooksMistyped(t *testing.T) {
+func TestVersionFlagPrintsWhatTheCommandDoes(t *testing.T) {
 	run(t, func(n node) {
-		n.edit(conflist, `"portmap",`, `"portmap", "hostRoot": "/hots",`)
-		n.fails(1, "install --bin-dir /opt/cni/bn", "nothing was changed", "the other plugins are in "+binDir)
-		n.Contains(n.must("install --dry-run --force --bin-dir /opt/cni/bn"), "it has none of the plugins that "+confDir, `"/hots" does not exist`)
+		testbed.Equal(n.Node, "--version", n.Command("--version").OK().Stdout, n.Command("version").OK().Stdout)
 	})
 }

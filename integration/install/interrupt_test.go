@@ -14,7 +14,7 @@ import (
 )
 
 // Creating a file is not here, but one of these follows it.
-const fileChangingCalls = "/^(write|f?truncate|f?ch(mod|own)(at)?|(rename|link|symlink|unlink|mkdir)(at2?)?|setxattr)$"
+const fileChangingCalls = "/^(p?write(64)?|f?truncate|f?ch(mod|own)(at)?|(rename|link|symlink|unlink|mkdir)(at2?)?|setxattr)$"
 
 // A host root keeps the work on one thread, and it is by thread that strace counts calls.
 const onOneThread = " --host-root /"
@@ -51,12 +51,12 @@ func (n node) killPoints(line string) (points []string) {
 	return points
 }
 
-// isWorking checks that a runtime loads just the two networks, and can run all their plugins.
+// isWorking checks that a runtime loads just the one network, and can run all its plugins.
 func (n node) isWorking(when string) {
 	n.Helper()
 	files, err := libcni.ConfFiles(confDir, []string{".conf", ".conflist", ".json"})
 	n.Must(err)
-	testbed.Equal(n.Node, when+", the conflists", strings.Join(files, " "), conflist+" "+second)
+	testbed.Equal(n.Node, when+", the conflists", strings.Join(files, " "), conflist)
 	for _, file := range files {
 		list, err := libcni.NetworkConfFromFile(file)
 		if err == nil {
@@ -68,17 +68,20 @@ func (n node) isWorking(when string) {
 	}
 }
 
+// trimConflist drops the spaces that a kill between an edit's write and its truncation leaves at the end.
+func (n node) trimConflist() {
+	n.Must(os.WriteFile(conflist, []byte(strings.TrimRight(n.Text(conflist), " ")), 0))
+}
+
 // killAtEveryStep kills a command at each of its steps. Whatever that leaves must work,
 // the same command must finish it, and a purge must give back the node as it was.
-func killAtEveryStep(t *testing.T, makeStock, line string, setUp ...string) {
+func killAtEveryStep(t *testing.T, makeStock, line string, setUp ...func(node)) {
 	run(t, func(n node) {
-		n.WriteFile("/opt/cni/twin", named("second", stock), 0o644)
-		n.Must(os.Link("/opt/cni/twin", second))
 		n.WriteFile(binDir+"/cni", multiCall, 0o755)
-		n.Sh(makeStock)
+		n.Sh(makeStock + "; rm " + binDir + "/ptp")
 		untouched := n.Tree()
 		for _, earlier := range setUp {
-			n.Exec(words(n.nextRelease(), earlier)).OK()
+			earlier(n)
 		}
 		copyTree := func(from, to string) { n.Sh("rm -rf " + to + "; cp -a " + from + " " + to) }
 		copyTree("/opt/cni", "/opt/start")
@@ -97,9 +100,11 @@ func killAtEveryStep(t *testing.T, makeStock, line string, setUp ...string) {
 			n.isWorking("after " + point)
 			copyTree("/opt/cni", "/opt/killed")
 			n.must(line)
+			n.trimConflist()
 			n.ExpectTree("after "+point+" and another run", finished)
 			copyTree("/opt/killed", "/opt/cni")
 			n.must("uninstall --purge")
+			n.trimConflist()
 			n.ExpectTree("after "+point+" and a purge", untouched)
 		}
 		if len(seen) < 8 {
@@ -108,20 +113,25 @@ func killAtEveryStep(t *testing.T, makeStock, line string, setUp ...string) {
 	})
 }
 
-func TestInstallKilledAtAnyStep(t *testing.T) {
-	killAtEveryStep(t, stockIsALink, "install --wrap bridge")
-}
+func installedByAnotherRelease(n node) { n.Exec(words(n.nextRelease(), "install --wrap bridge")).OK() }
 
-func TestTakingTheNameOfAFileKilledAtAnyStep(t *testing.T) {
-	killAtEveryStep(t, stockIsAFile, "install --as-portmap")
+func TestInstallKilledAtAnyStep(t *testing.T) {
+	killAtEveryStep(t, stockIsAFile, "install --wrap bridge")
 }
 
 func TestUpgradeKilledAtAnyStep(t *testing.T) {
-	killAtEveryStep(t, stockIsALink, "install --binaries-only", "install --as-portmap", "install")
+	killAtEveryStep(t, stockIsALink, "install --wrap firewall", installedByAnotherRelease)
+}
+
+func TestUpgradeFromEditedConflistsKilledAtAnyStep(t *testing.T) {
+	killAtEveryStep(t, stockIsALink, "install --wrap=", func(n node) {
+		n.installedByEditing()
+		n.edit(wrappedFirewall, `{"type": "firewall"}`)
+	})
 }
 
 func TestPurgeKilledAtAnyStep(t *testing.T) {
-	killAtEveryStep(t, stockIsALink, "uninstall --purge", "install --as-portmap --wrap bridge", "install")
+	killAtEveryStep(t, stockIsALink, "uninstall --purge", installedByAnotherRelease)
 }
 
 func TestSeveralRunsAtOnceDoNotCollide(t *testing.T) {
@@ -137,7 +147,7 @@ func TestSeveralRunsAtOnceDoNotCollide(t *testing.T) {
 			}
 		}
 		atOnce("install --as-portmap", "install --wrap bridge", "install --wrap firewall")
-		testbed.Equal(n.Node, "our plugins", strings.Count(n.Text(conflist), `-shim"`), 3)
+		n.ForwardsThroughShim()
 		n.isCopyOf(savedStock, testbed.StockPortmap)
 
 		atOnce("install --as-portmap --wrap bridge", "uninstall --purge", "install")

@@ -3,7 +3,6 @@ package install_test
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -34,13 +33,11 @@ func bare(t *testing.T, story func(node)) {
 
 func (n node) plugins(dirs ...string) {
 	for _, dir := range dirs {
-		n.Sh("mkdir -p " + dir + "; ln -s " + testbed.PeerDir + "/{bridge,firewall,host-local,portmap} " + dir)
+		n.Sh("mkdir -p " + dir + "; ln -s " + testbed.PeerDir + "/{bridge,firewall,host-local,portmap,ptp} " + dir)
 	}
 }
 
 func (n node) network(dir string) { n.WriteFile(dir+"/10-pods.conflist", stock, 0o644) }
-
-func (n node) program(name string) { n.WriteFile("/usr/local/bin/"+name, "", 0o755) }
 
 // mapsThroughShim plays a runtime that has these folders, and judges by a packet.
 func (n node) mapsThroughShim(conf string, bins ...string) {
@@ -83,27 +80,29 @@ func TestEveryCommandFindsTheRuntimesFolders(t *testing.T) {
 	t.Parallel()
 	const v2, v3 = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
 	for name, c := range map[string]struct {
-		// files are the runtime's settings; decoy is a folder of plugins that it does not search.
-		files                   map[string]string
-		conf, bin, decoy, found string
+		// files are the runtime's settings; idle is a folder of plugins that it does not search.
+		// process is its command line.
+		process                string
+		files                  map[string]string
+		conf, bin, idle, found string
 	}{
 		"Debian's plugins alone": {conf: usualConf, bin: debianBin},
 		"containerd with no settings": {
-			files: map[string]string{"/usr/local/bin/containerd": ""}, conf: usualConf, bin: usualBin, decoy: debianBin, found: "containerd",
+			process: "containerd", conf: usualConf, bin: usualBin, idle: debianBin, found: "containerd",
 		},
 		"containerd 1": {
 			files: map[string]string{containerdTOML: "version = 2\n" + criSettings(v2, `bin_dir = "/run/bin"; conf_dir = "/run/net.d/"`)},
-			conf:  "/run/net.d", bin: "/run/bin", decoy: usualBin, found: "containerd",
+			conf:  "/run/net.d", bin: "/run/bin", idle: usualBin, found: "containerd",
 		},
 		"containerd 2 with imports": {
 			files: map[string]string{
 				containerdTOML:                  "version = 3\nimports = ['more/*.toml', 'config.toml']\n" + criSettings(v3, `bin_dir = '/opt/cni/bin'`),
 				"/etc/containerd/more/cni.toml": criSettings(v3, `bin_dir = ''; bin_dirs = ['/run/bin-empty', '/run/bin']`),
 			},
-			conf: usualConf, bin: "/run/bin", decoy: usualBin, found: "containerd",
+			conf: usualConf, bin: "/run/bin", idle: usualBin, found: "containerd",
 		},
 		"k3s beside Docker": {
-			files: map[string]string{containerdTOML: `disabled_plugins = ["cri"]`}, conf: k3sConf, bin: k3sBin, decoy: usualBin, found: "k3s",
+			files: map[string]string{containerdTOML: `disabled_plugins = ["cri"]`}, conf: k3sConf, bin: k3sBin, idle: usualBin, found: "k3s",
 		},
 		"k3s before October 2024": {conf: k3sConf, bin: k3sData + "/data/current/bin", found: "k3s"},
 		"k3s with another data folder": {
@@ -115,28 +114,52 @@ func TestEveryCommandFindsTheRuntimesFolders(t *testing.T) {
 			conf:  "/opt/k3s/agent/etc/cni/net.d", bin: "/opt/k3s/data/cni", found: "k3s",
 		},
 		"k3s without its flannel": {
-			files: map[string]string{k3sData + "/agent/etc/containerd/config.toml": "version = 3\n"}, conf: usualConf, bin: usualBin, decoy: k3sBin, found: "k3s",
+			files: map[string]string{k3sData + "/agent/etc/containerd/config.toml": "version = 3\n"}, conf: usualConf, bin: usualBin, idle: k3sBin, found: "k3s",
 		},
 		"RKE2": {
-			files: map[string]string{"/var/lib/rancher/rke2/agent/etc/containerd/config.toml": "version = 3\n"}, conf: usualConf, bin: usualBin, decoy: debianBin, found: "rke2",
+			files: map[string]string{"/var/lib/rancher/rke2/agent/etc/containerd/config.toml": "version = 3\n"}, conf: usualConf, bin: usualBin, idle: debianBin, found: "rke2",
 		},
-		"podman beside an unused containerd": {
-			files: map[string]string{"/usr/local/bin/podman": "", "/usr/local/bin/containerd": ""}, conf: usualConf, bin: debianBin, found: "podman",
+		"containerd with settings on its command line": {
+			process: "containerd --config=/run/k0s.toml", files: map[string]string{"/run/k0s.toml": criSettings("cri", `bin_dir = "/run/bin"; conf_dir = "/run/net.d"`)},
+			conf: "/run/net.d", bin: "/run/bin", idle: usualBin, found: "containerd",
+		},
+		"containerd with a drop-in that it does not import": {
+			files: map[string]string{containerdTOML: "version = 2\n[broken", "/etc/containerd/conf.d/cni.toml": criSettings(v2, `bin_dir = "/usr/lib/cni"`)},
+			conf:  usualConf, bin: usualBin, idle: debianBin, found: "containerd",
+		},
+		"a runtime class with its own conflists": {
+			files: map[string]string{containerdTOML: "\ufeff[plugins.cri.containerd.runtimes.vm]\nCNI_conf_dir='/run/net.d' # not '/run/other'"},
+			conf:  "/run/net.d", bin: usualBin, found: "containerd",
+		},
+		"cri-dockerd with flags": {
+			process: "cri-dockerd --cni-bin-dir /run/bin-empty,/run/bin --cni-conf-dir=/run/net.d", conf: "/run/net.d", bin: "/run/bin", idle: debianBin, found: "cri-dockerd",
+		},
+		"cri-dockerd before its unit starts": {
+			files: map[string]string{"/etc/systemd/system/cri-docker.service.d/10.conf": "[Service]\nEnvironment=\"ARGS=--cni-bin-dir=/run/bin -v\"\n"},
+			conf:  usualConf, bin: "/run/bin", idle: usualBin, found: "cri-dockerd",
+		},
+		"CRI-O": {
+			files: map[string]string{"/etc/crio/crio.conf.d/10.conf": "[crio.network]\nnetwork_dir = \"/run/net.d/\"\nplugin_dirs = [\n\t\"/run/bin-empty\",\n\t# \"/mnt\",\n\t\"/run/bin\",\n]\n"},
+			conf:  "/run/net.d", bin: "/run/bin", idle: debianBin, found: "crio",
+		},
+		"Nomad": {
+			process: "nomad agent -config /run/nomad.d", files: map[string]string{"/run/nomad.d/client.json": `{"client":{"cni_path":"/run/bin-empty:/run/bin"}}`},
+			conf: usualConf, bin: "/run/bin", found: "nomad",
 		},
 		"podman with settings": {
 			files: map[string]string{
 				containersConf:                "[network]\ncni_plugin_dirs = ['/run/bin']\nnetwork_config_dir = '/run/net.d'\n",
 				containersConf + ".d/10.conf": "[network]\ncni_plugin_dirs = ['/run/bin-empty', {append = true}]\n",
 			},
-			conf: "/run/net.d", bin: "/run/bin", decoy: debianBin, found: "podman",
+			conf: "/run/net.d", bin: "/run/bin", idle: debianBin, found: "podman",
 		},
 		"containerd beside podman on netavark": {
 			files: map[string]string{containerdTOML: "", containersConf: "[network]\nnetwork_backend = 'netavark'\ncni_plugin_dirs = ['/usr/lib/cni']\n"},
-			conf:  usualConf, bin: usualBin, decoy: debianBin, found: "containerd with",
+			conf:  usualConf, bin: usualBin, idle: debianBin, found: "containerd and podman",
 		},
 		"nerdctl with settings": {
 			files: map[string]string{"/etc/nerdctl/nerdctl.toml": "cni_path = '/run/bin'\ncni_netconfpath = '/run/net.d'\n"},
-			conf:  "/run/net.d", bin: "/run/bin", decoy: usualBin, found: "nerdctl",
+			conf:  "/run/net.d", bin: "/run/bin", idle: usualBin, found: "nerdctl",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -144,12 +167,19 @@ func TestEveryCommandFindsTheRuntimesFolders(t *testing.T) {
 				for path, text := range c.files {
 					n.WriteFile(path, text, 0o755)
 				}
-				n.plugins(strings.Fields(c.bin + " " + c.decoy)...)
+				n.plugins(strings.Fields(c.bin + " " + c.idle)...)
 				n.network(c.conf)
+				if words := strings.Fields(c.process); len(words) > 0 {
+					n.WriteFile("/run/"+words[0], "#!/bin/sh\ntouch /run/started; sleep 1000\n", 0o755)
+					defer n.Spawn(append([]string{"/run/" + words[0]}, words[1:]...)).Kill()
+					n.Sh("until [ -e /run/started ]; do sleep 0.01; done")
+				}
 				testbed.Equal(n.Node, "findings before", n.findings(), "not-installed")
 
-				n.Contains(n.Command("install").OK().Stdout, "found "+c.found, "conflists in "+c.conf+", plugins in "+c.bin+"\n")
-				testbed.Equal(n.Node, "copies", n.copies(), c.bin)
+				n.Contains(n.Command("install").OK().Stdout, "found "+c.found, "conflists in "+c.conf+", plugins in ")
+				for _, dir := range strings.Fields(c.bin + " " + c.idle) {
+					n.expectOurs(dir, allNames)
+				}
 				testbed.Equal(n.Node, "findings after", n.findings(), "")
 				n.mapsThroughShim(c.conf, c.bin)
 
@@ -159,18 +189,6 @@ func TestEveryCommandFindsTheRuntimesFolders(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestARunningContainerdNamesItsSettings(t *testing.T) {
-	bare(t, func(n node) {
-		n.WriteFile("/run/k0s.toml", criSettings("cri", `bin_dir = "/run/bin"; conf_dir = "/run/net.d"`), 0o644)
-		n.WriteFile("/run/containerd", "#!/bin/sh\nsleep 1000\n", 0o755)
-		defer n.Spawn([]string{"/run/containerd", "--config=/run/k0s.toml"}).Kill()
-		n.plugins("/run/bin", usualBin)
-		n.network("/run/net.d")
-		n.Command("install").OK()
-		n.mapsThroughShim("/run/net.d", "/run/bin")
-	})
 }
 
 func TestRootlessPodmanHasItsOwnConflists(t *testing.T) {
@@ -186,95 +204,100 @@ func TestRootlessPodmanHasItsOwnConflists(t *testing.T) {
 	})
 }
 
-func TestInstallListsTheChoicesAndEachOfThemWorks(t *testing.T) {
+func TestAFolderOfLinksToAnotherFoldersPlugins(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ conf, bin string }{
-		"two folders of plugins": {usualConf, debianBin},
-		"two runtimes":           {k3sConf, k3sBin},
-	} {
+	for name, dirs := range map[string][2]string{"links first": {usualBin, debianBin}, "links last": {debianBin, usualBin}} {
 		t.Run(name, func(t *testing.T) {
 			bare(t, func(n node) {
-				n.plugins(usualBin, c.bin)
+				links, files := dirs[0], dirs[1]
+				n.Sh("mkdir -p " + links + " " + files + "; cp " + testbed.PeerDir + "/{bridge,firewall,host-local,portmap} " + files + "; ln -s " + files + "/* " + links)
 				n.network(usualConf)
-				n.network(c.conf)
-				choice := "--conf-dir " + c.conf + " --bin-dir " + c.bin
+				const list = "find " + usualBin + " " + debianBin + " ! -type d -printf '%p %s %l\n' | sort"
+				before := n.Sh(list)
 
-				refused := n.Command("install")
-				testbed.Equal(n.Node, "exit", refused.Exit, 1)
-				n.Contains(refused.Stderr, "`"+choice+"`", "`--conf-dir "+usualConf+" --bin-dir "+usualBin+"`")
-				testbed.Equal(n.Node, "copies", n.copies(), "")
-				n.Contains(n.findings(), "unknown-layout")
-				n.Command("repair").OK()
-
-				n.Command(strings.Fields("install " + choice)...).OK()
-				n.mapsThroughShim(c.conf, c.bin)
-				// The choice holds from then on.
-				n.Lacks(n.findings(), "unknown-layout")
-				n.Lacks(n.Command("install").OK().Stdout, "copied", "edited")
+				n.Command("install").OK()
+				n.Contains(n.Command("install").OK().Stdout, "Nothing needs to change")
+				n.mapsThroughShim(usualConf, links)
+				n.mapsThroughShim(usualConf, files)
 				n.Command("uninstall", "--purge").OK()
-				testbed.Equal(n.Node, "copies after the purge", n.copies(), "")
+				testbed.Equal(n.Node, "files", n.Sh(list), before)
 			})
 		})
 	}
 }
 
-func TestRuntimesThatShareConflistsAllFindThePlugin(t *testing.T) {
+func TestAReadOnlyFolderStopsNothing(t *testing.T) {
 	bare(t, func(n node) {
-		n.program("containerd")
-		n.WriteFile(containersConf, "[network]\ncni_plugin_dirs = ['/usr/lib/cni']\n", 0o644)
 		n.plugins(usualBin, debianBin)
 		n.network(usualConf)
-		n.Contains(n.Command("install", "--bin-dir", usualBin).Stderr, "nothing was changed", "podman looks for plugins in "+debianBin)
-
-		n.Command("install").OK()
+		n.Sh("mount --bind -o ro " + debianBin + " " + debianBin)
+		n.Contains(n.Command("install").OK().Stdout, debianBin+": it is read-only")
 		n.mapsThroughShim(usualConf, usualBin)
-		n.mapsThroughShim(usualConf, debianBin)
-		n.Must(os.Remove(debianBin + "/portmap-shim"))
-		testbed.Equal(n.Node, "findings", n.findings(), "plugin-missing")
-
-		n.Lacks(n.Command("uninstall", "--purge").OK().Stdout, "kept")
-		n.holds(usualConf+"/10-pods.conflist", stock)
-		testbed.Equal(n.Node, "copies", n.copies(), "")
-	})
-}
-
-func TestAsPortmapTakesTheNameWhereEachNetworksRuntimeFindsIt(t *testing.T) {
-	bare(t, func(n node) {
-		n.program("containerd")
-		n.program("podman")
-		n.plugins(usualBin, debianBin)
-		n.network(usualConf)
-		n.Command("install", "--as-portmap").OK()
-		testbed.Equal(n.Node, "copies while podman has no network", n.copies(), usualBin)
 		testbed.Equal(n.Node, "findings", n.findings(), "")
-
-		n.WriteFile(usualConf+"/87-podman.conflist", named("podman", stock), 0o644)
-		testbed.Equal(n.Node, "findings with podman's network", n.findings(), "not-installed")
-		n.Command("install", "--as-portmap").OK()
-		testbed.Equal(n.Node, "findings after another install", n.findings(), "")
-		n.mapsThroughShim(usualConf, debianBin, usualBin)
-
 		n.Command("uninstall", "--purge").OK()
-		n.isRunnableStock(debianBin + "/portmap")
-		n.isRunnableStock(usualBin + "/portmap")
 	})
 }
 
-func TestAnInstallIntoTheWrongFolderIsRefusedOrPutRight(t *testing.T) {
+func TestEachRevisionOfASnapGetsItsOwnPluginsBack(t *testing.T) {
+	bare(t, func(n node) {
+		const snap = "/var/snap/microk8s/"
+		n.Sh("mkdir -p /run/var; cd /var; cp -d run /run/var || true; for dir in lib log; do mount --mkdir --bind $dir /run/var/$dir; done; mount --rbind /run/var /var")
+		settings := func(revision string) {
+			n.WriteFile(snap+revision+"/args/containerd.toml", criSettings("cri", `bin_dir = "`+snap+revision+`/opt/cni/bin"`), 0o644)
+		}
+		settings("1")
+		n.plugins(snap + "1/opt/cni/bin")
+		n.network(usualConf)
+		n.Command("install").OK()
+
+		n.Sh("cp -a " + snap + "1 " + snap + "2; ln -s 2 " + snap + "current")
+		settings("2")
+		n.mapsThroughShim(usualConf, snap+"2/opt/cni/bin")
+		n.Command("uninstall", "--purge").OK()
+		n.expectOurs(snap+"1/opt/cni/bin", "")
+		n.expectOurs(snap+"2/opt/cni/bin", "")
+	})
+}
+
+func TestAWrongBinDirBreaksNothingAndIsFound(t *testing.T) {
 	bare(t, func(n node) {
 		n.plugins(debianBin)
 		n.network(usualConf)
-		n.Contains(n.Command("install", "--bin-dir", usualBin).Stderr, "nothing was changed", debianBin, "--force")
-		n.holds(usualConf+"/10-pods.conflist", stock)
-
-		n.Command("install", "--bin-dir", usualBin, "--force").OK()
-		testbed.Equal(n.Node, "findings", n.findings(), "plugin-missing")
+		n.Command("install", "--bin-dir", usualBin).OK()
+		n.expectOurs(debianBin, "")
+		testbed.Equal(n.Node, "findings", n.findings(), "not-installed")
 		n.Command("install").OK()
 		n.mapsThroughShim(usualConf, debianBin)
 
-		n.Command("uninstall", "--purge").OK()
-		n.holds(usualConf+"/10-pods.conflist", stock)
+		n.Command("uninstall", "--purge", "--force").OK()
+		n.isRunnableStock(debianBin + "/portmap")
 		testbed.Equal(n.Node, "copies", n.copies(), "")
+	})
+}
+
+func TestPodsShowWhetherTheNodeIsProtected(t *testing.T) {
+	bare(t, func(n node) {
+		n.plugins(usualBin, "/run/bin")
+		n.network(usualConf)
+		start := func(name, bin string) {
+			n.Exec([]string{testbed.Cnitool, "add", testbed.Network, n.BarePod(name).Netns}, testbed.Env("CNI_PATH", bin),
+				testbed.Env("CAP_ARGS", fmt.Sprintf(`{"portMappings": [{"hostPort": %d, "containerPort": 80, "protocol": "tcp"}]}`, 8000+len(name)))).OK()
+		}
+		start("a", usualBin)
+		n.Command("install").OK()
+		n.Lacks(n.findings(), "not-installed")
+
+		start("bb", "/run/bin")
+		n.Contains(n.findings(), "not-installed")
+		n.ReloadFirewall()
+		n.Command("repair").OK()
+		n.Contains(n.findings(), "not-installed")
+		start("ccc", usualBin)
+		n.Lacks(n.findings(), "not-installed")
+
+		start("dddd", "/run/bin")
+		n.Command("install", "--bin-dir", "/run/bin").OK()
+		n.Lacks(n.findings(), "not-installed")
 	})
 }
 
@@ -283,7 +306,7 @@ func TestLinkedFoldersCountOnce(t *testing.T) {
 		n.plugins(debianBin)
 		n.network(k3sConf)
 		n.Sh("mkdir -p /opt/cni /etc/cni " + filepath.Dir(k3sBin) + "; ln -s " + debianBin + " " + usualBin + "; ln -s " + debianBin + " " + k3sBin + "; ln -s " + k3sConf + " " + usualConf)
-		testbed.Equal(n.Node, "edits", strings.Count(n.Command("install").OK().Stdout, "edited"), 1)
+		testbed.Equal(n.Node, "names saved", strings.Count(n.Command("install").OK().Stdout, "saved"), 4)
 		n.mapsThroughShim(k3sConf, k3sBin)
 	})
 }
@@ -302,17 +325,5 @@ func TestFoldersThatWereGivenOnceAreFoundAgain(t *testing.T) {
 		n.Command("uninstall", "--purge").OK()
 		n.holds("/run/net.d/10-pods.conflist", stock)
 		testbed.Equal(n.Node, "what is left", n.Sh("find /var/lib /opt -type f"), "")
-	})
-}
-
-func TestSettingsThatCannotBeReadStopOnlyTheSearch(t *testing.T) {
-	bare(t, func(n node) {
-		n.WriteFile(containerdTOML, "version = 2\n[plugins\n", 0o644)
-		n.plugins(usualBin)
-		n.network(usualConf)
-		n.Contains(n.Command("install").Stderr, containerdTOML+": line 2", "--bin-dir")
-		n.holds(usualConf+"/10-pods.conflist", stock)
-		n.Command("install", "--bin-dir", usualBin, "--conf-dir", usualConf).OK()
-		n.Command("uninstall").OK()
 	})
 }

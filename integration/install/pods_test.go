@@ -17,7 +17,10 @@ func (n node) purgeIsRefused(parts ...string) {
 func TestPurgeWaitsForAPodThatOnlyTheRuntimeRemembers(t *testing.T) {
 	run(t, func(n node) {
 		n.must("install")
+		n.Launch("under-stocks-names", 0)
+		n.WriteFile(conflist, switched, 0o644)
 		pod := n.Launch("portless", 0)
+		n.WriteFile(conflist, stock, 0o644)
 		n.purgeIsRefused("cached configuration")
 		n.holds(conflist, stock)
 		n.Retire(pod, 0)
@@ -37,7 +40,7 @@ func TestPurgeDoesNotWaitForAPodThatStockAdded(t *testing.T) {
 func TestPurgeWaitsForAPodInADataFolderThatNoConflistNamesAnyLonger(t *testing.T) {
 	run(t, func(n node) {
 		const key = `"dataDir": "/var/lib/elsewhere"`
-		n.edit(conflist, `"portmap",`, `"portmap", `+key+`,`)
+		n.edit(`"portmap",`, `"portmap", `+key+`,`)
 		n.must("install")
 		pod := n.Pod("a")
 		n.Add(pod, testbed.Map(8080, 80), testbed.Config(key))
@@ -89,15 +92,6 @@ func TestPurgeWaitsForAWrappedPodAndThenForItsTeardown(t *testing.T) {
 	})
 }
 
-func TestPodsOfStockDoNotHoldUpAPurge(t *testing.T) {
-	run(t, func(n node) {
-		n.Launch("a", 8080)
-		n.must("install")
-		n.Lacks(n.must("uninstall --purge"), "could not")
-		n.Client.Expect(testbed.TCP(8080), "a")
-	})
-}
-
 // expectStranded checks uninstall's warning, and then that stock really does leave those rules.
 func (n node) expectStranded(pod *testbed.Pod, port, why string, del ...testbed.Option) {
 	n.Helper()
@@ -141,7 +135,7 @@ func TestUninstallNamesMappingsThatFellBackToNftables(t *testing.T) {
 func TestUninstallNamesMappingsUnderAHashedID(t *testing.T) {
 	run(t, func(n node) {
 		const key = `"backend": "nftables"`
-		n.edit(conflist, `"portmap",`, `"portmap", `+key+`,`)
+		n.edit(`"portmap",`, `"portmap", `+key+`,`)
 		pod := n.Pod("a")
 		pod.ID = strings.Repeat("a", 129)
 		n.Add(pod, testbed.Map(8080, 80), testbed.Config(key))

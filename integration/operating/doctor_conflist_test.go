@@ -77,8 +77,8 @@ func TestDoctorFindsUnwrappedPluginsThatWouldFailHere(t *testing.T) {
 		doctor(n).lacks("unwrapped-plugin")
 
 		r := doctor(n, n.InContainer(testbed.Broken))
-		r.finds("error", "unwrapped-plugin", "--wrap bridge", testbed.BrokenLibrary)
-		r.finds("error", "unwrapped-plugin", "--wrap firewall")
+		r.finds("error", "unwrapped-plugin", "bridge runs", "portmap-shim install", testbed.BrokenLibrary)
+		r.finds("error", "unwrapped-plugin", "firewall runs")
 		r.finds("error", "unwrapped-plugin", "portmap runs")
 		r.lacks("no-usable-iptables")
 		doctor(n, n.InContainer(testbed.LegacyOnly)).finds("error", "unwrapped-plugin", "legacy mode")
@@ -94,5 +94,20 @@ func TestDoctorKnowsTheShimUnderStocksName(t *testing.T) {
 		n.Sh("mkdir -p /opt/cni/bin; cp " + testbed.Shim + " /opt/cni/bin/portmap; cp " + testbed.PeerDir + "/loopback /opt/cni/bin")
 		writeConflist(n, `{"type": "portmap", "capabilities": {"portMappings": true}}`)
 		n.Exec([]string{testbed.Shim, "doctor", "--conf-dir", confDir}, n.InContainer(testbed.Broken)).OK()
+	})
+}
+
+func TestDoctorIsQuietAboutAnIPAMThatIsBuiltIn(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		writeConflist(n, `{"type": "loopback", "ipam": {"type": "azure-cns"}}`, shim)
+		doctor(n).lacks("plugin-missing")
+	})
+}
+
+func TestDoctorIsQuietAboutAnInternalNetworkBesideOneThatMapsPorts(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		writeConflist(n, shim)
+		n.WriteFile(confDir+"/nerdctl-internal.conflist", `{"cniVersion": "1.0.0", "name": "internal", "plugins": [{"type": "bridge"}, {"type": "firewall"}]}`, 0o644)
+		doctor(n).lacks("no-port-mappings")
 	})
 }

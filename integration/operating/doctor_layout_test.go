@@ -18,25 +18,26 @@ func doctorSearching(n *testbed.Node) report {
 func TestDoctorSaysWhetherThisReleaseIsInstalled(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.DeployStock()
-		doctorSearching(n).finds("warning", "not-installed", "10-pods.conflist", "portmap-shim install")
+		doctorSearching(n).finds("warning", "not-installed", testbed.DeployedBinDir+"/portmap", "portmap-shim install")
 		n.Command("install", "--as-portmap", "--conf-dir", testbed.DeployedConfDir).OK()
 		doctorSearching(n).lacks("not-installed", "outdated")
 
-		for _, name := range []string{"portmap", "portmap-shim", "iptables-shim"} {
+		for _, name := range []string{"portmap", "portmap-shim", "iptables-shim", "bridge"} {
 			n.Sh("echo older >>" + testbed.DeployedBinDir + "/" + name)
-			doctorSearching(n).finds("warning", "outdated", "/"+name+" is not", "--binaries-only")
+			doctorSearching(n).finds("warning", "outdated", "/"+name, "--binaries-only")
 		}
 		n.Sh("cp " + testbed.StockPortmap + " " + testbed.DeployedBinDir)
 		doctorSearching(n).finds("warning", "not-installed")
 	})
 }
 
-func TestDoctorListsTheLayoutsThatInstallCannotChooseFrom(t *testing.T) {
+func TestDoctorFindsABadKeyThatLeavesAPluginUnwrapped(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		n.DeployStock()
-		n.WritableSystem()
-		n.Sh("cp -a " + testbed.DeployedBinDir + " /usr/lib/cni")
-		doctorSearching(n).finds("warning", "unknown-layout", "--bin-dir /usr/lib/cni", "--bin-dir /opt/cni/bin")
+		d := n.DeployStock()
+		n.WriteFile(testbed.DeployedConflist, strings.Replace(testbed.StockConflist, `"firewall"`, `"firewall", "timeout": 5`, 1), 0o644)
+		n.Command("install", "--conf-dir", testbed.DeployedConfDir).OK()
+		d.ForwardsThroughShim()
+		doctorSearching(n).finds("warning", "bad-value", "firewall runs unwrapped", "timeout")
 	})
 }
 
@@ -69,7 +70,7 @@ func TestDoctorLooksInsideMultus(t *testing.T) {
 		write(capable, `{"type": "portmap"}`)
 		r := doctor(n)
 		r.finds("error", "no-port-mappings", `delegate "pods": portmap lacks`)
-		r.finds("warning", "not-installed", `delegate "pods"`)
+		r.finds("warning", "not-installed")
 		write(capable, shim)
 		doctor(n).lacks("no-port-mappings", "not-installed")
 	})
@@ -77,7 +78,19 @@ func TestDoctorLooksInsideMultus(t *testing.T) {
 
 func TestDoctorFindsAWrappedBridgeInPodmansNetwork(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
-		writeConflist(n, `{"type": "iptables-shim", "delegate": {"type": "bridge", "bridge": "cni-podman0"}}`, shim)
-		doctor(n).finds("warning", "bad-value", "podman does not see its subnet")
+		writeConflist(n, `{"type": "iptables-shim", "delegate": {"type": "bridge"}}`, shim)
+		n.Sh("cd " + confDir + "; mv *.conflist 87-podman.conflist")
+		doctor(n).finds("warning", "bad-value", "do not see its subnet")
+	})
+}
+
+func TestDoctorFindsSettingsThatCannotBeRead(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.DeployStock()
+		n.WritableSystem()
+		n.WriteFile("/etc/containerd/config.toml", "version = 2\n", 0)
+		limited := testbed.Via("setpriv", "--bounding-set", "-dac_override,-dac_read_search", "--inh-caps", "-all")
+		n.Exec([]string{testbed.Shim, "install"}, limited).OK()
+		doctor(n, limited).finds("warning", "unknown-layout", "/etc/containerd/config.toml")
 	})
 }

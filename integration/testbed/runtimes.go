@@ -15,24 +15,21 @@ func (n *Node) WritableSystem() {
 			real=/run/testbed/real$dir
 			mkdir -p $real $real.links; mount --rbind $dir $real
 			find $real -mindepth 1 -maxdepth 1 -type l -exec cp -Pt $real.links {} + -o -exec ln -st $real.links {} +
-			(cd $real.links; rm -f cni containerd containers nerdctl rancher systemd)
+			(cd $real.links; rm -f cni containerd containers crio k0s nerdctl nomad.d rancher systemd)
 			mount --bind $real.links $dir
 		done
 		mount -t tmpfs -o mode=755 tmpfs /usr/local/bin`)
 }
 
-// hideRuntimes keeps the commands from finding a runtime that the machine itself has.
+// hideRuntimes keeps the commands from finding a runtime that the machine itself has, and from installing in its folders.
 func (n *Node) hideRuntimes() {
-	cover := func(source, fileSystem string, flags uintptr, paths ...string) {
-		for _, path := range paths {
-			if _, err := os.Stat(path); err == nil {
-				n.Must(unix.Mount(source, path, fileSystem, flags, ""))
-			}
+	for _, dir := range []string{
+		"/etc/containerd", "/etc/containers", "/etc/crio", "/etc/k0s", "/etc/nerdctl", "/etc/nomad.d", "/etc/rancher",
+		"/usr/share/containers", "/var/snap", "/home/kubernetes",
+		"/usr/lib/cni", "/usr/libexec/cni", "/usr/local/lib/cni", "/usr/local/libexec/cni",
+	} {
+		if _, err := os.Stat(dir); err == nil {
+			n.Must(unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
 		}
-	}
-	cover("tmpfs", "tmpfs", 0, "/etc/containerd", "/etc/containers", "/etc/nerdctl", "/etc/rancher", "/usr/share/containers",
-		"/usr/lib/cni", "/usr/libexec/cni", "/usr/local/lib/cni", "/usr/local/libexec/cni")
-	for _, dir := range []string{"/usr/bin", "/usr/local/bin"} {
-		cover("/dev/null", "", unix.MS_BIND, dir+"/containerd", dir+"/podman", dir+"/nerdctl")
 	}
 }

@@ -10,13 +10,13 @@ func TestMasqueradeRuleGoesOnceIptablesIsFixed(t *testing.T) {
 	t.Parallel()
 	for _, plugin := range []string{"bridge", "ptp"} {
 		t.Run(plugin, func(t *testing.T) {
-			onIptables(t, func(n *testbed.Node) {
+			testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
 				pod, call := n.BarePod("a"), masquerading(plugin)
 				n.Add(pod, wrapper, call)
 				n.Install(testbed.Broken)
 				n.Contains(n.Del(pod, wrapper, call).Stderr, testbed.BrokenLibrary, pod.ID)
 				n.Contains(n.Log(), testbed.BrokenLibrary)
-				testbed.Equal(n, "the address is reserved", exists(lease), false)
+				testbed.Equal(n, "the address is reserved", isLeased(), false)
 				n.Contains(n.Command("doctor").Stdout, "pending-teardown", "the teardown in "+plugin)
 
 				n.Sh("ip netns del a")
@@ -27,6 +27,18 @@ func TestMasqueradeRuleGoesOnceIptablesIsFixed(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestMasqueradeRuleInNFTModeGoesWithoutIptables(t *testing.T) {
+	testbed.On(t, testbed.IptablesNFT, func(n *testbed.Node) {
+		pod := n.BarePod("a")
+		n.Add(pod, wrapper, masquerading("bridge"))
+		n.Install(testbed.Broken)
+		n.Del(pod, wrapper, masquerading("bridge"))
+		n.Lacks(n.Rules(), firstAddress, pod.ID, "CNI-")
+		testbed.Equal(n, "the address is reserved", isLeased(), false)
+		testbed.Equal(n, "pending teardowns", pending(n), 0)
+	})
 }
 
 func TestMasqueradeChainGoesWhenTheNamespaceWentFirst(t *testing.T) {
@@ -51,7 +63,7 @@ func TestReplayLeavesTheNextOwnerOfTheAddressItsMasquerade(t *testing.T) {
 		n.Command("repair").OK()
 		n.Contains(n.Rules(), b.ID)
 		n.Lacks(n.Rules(), a.ID)
-		testbed.Equal(n, "the address is reserved", exists(lease), true)
+		testbed.Equal(n, "the address is reserved", isLeased(), true)
 	})
 }
 
@@ -139,7 +151,7 @@ func TestDelEndsWhenTheDelegateOrItsIptablesHangs(t *testing.T) {
 		n.Add(pod, wrapper, masquerading("bridge"))
 		n.Install(testbed.Hung)
 		n.Contains(n.Del(pod, wrapper, masquerading("bridge"), brief).Stderr, "command-timeout")
-		testbed.Equal(n, "the address is reserved", exists(lease), false)
+		testbed.Equal(n, "the address is reserved", isLeased(), false)
 		testbed.Equal(n, "pending teardowns", pending(n), 2)
 		testbed.Equal(n, "a child is left", n.Running(testbed.HungCommand), false)
 	})

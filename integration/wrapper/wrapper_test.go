@@ -30,8 +30,8 @@ func masquerading(plugin string) testbed.Option {
 		"ipam": {"type": "host-local", "subnet": "10.99.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}`, plugin))
 }
 
-func exists(path string) bool {
-	_, err := os.Stat(path)
+func isLeased() bool {
+	_, err := os.Stat(lease)
 	return err == nil
 }
 
@@ -97,7 +97,7 @@ func TestDelegateGetsTheOuterKeysOnEveryVerb(t *testing.T) {
 		for _, verb := range []testbed.Verb{testbed.Add, testbed.Check, testbed.Del, testbed.GC, testbed.Status} {
 			reply := n.Call(verb, pod, call...).OK()
 			n.Contains(reply.Stderr, "its log")
-			n.Contains(n.Sh("cat /run/env"), string(verb), testbed.Wrapper)
+			n.Contains(n.Sh("cat /run/env"), string(verb), "/usr/sbin/xtables-nft-multi")
 			seen := n.Sh("cat /run/seen")
 			n.Contains(seen, `"name":"pods"`, `"cniVersion":"1.1.0"`, `"own":1`, pod.IPv4, `"hostPort":8080`, `"containerID":"kept"`)
 			n.Lacks(seen, "inner", "logLevel", "delegate")

@@ -32,6 +32,10 @@ type Finder struct {
 	// PassedOver, if set, is told of each faulty binary that came before the one
 	// that is used, every time. One that is merely in the other mode is not faulty.
 	PassedOver func(*cause.Error)
+	// LastResort, if set, is a folder that is searched after PATH and the usual ones.
+	LastResort string
+	// Chose, if set, is told of the binary that is used, every time.
+	Chose func(Binary)
 	// Conn, if set, is the socket through which nf_tables is read. It is for
 	// this module's plugins, which keep one because closing it can wait for the kernel.
 	Conn *netfilter.Conn
@@ -133,6 +137,9 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 			f.PassedOver(rejection)
 		}
 	}
+	if f.Chose != nil {
+		f.Chose(best.Binary)
+	}
 	return best, nil
 }
 
@@ -164,10 +171,14 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 	for _, mode := range modes {
 		names = append(names, family.Command()+"-"+string(mode))
 	}
+	folders := proc.Folders()
+	if f.LastResort != "" {
+		folders = append(folders, f.LastResort)
+	}
 	return func(yield func(*candidate) bool) {
 		var given []*candidate
 		for _, namespace := range f.namespaces() {
-			for _, folder := range proc.Folders() {
+			for _, folder := range folders {
 				for _, name := range names {
 					c := f.candidateAt(location{namespace, filepath.Join(folder, name)})
 					if c == nil || slices.ContainsFunc(given, c.isSameFileAs) {

@@ -74,7 +74,7 @@ func (c command) run(words []string) int {
 
 // status is iptables' own, whenever that got as far as an answer.
 func (c command) status(result xtables.Result, err error) int {
-	if err == nil || result.Status != 0 && cause.Is(err, cause.Unknown, cause.KernelUnsupported, cause.TableIncompatible) {
+	if !delegate.IsUnusable(result, err) {
 		return result.Status
 	}
 	delegate.Report(c.family, cause.Of(err))

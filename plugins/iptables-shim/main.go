@@ -1,5 +1,5 @@
 // Command iptables-shim gives other programs a usable iptables. As a CNI plugin
-// it wraps a delegate. Through a link named iptables, ip6tables, or one of their
+// it wraps a delegate, or the plugin whose name it has. Through a link named iptables, ip6tables, or one of their
 // -save and -restore names, it is that command.
 package main
 
@@ -17,7 +17,7 @@ import (
 
 const usage = `iptables-shim gives other programs an iptables that works on this node.
 
-As a CNI plugin, it wraps another:
+As a CNI plugin, it wraps the one whose name "portmap-shim install" gave it, or a delegate:
   {"type": "iptables-shim", "delegate": {"type": "firewall"}}
 
 As a command, it stands in for iptables, ip6tables and their -save and -restore:
@@ -35,6 +35,9 @@ func main() {
 		if c, ok := commandNamed(args[0]); ok {
 			os.Exit(c.run(args[1:]))
 		}
+	}
+	if path := inPlaceOf(); path != "" {
+		becomeOriginalUnlessNeeded(path)
 	}
 	if !plugin.Requested() {
 		os.Exit(describe(args))

@@ -4,10 +4,14 @@ import (
 	"cmp"
 	"context"
 	"os"
+	"path/filepath"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -21,9 +25,14 @@ type wrapping struct {
 func wrap(call *plugin.Call) (wrapping, error) {
 	delegation, invalid := call.Request.Delegation()
 	self, err := os.Executable()
+	name := inPlaceOf()
+	if name != "" {
+		delegation, invalid = config.Delegation{Type: filepath.Base(name), Request: call.Request.Text}, nil
+		self = filepath.Join(filepath.Dir(name), netconf.Wrapper) // a replay may come after the name was given back
+	}
 	previous, _ := call.Request.Previous() // the first plugin of a chain has none
-	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: os.Stderr}, key: call.ID, call: delegate.Call{
-		Delegation: delegation, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
+	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: logging.Stderr(os.Stderr)}, key: call.ID, call: delegate.Call{
+		Delegation: delegation, InPlaceOf: name, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
 		Shim: self, Mode: call.Node.Settings.Mode, Addresses: hostport.AddressesOf(previous.Addresses("")),
 	}}
 	w.key.Delegate, call.Outcome["delegate"] = delegation.Type, delegation.Type
@@ -58,8 +67,7 @@ func pass(ctx context.Context, call *plugin.Call) error {
 		return err
 	}
 	defer w.Teardowns().CatchUp(ctx, state.IdleBudget)
-	_, err = w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
-	return err
+	return w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
 }
 
 func gc(ctx context.Context, call *plugin.Call) error {

@@ -37,6 +37,7 @@ type Node struct {
 func Open(settings config.Settings, log *logrus.Entry) *Node {
 	n := &Node{Settings: settings, Host: settings.Host(), Log: log, Conn: &netfilter.Conn{}}
 	n.Finder = &xtables.Finder{Host: n.Host, Conn: n.Conn, Trace: n.trace, PassedOver: n.passedOver}
+	n.shareIptables()
 	return n
 }
 

@@ -81,12 +81,12 @@ func hasProcess(name string) bool {
 
 // manages reports whether firewall's DEL would turn to firewalld.
 func (f firewalld) manages(r Rules) bool {
-	return r.Plugin == firewall && (r.backend == "firewalld" || r.backend != "iptables" && f.runs)
+	return r.Plugin == Firewall && (r.Keys.Backend == "firewalld" || r.Keys.Backend != "iptables" && f.runs)
 }
 
 // lacks returns the addresses that are in no zone.
 func (f firewalld) lacks(r Rules) (sources []netip.Prefix) {
-	for _, pod := range r.addresses {
+	for _, pod := range r.Addresses {
 		if source := hostport.Only(pod.Addr()); f.hasRules && !f.sources[source] {
 			sources = append(sources, source)
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils"
 
@@ -63,7 +64,7 @@ func (s spec) words() (words []string) {
 
 // table is where the plugin's rules are.
 func (r Rules) table() string {
-	if r.Plugin == firewall {
+	if r.Plugin == Firewall {
 		return "filter"
 	}
 	return "nat"
@@ -71,14 +72,15 @@ func (r Rules) table() string {
 
 // specs returns the chains and rules for one of the pod's addresses.
 func (r Rules) specs(pod netip.Prefix) (chains []string, specs []spec) {
-	if r.Plugin == firewall {
+	if r.Plugin == Firewall {
 		if chains, specs = r.isolation(); r.isolationOnly {
 			return chains, specs
 		}
-		return append(chains, forwardChain, r.adminChain), slices.Concat([]spec{
+		adminChain := cmp.Or(r.Keys.AdminChain, "CNI-ADMIN")
+		return append(chains, forwardChain, adminChain), slices.Concat([]spec{
 			{ruleKey: ruleKey{chain: "FORWARD", target: forwardChain}, first: true, comment: "CNI firewall plugin rules"},
-			{ruleKey: ruleKey{chain: forwardChain, target: r.adminChain}, first: true, comment: "CNI firewall plugin admin overrides"},
-		}, specs, accepts(pod))
+			{ruleKey: ruleKey{chain: forwardChain, target: adminChain}, first: true, comment: "CNI firewall plugin admin overrides"},
+		}, specs, accepts(pod.Addr()))
 	}
 	chain, comment, multicast := utils.FormatChainName(r.ID.Network, r.ID.Container), utils.FormatComment(r.ID.Network, r.ID.Container), "224.0.0.0/4"
 	if pod.Addr().Is6() {
@@ -91,8 +93,8 @@ func (r Rules) specs(pod netip.Prefix) (chains []string, specs []spec) {
 	}
 }
 
-func accepts(pod netip.Prefix) []spec {
-	address := hostport.Only(pod.Addr())
+func accepts(pod netip.Addr) []spec {
+	address := hostport.Only(pod)
 	return []spec{
 		{ruleKey: ruleKey{chain: forwardChain, target: netfilter.Accept, dest: address}, matches: []string{"-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED"}},
 		{ruleKey: ruleKey{chain: forwardChain, target: netfilter.Accept, source: address}},
@@ -101,22 +103,23 @@ func accepts(pod netip.Prefix) []spec {
 
 // isolation is what "ingressPolicy" asks for. Without it the other rules would open the bridge to every other.
 func (r Rules) isolation() (chains []string, specs []spec) {
-	if r.ingressPolicy != "same-bridge" && r.ingressPolicy != "isolated" || r.bridge == "" {
+	// To iptables, a name that ends in a plus stands for many interfaces.
+	if !r.Keys.isolates() || r.Bridge == "" || strings.HasSuffix(r.Bridge, "+") {
 		return nil, nil
 	}
 	comment := func(policy string) string {
 		return fmt.Sprintf("CNI firewall plugin rules (ingressPolicy: %s)", policy)
 	}
-	own, shared := comment(r.ingressPolicy), comment("same-bridge|isolated")
+	own, shared := comment(r.Keys.IngressPolicy), comment("same-bridge|isolated")
 	specs = []spec{
 		{ruleKey: ruleKey{chain: "FORWARD", target: isolationChain}, first: true, comment: shared},
-		{ruleKey: ruleKey{chain: isolationChain, target: isolatedChain, in: r.bridge}, first: true, comment: own, matches: []string{"!", "-o", r.bridge}},
+		{ruleKey: ruleKey{chain: isolationChain, target: isolatedChain, in: r.Bridge}, first: true, comment: own, matches: []string{"!", "-o", r.Bridge}},
 		{ruleKey: ruleKey{chain: isolationChain, target: netfilter.Return}, comment: shared},
-		{ruleKey: ruleKey{chain: isolatedChain, target: netfilter.Drop, out: r.bridge}, first: true, comment: shared},
+		{ruleKey: ruleKey{chain: isolatedChain, target: netfilter.Drop, out: r.Bridge}, first: true, comment: shared},
 		{ruleKey: ruleKey{chain: isolatedChain, target: netfilter.Return}, comment: shared},
 	}
-	if r.ingressPolicy == "isolated" {
-		specs = append(specs, spec{ruleKey: ruleKey{chain: isolationChain, target: netfilter.Drop, in: r.bridge, out: r.bridge}, first: true, comment: own})
+	if r.Keys.IngressPolicy == "isolated" {
+		specs = append(specs, spec{ruleKey: ruleKey{chain: isolationChain, target: netfilter.Drop, in: r.Bridge, out: r.Bridge}, first: true, comment: own})
 	}
 	return []string{isolationChain, isolatedChain}, specs
 }
@@ -171,7 +174,7 @@ func (d *draft) read(ctx context.Context, key tableKey, chain string) (*tableDra
 
 // ensure adds what the rules lack, and reports whether they lacked anything.
 func (d *draft) ensure(ctx context.Context, r Rules) (lacked bool) {
-	for _, pod := range r.addresses {
+	for _, pod := range r.Addresses {
 		key := tableKey{xtables.FamilyOf(pod.Addr()), r.table()}
 		chains, specs := r.specs(pod)
 		for _, chain := range chains {
@@ -205,10 +208,10 @@ func (t *tableDraft) add(s spec) {
 }
 
 // removeAccepts takes out the rules that firewall's DEL does.
-func (d *draft) removeAccepts(ctx context.Context, r Rules) {
-	for _, pod := range r.addresses {
+func (d *draft) removeAccepts(ctx context.Context, addresses []netip.Addr) {
+	for _, pod := range addresses {
 		for _, s := range accepts(pod) {
-			if t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod.Addr()), r.table()}, s.chain); t.positions[s.ruleKey] > 0 {
+			if t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain); t.positions[s.ruleKey] > 0 {
 				t.changes = append(t.changes, append([]string{"-D", s.chain}, s.words()...))
 			}
 		}

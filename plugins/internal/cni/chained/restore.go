@@ -40,10 +40,10 @@ func (k *kernel) lacks(ctx context.Context, r Rules) bool {
 	if !inNoIptables(r) {
 		return false
 	}
-	if r.Plugin != firewall {
+	if r.Plugin != Firewall {
 		native, err := k.native()
 		k.err = cmp.Or(k.err, err)
-		return native.Ensure(r.ID, r.addresses)
+		return native.Ensure(r.ID, r.Addresses)
 	}
 	daemon, err := k.firewalld()
 	k.err = cmp.Or(k.err, err)
@@ -92,14 +92,14 @@ func restore(ctx context.Context, n *node.Node, mode xtables.Mode, all []Rules) 
 	if err := cmp.Or(nativeErr, daemonErr); err != nil {
 		return err
 	}
-	_, unusable := n.Finder.Find(ctx, mode, xtables.FamilyOf(all[0].addresses[0].Addr()))
+	_, unusable := n.Finder.Find(ctx, mode, xtables.FamilyOf(all[0].Addresses[0].Addr()))
 	zones := map[string][]netip.Prefix{}
 	for _, r := range all {
 		if r.isolationOnly = daemon.manages(r); r.isolationOnly {
-			zones[r.zone] = append(zones[r.zone], daemon.lacks(r)...)
+			zones[r.Keys.Zone] = append(zones[r.Keys.Zone], daemon.lacks(r)...)
 		}
-		if r.Plugin != firewall && (r.backend == string(hostport.EngineNftables) || r.backend == "" && cause.Is(unusable, cause.BinaryMissing)) {
-			native.Ensure(r.ID, r.addresses)
+		if r.Plugin != Firewall && (r.Keys.IPMasqBackend == string(hostport.EngineNftables) || r.Keys.IPMasqBackend == "" && cause.Is(unusable, cause.BinaryMissing)) {
+			native.Ensure(r.ID, r.Addresses)
 		} else {
 			k.drafts[mode].ensure(ctx, r)
 		}
@@ -115,18 +115,24 @@ func restore(ctx context.Context, n *node.Node, mode xtables.Mode, all []Rules) 
 
 // Remove does what the plugin's DEL does to its rules.
 func Remove(ctx context.Context, n *node.Node, r Rules) error {
-	if r.Plugin != firewall {
+	if r.Plugin != Firewall {
 		return RemoveMasquerade(ctx, n, r.ID)
 	}
 	k := newKernel(ctx, n)
 	daemon, err := k.firewalld()
-	for _, pod := range r.addresses {
+	for _, pod := range r.Addresses {
 		if source := hostport.Only(pod.Addr()); daemon.manages(r) && daemon.sources[source] {
-			err = errors.Join(err, changeZone(ctx, n.Host, r.zone, "--remove-source", []netip.Prefix{source}))
+			err = errors.Join(err, changeZone(ctx, n.Host, r.Keys.Zone, "--remove-source", []netip.Prefix{source}))
 		}
 	}
-	for _, d := range k.drafts {
-		d.removeAccepts(ctx, r)
+	return errors.Join(err, RemoveAccepts(ctx, n, hostport.AddressesOf(r.Addresses)))
+}
+
+// RemoveAccepts removes firewall's rules for the addresses from the iptables of both modes.
+func RemoveAccepts(ctx context.Context, n *node.Node, addresses []netip.Addr) (err error) {
+	for _, mode := range xtables.Modes() {
+		d := newDraft(n.Iptables(mode))
+		d.removeAccepts(ctx, addresses)
 		err = errors.Join(err, d.commit(ctx))
 	}
 	return err

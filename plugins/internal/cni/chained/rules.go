@@ -7,69 +7,112 @@
 package chained
 
 import (
-	"cmp"
 	"encoding/json"
 	"net/netip"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-const firewall = "firewall"
+// Firewall is the plugin whose rules go by the pod's addresses, and not by its name.
+const Firewall = "firewall"
 
-// Rules are what one plugin wrote for one attachment.
+// Rules are what one plugin wrote for one attachment. The wrapper keeps them in its record.
 type Rules struct {
-	ID     hostport.ID
-	Plugin string
-	// Wrapped is true under iptables-shim, and Mode is then its "iptablesMode".
-	Wrapped bool
-	Mode    xtables.Mode
+	ID     hostport.ID `json:"-"`
+	Plugin string      `json:"-"`
+	// Wrapped is true if iptables-shim chose the plugin's iptables, and Mode is then its "iptablesMode".
+	Wrapped bool         `json:"wrapped,omitempty"`
+	Mode    xtables.Mode `json:"iptablesMode,omitempty"`
 
-	addresses []netip.Prefix
-	// backend is empty if the plugin chooses.
-	backend                                 string
-	adminChain, ingressPolicy, bridge, zone string
+	Addresses []netip.Prefix `json:"addresses"`
+	Bridge    string         `json:"bridge,omitempty"`
+	Keys      Keys           `json:"keys"`
+
 	// isolationOnly is true if firewalld does the rest of firewall's work.
 	isolationOnly bool
 }
 
+// Keys are those of the plugins' own that shape their rules. A back end is empty if the plugin chooses.
+type Keys struct {
+	IPMasq        bool   `json:"ipMasq,omitempty"`
+	IPMasqBackend string `json:"ipMasqBackend,omitempty"`
+	Backend       string `json:"backend,omitempty"`
+	AdminChain    string `json:"iptablesAdminChainName,omitempty"`
+	IngressPolicy string `json:"ingressPolicy,omitempty"`
+	Zone          string `json:"firewalldZone,omitempty"`
+}
+
+func keysIn(request []byte) (keys Keys) {
+	_ = json.Unmarshal(request, &keys) // the plugin validates its own keys
+	return keys
+}
+
+// Knows reports whether this package knows all the rules of a plugin.
+func Knows(plugin string) bool { return plugin == Firewall || plugin == "bridge" || plugin == "ptp" }
+
+// WritesNoRules reports whether a plugin is known to leave netfilter alone under a request.
+func WritesNoRules(plugin string, request []byte) bool {
+	return Knows(plugin) && plugin != Firewall && !keysIn(request).IPMasq
+}
+
+// RunsIptables reports whether a plugin is a reference plugin whose ADD may run the iptables on its PATH.
+func RunsIptables(plugin string, request []byte) bool {
+	keys := keysIn(request)
+	if plugin == Firewall || plugin == netconf.Stock {
+		return keys.Backend == "" || keys.Backend == "iptables" || keys.isolates()
+	}
+	return Knows(plugin) && keys.IPMasq && keys.IPMasqBackend != string(hostport.EngineNftables)
+}
+
+func (k Keys) isolates() bool {
+	return k.IngressPolicy == "same-bridge" || k.IngressPolicy == "isolated"
+}
+
+// NewRules returns what a plugin writes for a request and the ADD's result; nil if nothing is known of that.
+func NewRules(id hostport.ID, plugin string, request []byte, result config.Result) *Rules {
+	r := &Rules{ID: id, Plugin: plugin, Addresses: result.Addresses(""), Keys: keysIn(request)}
+	if len(r.Addresses) == 0 || !Knows(plugin) || WritesNoRules(plugin, request) {
+		return nil
+	}
+	if len(result.Interfaces) > 0 {
+		r.Bridge = result.Interfaces[0].Name
+	}
+	return r
+}
+
+// Of returns the rules from a wrapper's record, with the names that are in its key.
+func (r Rules) Of(key hostport.ID) Rules {
+	r.Plugin, key.Delegate = key.Delegate, ""
+	r.ID = key
+	return r
+}
+
+// FirewallRules returns enough of firewall's rules to remove them.
+func FirewallRules(request []byte, addresses []netip.Addr) Rules {
+	r := Rules{Plugin: Firewall, Keys: keysIn(request)}
+	for _, address := range addresses {
+		r.Addresses = append(r.Addresses, hostport.Only(address))
+	}
+	return r
+}
+
 // RulesOf goes by the conflist that the attachment's ADD used.
 func RulesOf(cached netconf.CachedAttachment) (all []Rules) {
-	for _, outer := range cached.List.Plugins {
-		p := outer.Inner()
-		var keys struct {
-			IPMasq                                                                       bool
-			IPMasqBackend, Backend, IptablesAdminChainName, IngressPolicy, FirewalldZone string
-		}
-		_ = json.Unmarshal(p.Request.Text, &keys) // the plugin has accepted them
-		r := Rules{
-			ID:     hostport.ID{Network: cached.Network, Container: cached.Container, Interface: cached.Interface},
-			Plugin: p.Type, Wrapped: outer.Wrapped != nil, addresses: cached.Addresses,
-		}
-		if r.Wrapped {
-			settings, _ := outer.Request.Settings()
-			r.Mode = settings.Mode
-		}
-		switch {
-		case len(r.addresses) == 0:
-		case p.Type == firewall:
-			r.backend, r.adminChain, r.ingressPolicy = keys.Backend, cmp.Or(keys.IptablesAdminChainName, "CNI-ADMIN"), keys.IngressPolicy
-			r.zone = keys.FirewalldZone
-			if len(cached.Result.Interfaces) > 0 {
-				r.bridge = cached.Result.Interfaces[0].Name
-			}
-			all = append(all, r)
-		case keys.IPMasq && (p.Type == "bridge" || p.Type == "ptp"):
-			r.backend = keys.IPMasqBackend
-			all = append(all, r)
+	for _, p := range cached.List.Plugins {
+		if r := NewRules(cached.ID(), p.Inner().Type, p.Inner().Request.Text, cached.Result); r != nil {
+			settings, _ := p.Request.Settings()
+			r.Wrapped, r.Mode = p.Wrapped != nil, settings.Mode
+			all = append(all, *r)
 		}
 	}
 	return all
 }
 
 func (r Rules) String() string {
-	if r.Plugin == firewall {
+	if r.Plugin == Firewall {
 		return "the rules of firewall"
 	}
 	return "the ipMasq rules of " + r.Plugin

@@ -26,10 +26,13 @@ func variableFor() map[string]string {
 	return map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable}
 }
 
+// IsWrapped reports whether this process runs below the wrapper, which has then chosen its iptables.
+func IsWrapped() bool { return os.Getenv(deadlineVariable) != "" }
+
 // InCommandTerms puts the variables in place of the keys that a message names,
 // unless the command runs under the wrapper, whose keys they are.
 func InCommandTerms(message string) string {
-	if os.Getenv(reportVariable) == "" {
+	if !IsWrapped() {
 		for key, variable := range variableFor() {
 			message = strings.ReplaceAll(message, strconv.Quote(key), variable)
 		}

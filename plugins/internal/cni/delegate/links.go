@@ -31,7 +31,11 @@ type links struct {
 	report *os.File
 }
 
-func makeLinks(call Call) (l links, err error) {
+// commands say, for each family, which file a delegate's iptables commands lead to. That is iptables-shim
+// where the file is empty. The commands of a family that is absent stay those on the runtime's PATH.
+type commands map[xtables.Family]string
+
+func makeLinks(call Call, targets commands) (l links, err error) {
 	shim := call.Shim
 	if _, gone := os.Stat(shim); gone != nil {
 		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(call.Path)); err != nil {
@@ -39,8 +43,8 @@ func makeLinks(call Call) (l links, err error) {
 		}
 	}
 	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
-	if l, err = linksIn(state.RunDir, linksPrefix, shim); err != nil {
-		if l, elsewhere := linksIn(os.TempDir(), netconf.Wrapper, shim); elsewhere == nil {
+	if l, err = linksIn(state.RunDir, linksPrefix, shim, targets); err != nil {
+		if l, elsewhere := linksIn(os.TempDir(), netconf.Wrapper, shim, targets); elsewhere == nil {
 			return l, nil
 		}
 		return l, cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
@@ -48,15 +52,15 @@ func makeLinks(call Call) (l links, err error) {
 	return l, nil
 }
 
-func linksIn(parent, prefix, shim string) (l links, err error) {
+func linksIn(parent, prefix, shim string, targets commands) (l links, err error) {
 	if l.dir, err = os.MkdirTemp(parent, prefix); err != nil {
 		return l, err
 	}
 	report := filepath.Join(l.dir, "report")
 	err = os.NewSyscallError("mkfifo "+report, unix.Mkfifo(report, 0o600))
-	for _, family := range xtables.Families() {
+	for family, target := range targets {
 		for _, tool := range xtables.Tools() {
-			err = cmp.Or(err, os.Symlink(shim, filepath.Join(l.dir, family.Command()+string(tool))))
+			err = cmp.Or(err, os.Symlink(cmp.Or(target, shim), filepath.Join(l.dir, family.Command()+string(tool))))
 		}
 	}
 	if err == nil {
@@ -90,6 +94,11 @@ func sweepLinks(run *os.Root) {
 type commandFailure struct {
 	IPv6  bool         `json:"ipv6"`
 	Cause *cause.Error `json:"cause"`
+}
+
+// IsUnusable reports whether a command's failure says that iptables could not give an answer at all.
+func IsUnusable(result xtables.Result, err error) bool {
+	return err != nil && (result.Status == 0 || !cause.Is(err, cause.Unknown, cause.KernelUnsupported, cause.TableIncompatible))
 }
 
 // Report tells the wrapper, if there is one, that iptables was unusable. Plugins

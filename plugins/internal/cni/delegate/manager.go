@@ -5,11 +5,13 @@ import (
 	"errors"
 	"io"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
@@ -34,6 +36,11 @@ type Record struct {
 	Addresses []netip.Addr `json:"addresses"`
 	Netns     pod.Identity `json:"sandbox"`
 	Time      time.Time    `json:"time"`
+	Pod       string       `json:"pod,omitempty"`
+	// InPlace is true if the wrapper had the delegate's own name.
+	InPlace bool `json:"inPlace,omitempty"`
+	// Rules are those that the delegate wrote, as far as they are known.
+	Rules *chained.Rules `json:"rules,omitempty"`
 }
 
 func recordsIn(dir *state.Dir) state.Folder[Record] {
@@ -47,24 +54,32 @@ func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call
 	began := time.Now()
 	defer func() { m.Teardowns().CatchUp(ctx, state.BudgetSince(began)) }()
 	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
-	record := Record{Addresses: call.Addresses, Netns: pod.Sandbox{Netns: netns}.Identify(nil), Time: time.Now().UTC()}
+	record := Record{
+		Addresses: call.Addresses, Netns: pod.Sandbox{Netns: netns}.Identify(nil), Time: time.Now().UTC(),
+		Pod: config.PodIn(call.Args), InPlace: call.InPlaceOf != "",
+	}
 	_ = m.records().Put(key, record) // it logs, and an ADD can do without its record
-	stdout, err := m.addLocked(ctx, key, netns, call)
+	e, err := m.addLocked(ctx, key, netns, call)
 	switch {
 	case err == nil:
-		result, _ := config.ParseResult(stdout) // the runtime is the judge of it
+		result, _ := config.ParseResult(e.Stdout) // the runtime is the judge of it
 		record.Addresses = hostport.AddressesOf(result.Addresses(""))
+		record.Netns = pod.Sandbox{Netns: netns, Links: result.NodeLinks()}.Identify(record.Addresses)
+		if record.Rules = chained.NewRules(idOf(key), call.Type, call.Request, result); record.Rules != nil {
+			record.Rules.Wrapped, record.Rules.Mode = len(e.commands) > 0, call.Mode
+		}
 		_ = m.records().Put(key, record)
 		m.Teardowns().Cancel(earlierDels)
+		return e.Stdout, nil
 	case earlier != nil && earlier.Err == nil:
 		_ = m.records().Put(key, earlier.Value)
 	default:
 		m.records().Delete(key)
 	}
-	return stdout, err
+	return nil, err
 }
 
-func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
+func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) (*execution, error) {
 	if err := m.awaitReplays(ctx, key, call.Addresses); err != nil {
 		return nil, err
 	}
@@ -78,7 +93,8 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 			return nil, err
 		}
 	}
-	return m.Pass(ctx, plugin.Add, key, netns, call)
+	e, err := m.run(ctx, plugin.Add, key, netns, call)
+	return e, m.withCause(e, err)
 }
 
 // attachmentOf has the good parts of a wrapped portmap's request, which is that plugin's to judge.
@@ -103,17 +119,20 @@ func (m Manager) awaitReplays(ctx context.Context, key state.Key, addresses []ne
 	return nil
 }
 
-// Pass runs the delegate, and returns what it printed. Its error passes through,
-// with the root cause added if that lay in iptables.
-func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) ([]byte, error) {
-	e, err := m.run(ctx, verb, key, netns, call)
+// Pass runs the delegate for a verb that has no result.
+func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) error {
+	return m.withCause(m.run(ctx, verb, key, netns, call))
+}
+
+// withCause adds the root cause to a delegate's error, if that lay in iptables.
+func (m Manager) withCause(e *execution, err error) error {
 	printed, isCNIError := errors.AsType[*types.Error](err)
 	switch {
 	case e.iptablesErr == nil:
 	case err == nil:
-		logging.Failure(m.Node.Log, e.iptablesErr).Warnf("%s went on without iptables", call.Type)
+		logging.Failure(m.Node.Log, e.iptablesErr).Warnf("%s went on without iptables", e.call.Type)
 	case !isCNIError:
-		return nil, errors.Join(e.iptablesErr, err)
+		return errors.Join(e.iptablesErr, err)
 	default:
 		printed.Msg += "; the cause is " + logging.Message(e.iptablesErr)
 		if cause.Is(e.iptablesErr, cause.LockTimeout) {
@@ -121,9 +140,9 @@ func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netn
 		}
 		failure := *cause.Of(e.iptablesErr)
 		failure.Err = printed
-		return nil, &failure
+		return &failure
 	}
-	return e.Stdout, err
+	return err
 }
 
 // Unreadable returns what is wrong with each record that cannot be used.
@@ -136,14 +155,17 @@ func (m Manager) Unreadable() (failures []error) {
 	return failures
 }
 
-// Living returns the attachments that were added and are not known to be gone.
-func (m Manager) Living() (keys []state.Key) {
-	for _, file := range m.records().List(nil) {
-		if file.Err != nil || file.Value.Netns.Liveness(m.Node.Host).Life != pod.Dead {
-			keys = append(keys, file.Key)
-		}
-	}
-	return keys
+// Living returns the records of the attachments that are not known to be gone.
+func (m Manager) Living() []*state.File[Record] {
+	return slices.DeleteFunc(m.records().List(nil), func(file *state.File[Record]) bool {
+		return file.Err == nil && file.Value.Netns.Liveness(m.Node.Host).Life == pod.Dead
+	})
+}
+
+// Added reports whether a plugin's ADD of an attachment went through the wrapper, and no DEL has come since.
+func (m Manager) Added(id hostport.ID, pluginType string) bool {
+	id.Delegate = pluginType
+	return m.records().Get(id) != nil
 }
 
 // Forget drops the records of pods whose DEL never came, and the links of killed calls.

@@ -56,7 +56,7 @@ func (m Manager) addressReused(key state.Key, t *Teardown) (reused bool) {
 	}
 	for _, cached := range netconf.ReadCache(m.Node.Host) {
 		if slices.ContainsFunc(cached.Addresses, func(p netip.Prefix) bool { return slices.Contains(t.Addresses, p.Addr()) }) {
-			note(state.Key{Network: cached.Network, Container: cached.Container, Interface: cached.Interface}, cached.Added, cached.HasNetns)
+			note(cached.ID(), cached.Added, cached.HasNetns)
 		}
 	}
 	return reused

@@ -3,11 +3,13 @@
 package delegate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -21,6 +23,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -28,6 +31,8 @@ import (
 // Call is all that it takes to run a delegate, now or from another process.
 type Call struct {
 	config.Delegation
+	// InPlaceOf is the path at which the wrapper has the delegate's own name, if it has.
+	InPlaceOf string `json:"inPlaceOf,omitempty"`
 	// Path and Args are CNI_PATH and CNI_ARGS.
 	Path string `json:"path"`
 	Args string `json:"args,omitempty"`
@@ -38,11 +43,30 @@ type Call struct {
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 }
 
+// program returns the delegate's path in the place that this is called in.
+func (c Call) program() (string, error) {
+	if _, absent := os.Stat(c.InPlaceOf); absent == nil {
+		return netconf.Original(c.InPlaceOf)
+	}
+	path, found := netconf.Find(c.Type, filepath.SplitList(c.Path))
+	if !found {
+		return "", cause.New(cause.BinaryMissing, fmt.Sprintf("there is no plugin %q in %s", c.Type, c.Path)).
+			WithRemedy(`install it, or correct the delegate's "type"`)
+	}
+	return path, nil
+}
+
+func (c Call) mayHaveIPv6() bool {
+	return len(c.Addresses) == 0 || slices.ContainsFunc(c.Addresses, netip.Addr.Is6)
+}
+
 // execution is one run of a delegate. It replaces invoke's own Exec, which waits
 // past its deadline for the delegate's children and cannot change their PATH.
 type execution struct {
 	invoke.DefaultExec
-	call Call
+	call     Call
+	mode     xtables.Mode
+	commands commands
 	// variables are the settings of the delegate's iptables commands.
 	variables []string
 	proc.Result
@@ -52,46 +76,58 @@ type execution struct {
 
 // run calls the delegate once. Its error is a *types.Error if the delegate printed one.
 func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) (e *execution, err error) {
-	e = &execution{call: call}
-	mode := call.Mode
-	if mode == "" {
-		mode = m.Node.Mode(ctx).Mode
-	}
 	// The commands give up first, so that the delegate gets to do the rest of its work.
 	deadline, _ := ctx.Deadline()
 	deadline = deadline.Add(-time.Until(deadline) / 5)
-	args := &invoke.Args{Command: string(verb), ContainerID: key.Container, IfName: key.Interface, NetNS: netns, Path: call.Path, PluginArgsStr: call.Args}
+	e = &execution{call: call, commands: commands{}}
+	if call.InPlaceOf == "" || m.needsIptables(verb, key, call) {
+		m.chooseCommands(ctx, e)
+	}
+	args := &invoke.Args{
+		Command: string(verb), ContainerID: key.Container, IfName: key.Interface, NetNS: netns, Path: call.Path, PluginArgsStr: call.Args,
+	}
 
 	// A replay may run in a container that has no plugins of its own.
 	hostRoot := m.Node.Settings.HostRoot
+	var notFound error
 	for _, place := range slices.Compact([]mountns.Namespace{mountns.Here(), m.Node.Host}) {
-		e.variables = []string{modeVariable + "=" + string(mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable + "=" + hostRoot}
-		if place.Do(func() error {
-			program, notFound := invoke.FindInPath(call.Type, filepath.SplitList(call.Path))
+		e.variables = []string{
+			modeVariable + "=" + string(e.mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable + "=" + hostRoot,
+		}
+		notFound = place.Do(func() error {
+			program, notFound := call.program()
 			if notFound == nil {
 				err = invoke.ExecPluginWithoutResult(ctx, program, call.Request, args, e) // a result passes through as it was printed
 			}
 			return notFound
-		}) == nil {
-			_, _ = m.Stderr.Write(e.Stderr) // it is the delegate's log, and may be lost as that would
-			return e, err
+		})
+		if notFound == nil {
+			break
 		}
 		hostRoot = ""
+		for family := range e.commands {
+			e.commands[family] = "" // that file was this container's
+		}
 	}
-	return e, cause.New(cause.BinaryMissing, fmt.Sprintf("there is no plugin %q in %s", call.Type, call.Path)).
-		WithRemedy(`install it, or correct the delegate's "type"`)
+	_, _ = m.Stderr.Write(e.Stderr) // it is the delegate's log, and may be lost as that would
+	if err != nil && e.iptablesErr == nil && e.mode != "" {
+		e.iptablesErr = m.diagnose(ctx, e, err)
+	}
+	return e, cmp.Or(notFound, err)
 }
 
 // ExecPlugin implements invoke.Exec.
 func (e *execution) ExecPlugin(ctx context.Context, program string, request []byte, env []string) ([]byte, error) {
-	links, err := makeLinks(e.call)
-	if err != nil {
-		return nil, err
+	env = append(env, e.variables...)
+	links, err := makeLinks(e.call, e.commands)
+	if err == nil {
+		defer links.remove()
+		env = append(env, "PATH="+links.dir+":"+strings.Join(proc.Folders(), ":"), reportVariable+"="+links.report.Name())
+	} else if e.call.InPlaceOf == "" {
+		return nil, err // in its own place, the plugin does as well without them as it did before the install
 	}
-	defer links.remove()
-	env = slices.Concat(env, e.variables, []string{"PATH=" + links.dir + ":" + strings.Join(proc.Folders(), ":"), reportVariable + "=" + links.report.Name()})
 	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
-	e.iptablesErr = links.readReport(len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6))
+	e.iptablesErr = links.readReport(e.call.mayHaveIPv6())
 
 	evidence := cause.Evidence{Path: program, ExitStatus: e.Status, Stderr: string(e.Stderr)}
 	var printed types.Error

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -41,15 +42,19 @@ func (m Manager) Teardowns() state.Queue[Teardown] {
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
 func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call) error {
-	if record := m.records().Get(key); record != nil && call.Addresses == nil {
-		call.Addresses = record.Value.Addresses
+	var record Record
+	if file := m.records().Get(key); file != nil {
+		record = file.Value
+	}
+	if call.Addresses == nil {
+		call.Addresses = record.Addresses
 	}
 	began := time.Now()
 	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(key), began.UTC())}
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
-		err := m.tearDown(ctx, key, netns, call)
+		err := m.tearDown(ctx, key, netns, m.withoutMasquerade(ctx, key, record, call))
 		// A runtime's second DEL has no prevResult, and may succeed by doing nothing.
 		if err == nil && !first.Time.Equal(this.Time) {
 			err = m.replay(ctx, key, first)
@@ -61,6 +66,21 @@ func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call
 	}
 	m.Teardowns().CatchUp(ctx, state.BudgetSince(began))
 	return nil
+}
+
+// withoutMasquerade turns "ipMasq" off if the kernel has the pod's rules as package chained knows them. The
+// wrapper then removes them with one command, where bridge and ptp run nine.
+func (m Manager) withoutMasquerade(ctx context.Context, key state.Key, record Record, call Call) Call {
+	if record.Rules == nil || !record.Rules.Keys.IPMasq {
+		return call
+	}
+	missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
+	if err == nil && !missing[0] {
+		if conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: call.Request}, map[string]any{"ipMasq": false}); err == nil {
+			call.Request = conf.Bytes
+		}
+	}
+	return call
 }
 
 // GiveUp ends a pending teardown without its plugin.
@@ -98,16 +118,22 @@ func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call
 		err = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, printed)).
 			WithRemedy("fix the cause, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
 	}
-	if err == nil && e.iptablesErr != nil && hasNoIptablesRules(ctx) {
-		return nil // the delegate only looked, on a node that does without iptables
-	}
-	if err := errors.Join(e.iptablesErr, err); err != nil {
-		if key.Delegate == netconf.Stock {
-			_ = m.Ports.Del(ctx, attachmentOf(key, call)) // it fences what it cannot remove
+	// Plugins pass over rules that they cannot remove, and look in one mode only, so the kernel has the last word.
+	switch {
+	case err == nil && call.Type == chained.Firewall:
+		return chained.RemoveAccepts(ctx, m.Node, call.Addresses)
+	case e.iptablesErr != nil && call.Type == chained.Firewall:
+		if left := chained.Remove(ctx, m.Node, chained.FirewallRules(call.Request, call.Addresses)); left == nil {
+			return nil
 		}
-		return err
+	case err == nil && (e.iptablesErr == nil || chained.Knows(call.Type)):
+		return m.removeByName(ctx, key)
+	case err == nil && hasNoIptablesRules(ctx):
+		return nil // the delegate only looked, on a node that does without iptables
+	case key.Delegate == netconf.Stock:
+		_ = m.Ports.Del(ctx, attachmentOf(key, call)) // it fences what it cannot remove
 	}
-	return m.removeByName(ctx, key)
+	return errors.Join(e.iptablesErr, err)
 }
 
 func hasNoIptablesRules(ctx context.Context) bool {
@@ -122,7 +148,7 @@ func hasNoIptablesRules(ctx context.Context) bool {
 func (m Manager) removeByName(ctx context.Context, key state.Key) error {
 	id := idOf(key)
 	switch key.Delegate {
-	case "firewall":
+	case chained.Firewall:
 		return nil
 	case netconf.Stock, netconf.Shim:
 		return m.Ports.Del(ctx, hostport.Attachment{ID: id})

@@ -1,11 +1,14 @@
 package netconf
 
 import (
+	"bytes"
 	"context"
 	"debug/buildinfo"
 	"fmt"
+	"os"
 	"path/filepath"
 	"runtime/debug"
+	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/invoke"
@@ -33,13 +36,35 @@ func Versions(ctx context.Context, path string) ([]string, error) {
 	return info.SupportedVersions(), nil
 }
 
-// IsShim reports whether a file is some release of portmap-shim, whatever its name.
-// It goes by what the linker wrote there, because asking the program could time
-// out, and after a wrong "no" install would save our binary as the original.
-func IsShim(path string) bool {
+// OwnDir is the subfolder, in a folder of plugins, that has the originals whose names install has taken.
+// It is there, and not in a data folder, so that it is copied and removed with the plugins.
+const OwnDir = "portmap-shim.d"
+
+// Identify returns Shim or Wrapper for any release of that plugin, whatever the file's name, and nothing for
+// another file. It goes by what the linker wrote there, because asking the program could time out, and install
+// would then save our binary as the original.
+func Identify(path string) string {
 	own, _ := debug.ReadBuildInfo()
-	info, err := buildinfo.ReadFile(path)
-	return err == nil && info.Path == own.Main.Path+"/plugins/"+Shim
+	if info, err := buildinfo.ReadFile(path); err == nil {
+		if name, ours := strings.CutPrefix(info.Path, own.Main.Path+"/plugins/"); ours {
+			return name
+		}
+	}
+	return ""
+}
+
+// Original returns the plugin that one of ours stands in for at a path.
+func Original(path string) (string, error) {
+	saved := filepath.Join(filepath.Dir(path), OwnDir, filepath.Base(path))
+	_, err := os.Stat(saved)
+	switch {
+	case err == nil:
+		return saved, nil
+	case Identify(path) == "":
+		return path, nil // uninstall has just given the name back
+	}
+	return "", cause.Wrap(cause.BinaryMissing, fmt.Errorf("the original of %s is gone: %w", path, err)).
+		WithRemedy("install that plugin again, and then run `portmap-shim install`")
 }
 
 // boundedExec replaces invoke's own, which waits past its deadline for a script's children.
@@ -50,7 +75,7 @@ type boundedExec struct {
 
 func (e *boundedExec) ExecPlugin(ctx context.Context, path string, stdin []byte, env []string) (_ []byte, err error) {
 	if e.result, err = proc.Run(ctx, proc.Command{Path: path, Env: env, Stdin: stdin}); err == nil && e.result.Status != 0 {
-		err = fmt.Errorf("it printed %.80q", e.result.Stdout)
+		err = fmt.Errorf("it printed %.300q", bytes.Join(bytes.Fields(e.result.Stdout), []byte(" ")))
 	}
 	return e.result.Stdout, err
 }

@@ -33,10 +33,14 @@ func isNerdctls(path string) bool {
 	return bytes.Contains(text, []byte(nerdctlKey))
 }
 
-// PluginFiles lists the files in a network's subfolder, each of which adds a plugin to its list.
-func PluginFiles(subfolder string) []string {
-	paths, _ := libcni.ConfFiles(subfolder, []string{".conf"})
-	return paths
+// FilesWithPlugins adds to Files those in subfolders, each of which may add a plugin to the network of that name.
+func FilesWithPlugins(dir string) ([]string, error) {
+	paths, err := Files(dir)
+	for _, subfolder := range Subfolders(dir) {
+		inside, _ := libcni.ConfFiles(subfolder, []string{".conf"})
+		paths = append(paths, inside...)
+	}
+	return paths, err
 }
 
 // Subfolders lists the folders in a folder, and the links to folders.

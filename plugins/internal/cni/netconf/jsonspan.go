@@ -3,6 +3,7 @@ package netconf
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 )
@@ -11,9 +12,8 @@ import (
 type span struct {
 	start, end int
 	raw        []byte
-	// key and keyStart are set for a member of an object.
-	key      string
-	keyStart int
+	// key is set for a member of an object.
+	key string
 }
 
 func rootSpan(text []byte) span {
@@ -21,8 +21,6 @@ func rootSpan(text []byte) span {
 	start := bytes.Index(text, raw)
 	return span{start: start, end: start + len(raw), raw: raw}
 }
-
-func (v span) exists() bool { return v.raw != nil }
 
 // children returns an object's members or an array's elements, whichever the
 // opening bracket asks for. Any other value has none.
@@ -34,9 +32,8 @@ func (v span) children(opening json.Delim) (children []span) {
 	for decoder.More() {
 		var child span
 		if opening == '{' {
-			at := int(decoder.InputOffset())
 			key, _ := decoder.Token()
-			child.key, child.keyStart = key.(string), v.start+at+bytes.IndexByte(v.raw[at:], '"')
+			child.key = key.(string)
 		}
 		var raw json.RawMessage
 		_ = decoder.Decode(&raw) // the text is valid
@@ -47,19 +44,9 @@ func (v span) children(opening json.Delim) (children []span) {
 	return children
 }
 
-// listMember finds one of a list's own keys. Of repeated ones the last counts.
-func (v span) listMember(key string) (found span) {
-	for _, member := range v.children('{') {
-		if member.key == key {
-			found = member
-		}
-	}
-	return found
-}
-
-// pluginMember finds one of a plugin's keys, in any letter case. libcni sorts a
+// member finds a key, in any letter case. libcni sorts a
 // plugin's keys before it decodes them, so the spelling that sorts last counts.
-func (v span) pluginMember(key string) (found span) {
+func (v span) member(key string) (found span) {
 	for _, member := range v.children('{') {
 		if strings.EqualFold(member.key, key) && member.key >= found.key {
 			found = member
@@ -81,26 +68,22 @@ func (v span) compact() string {
 	return line.String()
 }
 
-func splice(text []byte, start, end int, with string) []byte {
-	return slices.Concat(text[:start], []byte(with), text[end:])
+// replacedIn returns the text that the value is in, with another value in its place.
+func (v span) replacedIn(text, value []byte) []byte {
+	return slices.Concat(text[:v.start], value, text[v.end:])
 }
 
-// withMember returns the text of an object that has other members too, with one
-// member set to the JSON, or taken out if that is empty.
+// withMember returns the text of an object that has other members too, with one member set to the JSON, if there is any.
 func withMember(object []byte, key, json string) []byte {
 	root := rootSpan(object)
-	members, old := root.children('{'), root.pluginMember(key)
-	i := slices.IndexFunc(members, func(member span) bool { return member.start == old.start })
+	old := root.member(key)
 	switch {
-	case i < 0 && json == "":
+	case json == "" || json == old.compact():
 		return object
-	case i < 0:
-		end := members[len(members)-1].end
-		return splice(object, end, end, `, "`+key+`": `+json)
-	case json != "":
-		return splice(object, old.start, old.end, json)
-	case i == 0:
-		return splice(object, old.keyStart, members[1].keyStart, "")
+	case old.raw != nil:
+		return old.replacedIn(object, []byte(json))
 	}
-	return splice(object, members[i-1].end, old.end, "")
+	members := root.children('{')
+	last := members[len(members)-1]
+	return last.replacedIn(object, fmt.Appendf(nil, "%s, %q: %s", last.raw, key, json))
 }

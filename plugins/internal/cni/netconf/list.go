@@ -1,15 +1,13 @@
-// Package netconf finds, reads and edits a node's network configurations, and
-// reads the runtime's cache of them.
+// Package netconf finds and reads a node's network configurations and plugins, and the runtime's cache.
+// It also takes our plugins out of a configuration.
 //
 // libcni does the reading, so a file means here what it means to a runtime.
 // Edits are made in the text, because an encoder would change its other bytes.
 package netconf
 
 import (
-	"bytes"
 	"cmp"
 	"path/filepath"
-	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 )
@@ -28,8 +26,6 @@ type List struct {
 	Err error
 	// Multus is the plugin that has this network among its delegates, if any.
 	Multus *Plugin
-
-	text []byte
 }
 
 // Load reads every network in a folder. Those that Multus has inline follow its own.
@@ -66,7 +62,7 @@ func newList(conf *libcni.NetworkConfigList, err error) List {
 	if err != nil {
 		return List{Err: describeTypeError(err)}
 	}
-	list := List{Name: conf.Name, Version: cmp.Or(conf.CNIVersion, "0.1.0"), text: conf.Bytes}
+	list := List{Name: conf.Name, Version: cmp.Or(conf.CNIVersion, "0.1.0")}
 	for _, plugin := range conf.Plugins {
 		list.Plugins = append(list.Plugins, newPlugin(plugin))
 	}
@@ -92,15 +88,4 @@ func (l List) WithDelegates() []List {
 		}
 	}
 	return lists
-}
-
-// Manager returns "nerdctl" or "podman" if the network shows signs that one of them made it.
-func (l List) Manager() string {
-	switch {
-	case bytes.Contains(l.text, []byte(nerdctlKey)), strings.HasPrefix(filepath.Base(l.Path), "nerdctl-"):
-		return "nerdctl"
-	case bytes.Contains(l.text, []byte("podman")), strings.Contains(filepath.Base(l.Path), "podman"):
-		return "podman" // as in the bridge's name, cni-podman0
-	}
-	return ""
 }

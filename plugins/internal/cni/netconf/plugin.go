@@ -53,19 +53,3 @@ func (p Plugin) Inner() Plugin {
 	}
 	return p
 }
-
-// RunsIptables reports whether the plugin is a reference plugin that runs the iptables on its PATH.
-func (p Plugin) RunsIptables() bool {
-	var keys struct {
-		Backend, IPMasqBackend string
-		IPMasq                 bool
-	}
-	_ = json.Unmarshal(p.Request.Text, &keys) // the plugin validates its own keys
-	switch p.Type {
-	case Stock, "firewall":
-		return keys.Backend == "" || keys.Backend == "iptables"
-	case "bridge", "ptp":
-		return keys.IPMasq && keys.IPMasqBackend != "nftables"
-	}
-	return false
-}

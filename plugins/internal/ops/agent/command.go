@@ -99,17 +99,13 @@ Exit status: 0 after SIGTERM or SIGINT, 1 on trouble, 2 for bad usage.`,
 	flags.StringVar(&o.binDir, "bin-dir", "", "`folder` of the runtime's plugins (default: found on the node)")
 	flags.StringVar(&o.node.DataDir, "data-dir", "", "`folder` of the records (default: what the conflists say)")
 	flags.StringVar(&o.node.HostRoot, "host-root", "", "`folder` where a container has the host's /; other paths are then the host's")
-	flags.StringSliceVar(&o.installing.Wrap, "wrap", nil, "wrap the plugins of these `types` in iptables-shim")
-	flags.BoolVar(&o.installing.AsPortmap, "as-portmap", false, "take the name portmap, and keep the original aside, instead of changing the type")
-	flags.BoolVar(&o.installing.BinariesOnly, "binaries-only", false, "change no conflist")
-	flags.BoolVar(&o.installing.Force, "force", false, "go on even if the runtime does not seem to search --bin-dir, or stock portmap is not there")
+	o.installing.BindFlags(flags)
 	return command
 }
 
 // validate also makes the paths absolute, since they are opened under other roots too.
 func (o *options) validate() error {
-	hasInstallFlags := o.installing.Wrap != nil || o.installing.AsPortmap || o.installing.BinariesOnly
-	o.installing.Resume = !hasInstallFlags
+	hasInstallFlags := o.installing.HasFlags()
 	switch info, err := os.Stat(o.node.HostRoot); {
 	case o.node.HostRoot != "" && (err != nil || !info.IsDir()):
 		return fmt.Errorf("--host-root %q is not a folder", o.node.HostRoot)

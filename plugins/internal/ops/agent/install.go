@@ -10,58 +10,53 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
-	"golang.org/x/time/rate"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/install"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
 const (
 	// settleTime lets another installer finish a file that it writes in several steps.
 	settleTime = 100 * time.Millisecond
-	// checkInterval paces the checks of folders that change all the time, or cannot be watched.
-	checkInterval = time.Second
-	checkBurst    = 2 * freeRounds
+	// lookInterval is the time between looks at the runtime's folders.
+	lookInterval = 400 * time.Millisecond
+	// evidenceDelay is the longest that a new pod waits to be counted as evidence. Many share one check.
+	evidenceDelay = 2 * time.Second
 )
 
 // installLoop checks the installation whenever the runtime's folders change, and
 // with --install or --uninstall puts it right.
 type installLoop struct {
 	*agent
-	// folders are those that the last check found to matter.
-	folders []string
 	backOff backOff
 	said    repeats
 	// wasDone is true once the node has been as the flags want it.
 	wasDone bool
+	// settled is true if the last install found nothing more that it could do.
+	settled bool
 }
 
 func (l *installLoop) run(ctx context.Context) error {
-	checks := rate.NewLimiter(rate.Every(checkInterval), checkBurst)
-	for checks.Wait(ctx) == nil {
-		// The watch comes first, so that no change falls between the check and the wait.
-		watched := l.folders
-		watch, unwatched := watchFolders(l.node.Files(), watched)
+	files := l.node.Files()
+	for ctx.Err() == nil {
+		// The stamps come first, so that no change falls between the check and the wait.
+		folders := layout.Find(files, l.node.ConfDir, l.node.BinDirs).WatchDirs
+		stamp, pods := stampOf(files, folders), lastPodChange(files)
 		wait, err := l.round(ctx)
-		switch {
-		case err != nil:
-			watch.close()
+		if err != nil {
 			return err
-		case !slices.Equal(watched, l.folders):
-			wait = 0
-		case unwatched != nil:
-			if wait = checkInterval; l.said.isNew("unwatched") {
-				l.log.WithError(unwatched).Warn("cannot watch the runtime's folders, so they are checked every second; raise the sysctls in fs.inotify")
+		}
+		for began := time.Now(); time.Since(began) < wait && sleep(ctx, lookInterval); {
+			if stampOf(files, folders) != stamp {
+				sleep(ctx, settleTime)
+				l.renewFindings()
+				break
+			}
+			if lastPodChange(files) != pods {
+				wait = min(wait, evidenceDelay)
 			}
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(wait):
-		case <-watch.changed:
-			sleep(ctx, settleTime)
-			l.renewFindings()
-		}
-		watch.close()
 		l.said.nextRound()
 	}
 	return nil
@@ -73,7 +68,7 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
 	defer cancel()
 
-	done := l.check()
+	done := l.check(ctx)
 	l.backOff.observe(!done, time.Now())
 	defer func() { l.metrics.setBackingOff(installWork, l.backOff.active()) }()
 	if done {
@@ -84,12 +79,12 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 	}
 	if wait := time.Until(l.backOff.until()); wait > 0 {
 		if l.said.isNew("backing off") {
-			l.log.Warnf("another program keeps undoing the install, so the agent is backing off for %s; if it rewrites the conflist, use --as-portmap", wait.Round(time.Second))
+			l.log.Warnf("another program keeps undoing the install, so the agent is backing off for %s", wait.Round(time.Second))
 		}
 		return wait, nil
 	}
 
-	changed, err := l.apply(ctx)
+	changed, err := l.apply(ctx, l.change)
 	if changed {
 		l.backOff.done(time.Now())
 	}
@@ -98,17 +93,19 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 			WithRemedy("a restart mounts it anew")
 	}
 	l.wasDone = l.wasDone || l.uninstall && err == nil
-	l.check()
+	l.settled = err == nil && !changed && !l.dryRun
+	if l.check(ctx); l.settled {
+		return l.every, nil
+	}
 	return retryInterval, nil
 }
 
 // check publishes the state of the installation, and reports whether there is nothing to do.
-func (l *installLoop) check() (done bool) {
+func (l *installLoop) check(ctx context.Context) (done bool) {
 	source := l.openReadOnly()
 	defer source.Close()
-	l.folders = source.Layouts.WatchDirs
-	status := install.Check(source, l.installing)
-	l.metrics.setInstalled(status.NodeProtected)
+	unprotected := install.CheckProtected(source, source.Snapshot(ctx))
+	l.metrics.setInstalled(unprotected == nil)
 
 	unready := ""
 	switch {
@@ -117,12 +114,14 @@ func (l *installLoop) check() (done bool) {
 			unready = "the uninstall has not finished; the log says why"
 		}
 	case l.install:
-		done = status.UpToDate
+		done = install.IsUpToDate(ctx, source, l.installing)
 		l.wasDone = l.wasDone || done
-		if !done || !status.Protected && !l.installing.BinariesOnly {
+		if !done && !l.settled {
 			unready = "portmap-shim is not installed; the log says why"
-			if done && l.said.isNew(status.Reason) {
-				l.log.Warn("the node is not protected yet: " + status.Reason)
+		} else if unprotected != nil && !l.installing.BinariesOnly {
+			unready = "portmap-shim is not installed: " + unprotected.Error()
+			if l.said.isNew(unready) {
+				l.log.Warn("the node is not protected yet: " + unprotected.Error())
 			}
 		}
 	default:
@@ -132,8 +131,16 @@ func (l *installLoop) check() (done bool) {
 	return done
 }
 
-// apply installs or uninstalls, and logs each action.
-func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
+// change does what the flags ask for.
+func (l *installLoop) change(ctx context.Context, target install.Target) error {
+	if l.uninstall {
+		return install.Uninstall(ctx, target, install.Rollback{Force: l.installing.Force})
+	}
+	return install.Install(ctx, target, l.installing)
+}
+
+// apply runs an install or an uninstall, and logs each action.
+func (l *installLoop) apply(ctx context.Context, work func(context.Context, install.Target) error) (changed bool, err error) {
 	source := l.openReadOnly()
 	defer source.Close()
 	var failures []error
@@ -157,15 +164,11 @@ func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
 				log.Info(message)
 			}
 		default:
-			changed = changed || action.Kind == install.Copy || action.Kind == install.Edit
+			changed = true
 			log.Info(message)
 		}
 	}}
-	if l.uninstall {
-		err = install.Uninstall(ctx, target, install.Rollback{Force: l.installing.Force})
-	} else {
-		err = install.Install(ctx, target, l.installing)
-	}
+	err = work(ctx, target)
 	if err != nil && !errors.Is(err, install.ErrIncomplete) {
 		l.warn(ctx, &l.said, err)
 	}

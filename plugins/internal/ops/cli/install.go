@@ -34,28 +34,22 @@ func (a *app) install() *cobra.Command {
 	var options install.Options
 	command := a.installer(&cobra.Command{
 		Use:   "install",
-		Short: "Put portmap-shim in stock portmap's place, or upgrade it",
-		Long: `Check that an ADD could succeed here, copy both binaries to the runtime's plugins,
-and change the type portmap to portmap-shim in each conflist. No other byte of a
-conflist changes, running pods keep their ports, and nothing needs a restart.
+		Short: "Put our plugins in the place of stock's, or upgrade them",
+		Long: `In every folder of plugins, put portmap-shim under the name portmap, and iptables-shim
+under bridge, firewall and ptp. The originals are kept in portmap-shim.d. No conflist
+has to change, running pods keep their ports, and nothing needs a restart.
 
-The folders of containerd, k3s, RKE2, podman and nerdctl are found from their
-settings. If there is more than one choice, install lists them and stops.
-
+The flags say what the node is to be: a name that they do not ask for is given back.
 It is safe to run again, and to interrupt.`,
 		Example: `  portmap-shim install --dry-run
-  portmap-shim install --wrap bridge,firewall
+  portmap-shim install
 
-  # Where flannel, Calico or k3s would rewrite its conflist
-  portmap-shim install --as-portmap`,
+  # Replace portmap alone
+  portmap-shim install --wrap=`,
 	}, func(ctx context.Context, target install.Target) error { return install.Install(ctx, target, options) })
-	flags := command.Flags()
-	flags.StringSliceVar(&options.Wrap, "wrap", nil, "wrap the plugins of these `types` in iptables-shim")
-	flags.BoolVar(&options.AsPortmap, "as-portmap", false, "take the name portmap, and keep the original aside, instead of changing the type")
-	flags.BoolVar(&options.BinariesOnly, "binaries-only", false, "change no conflist")
-	flags.BoolVar(&options.Force, "force", false, "edit the conflists even if their runtime does not seem to search --bin-dir")
+	options.BindFlags(command.Flags())
 	// It fails only for a flag that does not exist.
-	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions([]string{"bridge", "firewall", "flannel", "ptp"}, cobra.ShellCompDirectiveNoFileComp))
+	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions(install.DefaultWrap, cobra.ShellCompDirectiveNoFileComp))
 	command.PreRunE = func(*cobra.Command, []string) error { return options.Validate() }
 	return command
 }
@@ -64,12 +58,11 @@ func (a *app) uninstall() *cobra.Command {
 	var options install.Rollback
 	command := a.installer(&cobra.Command{
 		Use:   "uninstall",
-		Short: "Go back to stock portmap",
-		Long: `Undo what install did, and keep any edits made since. Running pods keep their
-ports; a mapping that stock portmap could not remove is named.
+		Short: "Go back to stock's plugins",
+		Long: `Give every name back to its original. Running pods keep their ports; a mapping that
+stock portmap could not remove is named.
 
-The binaries stay, because a runtime may call them for the DEL of an older pod,
-until --purge finds nothing that needs them.`,
+The binaries stay under their own names until --purge finds nothing that needs them.`,
 		Example: `  portmap-shim uninstall --dry-run
   portmap-shim uninstall
   portmap-shim uninstall --purge`,
@@ -77,7 +70,7 @@ until --purge finds nothing that needs them.`,
 	flags := command.Flags()
 	flags.BoolVar(&options.Purge, "purge", false, "remove the binaries too, if no pod or conflist needs them")
 	flags.BoolVar(&options.All, "all", false, "also take our plugins out where install did not put them")
-	flags.BoolVar(&options.Force, "force", false, "switch to stock portmap even if it is not in --bin-dir")
+	flags.BoolVar(&options.Force, "force", false, "go on even if a plugin that a network needs has no original")
 	// A rollback is often install's command line with one word changed.
 	const ignored = "ignored, so that install's flags may stay"
 	flags.StringSlice("wrap", nil, ignored)
@@ -112,18 +105,18 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		}
 		return err
 	})
-	command.Flags().Func("bin-dir", "`folder` of the runtime's plugins (default: found on the node)", func(dir string) error {
-		if a.BinDirs = nil; dir != "" {
-			a.BinDirs = []string{dir}
+	command.Flags().Func("bin-dir", "use only this `folder` of plugins; may be repeated (default: all on the node)", func(dir string) error {
+		if dir != "" {
+			a.BinDirs = append(a.BinDirs, dir)
 		}
 		return nil
 	})
-	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, with a diff, and change nothing")
+	command.Flags().BoolVar(&target.DryRun, "dry-run", false, "print what would be done, and change nothing")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command
 }
 
-// printLayouts says what was found, unless the flags and the usual folder of plugins leave nothing to say.
+// printLayouts says what was found, unless the flags leave nothing to say.
 func (a *app) printLayouts(layouts []layout.Layout) {
 	for _, l := range layouts {
 		if !a.json && (a.ConfDir == "" || a.BinDirs == nil && !slices.Equal(l.BinDirs, []string{netconf.DefaultBinDir})) {

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/utils"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
@@ -63,6 +66,8 @@ func (e *examiner) checkNetwork(ctx context.Context, n network) {
 	}
 	// A Multus that has delegates is judged with each of them.
 	needsPorts := len(n.WithDelegates()) == 1 && (len(n.Plugins) > 1 || first.Type != "loopback")
+	// Beside a network that maps ports, one that does not is taken to be meant so.
+	needsPorts = needsPorts && (n.MapsPorts() || !slices.ContainsFunc(n.layout.Lists, netconf.List.MapsPorts))
 	if problem, remedy := n.PortMappingsProblem(); problem != "" && needsPorts {
 		e.find(NoPortMappings, errorIf(n.MapsPorts()), n.where+problem, remedy)
 	}
@@ -79,23 +84,26 @@ func (e *examiner) checkPlugin(ctx context.Context, n network, plugin netconf.Pl
 	}
 	inner := plugin.Inner()
 	ours := e.checkInstalled(ctx, n, inner)
-	if !ours && plugin.Type == netconf.Stock {
-		e.find(NotInstalled, Warning, n.where+"stock portmap maps the ports, so a broken iptables still blocks teardown", "run `portmap-shim install"+e.layoutFlags(n.layout)+"`")
-	}
-	if !ours && plugin.Type != netconf.Wrapper {
+	if ours == "" && plugin.Type != netconf.Wrapper {
 		e.checkUnwrapped(ctx, n, plugin)
 	}
+	if ours == netconf.Wrapper && !inner.MapsPorts() {
+		_, badSettings := e.source.SettingsOf(inner.Request)
+		e.findCause(BadValue, Warning, n.where+inner.Type+" runs unwrapped: ", badSettings)
+	}
 	if inner.MapsPorts() {
-		e.checkMapper(ctx, n.where, n.List, inner, ours)
+		e.checkMapper(ctx, n.where, n.List, inner, ours == netconf.Shim || inner.Type == netconf.Shim)
 	}
 }
 
 func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.Plugin) {
 	where := n.where
 	e.checkInstalled(ctx, n, plugin)
-	if reader := n.layout.SubnetReader(n.List, plugin.Inner().Type); reader != "" {
-		e.find(BadValue, Warning, fmt.Sprintf("%s%s is wrapped, so %s does not see its subnet and may give the same addresses to another network", where, plugin.Inner().Type, reader),
-			"run `portmap-shim uninstall`, and install again without "+plugin.Inner().Type+" in --wrap")
+	// podman and nerdctl find the subnets in use by reading each network's first plugin.
+	isTheirs := func(name string) bool { return strings.Contains(filepath.Base(n.Path), name) }
+	if plugin.Inner().Type == "bridge" && (isTheirs("podman") || isTheirs("nerdctl")) {
+		e.find(BadValue, Warning, where+"bridge is inside a wrapper, so podman and nerdctl do not see its subnet and may give it to another network",
+			"take the wrapper out, and run `portmap-shim install`, which wraps bridge under its own name")
 	}
 	e.checkKeys(where, plugin)
 	_, badSettings := e.source.SettingsOf(plugin.Request)
@@ -129,7 +137,7 @@ func (e *examiner) checkMapper(ctx context.Context, where string, list netconf.L
 
 // checkUnwrapped looks at the iptables that a plugin would find by itself.
 func (e *examiner) checkUnwrapped(ctx context.Context, n network, plugin netconf.Plugin) {
-	if !plugin.RunsIptables() {
+	if !chained.RunsIptables(plugin.Type, plugin.Request.Text) {
 		return
 	}
 	var problem string
@@ -143,11 +151,6 @@ func (e *examiner) checkUnwrapped(ctx context.Context, n network, plugin netconf
 	default:
 		return
 	}
-	remedy := "run `portmap-shim install --wrap " + plugin.Type + e.layoutFlags(n.layout) + "`"
-	if plugin.Type == netconf.Stock {
-		remedy = "run `portmap-shim install" + e.layoutFlags(n.layout) + "`"
-	} else if n.layout.SubnetReader(n.List, plugin.Type) != "" {
-		remedy = "give the runtime an iptables that works, in the node's mode; this plugin cannot be wrapped here"
-	}
-	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", n.where, plugin.Type, problem), remedy)
+	e.find(UnwrappedPlugin, Error, fmt.Sprintf("%s%s runs the iptables on its PATH, and %s", n.where, plugin.Type, problem),
+		"run `portmap-shim install`")
 }

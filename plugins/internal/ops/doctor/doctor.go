@@ -68,6 +68,7 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 	for _, row := range e.Rows {
 		e.Mappings += row.Count
 	}
+	e.checkProtected(inv)
 	e.checkAttachments(inv)
 	e.checkChained(ctx, inv)
 	e.checkPorts(ctx)

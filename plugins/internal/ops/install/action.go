@@ -12,9 +12,9 @@ type Kind string
 const (
 	// Copy puts one of our binaries in place.
 	Copy Kind = "copy"
-	// Edit changes a network's configuration.
+	// Edit takes our plugins out of a conflist.
 	Edit Kind = "edit"
-	// Save keeps stock portmap aside, and Restore gives it its name back.
+	// Save keeps a plugin aside, and Restore gives it its name back.
 	Save    Kind = "save"
 	Restore Kind = "restore"
 	Remove  Kind = "remove"
@@ -37,7 +37,4 @@ type Action struct {
 	Diff string `json:"diff,omitempty"`
 	// Failure is why the action was not done.
 	Failure *cause.Error `json:"error,omitempty"`
-
-	// leftOut is true for a failure that is the file's own, and that a second run would meet again.
-	leftOut bool
 }

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"bytes"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,89 +12,71 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 )
 
-// confFile is a file from which a runtime takes plugins.
-type confFile struct {
-	// dir is the runtime's folder, through which it finds the file at path.
-	dir, path string
-	netconf.Document
-	// err is why it cannot be edited. The Document is then empty, and unparsed has its text.
-	err      error
-	unparsed []byte
-}
+// reloadTrigger is made and removed around an edit. containerd reloads when a file in its
+// folder is removed, but it sees no edit behind a link or in a subfolder.
+const reloadTrigger = ".portmap-shim.reload"
 
-// readConfFiles returns each file once, however many names it has.
-func (r *run) readConfFiles(dirs ...string) (files []confFile, err error) {
-	add := func(dir, path string) (subfolder string) {
-		if slices.ContainsFunc(files, func(seen confFile) bool { return isSameFile(seen.path, path) }) {
-			return ""
-		}
-		if !r.DryRun {
-			cleanUpAfterKill(path)
-		}
-		file := confFile{dir: dir, path: path}
-		file.err = file.read()
-		if files = append(files, file); !file.HasSubfolder() {
-			return ""
-		}
-		return filepath.Join(filepath.Dir(path), file.Network())
+// undoRule says whether a change is to go. Its editors are the folders whose journals list it.
+type undoRule func(change netconf.Change, editors []*folder) bool
+
+// undoEdits takes our plugins out of the conflists as far as a rule says, and returns the files that still name one.
+func (r *run) undoEdits(rule undoRule) (naming []string) {
+	var dirs []string
+	for _, l := range r.Source.Layouts.All {
+		dirs = append(dirs, l.ConfDir)
 	}
-	for _, dir := range dirs {
-		paths, err := netconf.Files(dir)
-		if err != nil {
-			return nil, err
-		}
+	for _, f := range r.folders {
+		dirs = append(dirs, f.journal.ConfDirs...)
+	}
+	for _, dir := range slices.Compact(slices.Sorted(slices.Values(dirs))) {
 		if !r.DryRun {
-			_ = os.Remove(reloadTrigger(dir)) // there only after a kill
+			_ = os.Remove(filepath.Join(dir, reloadTrigger)) // it is there only after a kill
+		}
+		paths, err := netconf.FilesWithPlugins(dir)
+		if err != nil {
+			r.fail(Action{Kind: Edit, Path: dir}, err)
 		}
 		for _, path := range paths {
-			for _, path := range netconf.PluginFiles(add(dir, path)) {
-				add(dir, path)
+			text, _ := netconf.ReadFile(path) // a runtime cannot read it either
+			if namesOurs(text) && namesOurs(r.undoEditsIn(dir, path, text, rule)) {
+				naming = append(naming, path)
 			}
 		}
 	}
-	return files, nil
+	return naming
 }
 
-func (f *confFile) read() error {
-	text, err := netconf.ReadFile(f.path)
-	if err != nil {
-		return err
-	}
-	if f.Document, err = netconf.ParseDocument(text, filepath.Ext(f.path) == ".conflist"); err != nil {
-		f.unparsed = text
-	}
-	return err
+func namesOurs(text []byte) bool {
+	return bytes.Contains(text, []byte(`"`+netconf.Shim+`"`)) || bytes.Contains(text, []byte(`"`+netconf.Wrapper+`"`))
 }
 
-// names reports whether the file has a plugin of the type, or may have once it is corrected.
-func (f confFile) names(pluginType string) bool {
-	if f.err != nil {
-		return strings.Contains(string(f.unparsed), `"`+pluginType+`"`)
-	}
-	return slices.Contains(f.Types(), pluginType)
-}
-
-func (f confFile) namesOurs() bool { return f.names(netconf.Shim) || f.names(netconf.Wrapper) }
-
-func (f confFile) mapsPorts() bool { return f.names(netconf.Shim) || f.names(netconf.Stock) }
-
-// edit gives the file a new text.
-func (r *run) edit(file *confFile, next netconf.Document, details []string) bool {
-	action := Action{Kind: Edit, Path: file.path, Detail: strings.Join(details, ", "), Diff: diff(file.path, file.Text, next.Text)}
-	done := r.do(action, func() error {
-		// containerd reloads when a file in its folder is removed, but it sees no edit behind
-		// a link or in a subfolder. After a kill it is the next run that removes this one.
-		_ = create(reloadTrigger(file.dir), strings.NewReader(""), 0o600)
-		defer os.Remove(reloadTrigger(file.dir))
-		return rewriteFile(file.path, file.Text, next.Text)
+// undoEditsIn returns the file's new text.
+func (r *run) undoEditsIn(dir, path string, text []byte, rule undoRule) []byte {
+	next, err := netconf.Undo(text, func(network string, change netconf.Change) bool {
+		var editors []*folder
+		for _, f := range r.folders {
+			if f.journal.lists(path, network, change) {
+				editors = append(editors, f)
+			}
+		}
+		goes := rule(change, editors)
+		r.editsRemain = r.editsRemain || !goes && editors != nil
+		return goes
 	})
-	if done {
-		file.Document = next
+	if err != nil {
+		r.fail(Action{Kind: Edit, Path: path}, err)
 	}
-	return done
+	if bytes.Equal(next, text) {
+		return text
+	}
+	r.do(Action{Kind: Edit, Path: path, Detail: "it names stock's plugins again", Diff: diff(path, text, next)}, func() error {
+		trigger := filepath.Join(dir, reloadTrigger)
+		_ = os.WriteFile(trigger, nil, 0o600)
+		defer os.Remove(trigger)
+		return overwrite(path, text, next)
+	})
+	return next
 }
-
-func reloadTrigger(dir string) string { return filepath.Join(dir, ".portmap-shim.reload") }
 
 func diff(path string, before, after []byte) string {
 	lines := func(text []byte) []string {

@@ -4,198 +4,131 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
-	"strings"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
-// Options say how the runtime is made to call our plugins.
-type Options struct {
-	// Wrap has the types of the plugins to wrap in iptables-shim.
-	Wrap []string
-	// AsPortmap takes stock's name, and leaves the type in the conflists alone.
-	AsPortmap bool
-	// BinariesOnly changes no conflist.
-	BinariesOnly bool
-	// Force edits conflists even if their runtime does not seem to search the folder of plugins.
-	Force bool
-	// Resume adds the Wrap and AsPortmap of the earlier install.
-	Resume bool
-}
-
-// Validate checks options as they were typed, and trims the spaces around each type.
-func (o Options) Validate() error {
-	if o.BinariesOnly && len(o.Wrap) > 0 {
-		return errors.New("--wrap edits conflists, which --binaries-only forbids")
-	}
-	for i, name := range o.Wrap {
-		if o.Wrap[i] = strings.TrimSpace(name); slices.Contains([]string{"", netconf.Shim, netconf.Wrapper}, o.Wrap[i]) {
-			return fmt.Errorf("--wrap takes the types of other plugins, such as bridge,firewall, and not %q", name)
+// Install brings every folder of plugins to what the options say, and writes nothing if all is in place.
+func Install(ctx context.Context, target Target, options Options) error {
+	if options.names()[netconf.Stock] == netconf.Shim && !options.Force {
+		if err := checkNetworks(ctx, target.Source); err != nil {
+			return err
 		}
 	}
-	return nil
-}
-
-// Install installs or upgrades, and writes nothing if all is in place. Unless an
-// ADD could succeed, it only puts back a binary that a conflist names.
-func Install(ctx context.Context, target Target, options Options) error {
-	layouts, err := target.Source.Layouts.Choose()
-	if err != nil {
-		return err
-	}
-	err = checkAdd(ctx, target.Source, layouts, options.Wrap)
-	if err == nil {
-		return apply(ctx, target, layouts, options)
-	}
-	// Without the binary no pod could be deleted either.
-	if lacksOurPlugin(target.Source, layouts) {
-		err = errors.Join(err, apply(ctx, target, layouts, Options{BinariesOnly: true}))
-	}
-	return err
+	return apply(ctx, target, options)
 }
 
 // apply is the part of Install that works on files.
-func apply(ctx context.Context, target Target, layouts []layout.Layout, options Options) error {
-	r := &run{Target: target}
-	defer r.unlock()
+func apply(ctx context.Context, target Target, options Options) error {
 	release, err := OpenRelease()
 	if err != nil {
 		release.Close()
 		return err
 	}
 	defer release.Close()
-	return r.outcome(r.Source.Files().Do(func() error {
-		if err := r.checkLayouts(layouts, options); err != nil {
-			return err
-		}
-		if options.AsPortmap {
-			layouts = slices.Clone(layouts)
-			for i, l := range layouts {
-				layouts[i] = l.WithStockDirs()
-			}
-		}
-		binDirs := binDirsOf(layouts)
-		for _, dir := range binDirs {
-			if err := r.makeDir(dir); err != nil {
-				return err
-			}
-		}
-		if err := r.lock(ctx, layouts, binDirs); err != nil {
-			return err
-		}
-		for _, l := range layouts {
-			if err := r.install(ctx, l, release, options); err != nil {
-				return err
-			}
-		}
-		return nil
-	}))
+	r := &run{Target: target, release: release, force: options.Force}
+	defer r.unlock()
+	return r.outcome(r.Source.Files().Do(func() error { return r.install(ctx, options) }))
 }
 
-func (r *run) makeDir(dir string) error {
-	if r.DryRun {
-		return nil
-	}
-	return os.MkdirAll(dir, 0o755)
-}
-
-// install writes the journals, then the binaries, and only then the conflists that name them.
-func (r *run) install(ctx context.Context, l layout.Layout, release Release, options Options) error {
-	dirs, err := r.openBinDirs(l.BinDirs)
-	if err != nil {
+func (r *run) install(ctx context.Context, options Options) error {
+	if err := r.checkWrap(options.Wrap); err != nil {
 		return err
 	}
-	if options.Resume {
-		options = withEarlier(options, dirs)
-	}
-	var files []confFile
-	if !options.BinariesOnly {
-		if files, err = r.readConfFiles(l.ConfDir); err != nil {
-			return err
+	paths := r.foldersFor(options)
+	for _, path := range paths {
+		if !r.DryRun {
+			_ = os.MkdirAll(path, 0o755) // for its lock; the first write says why it is not there
 		}
-		// A network may have come while this run waited for the lock.
-		l.Lists, _ = netconf.Load(l.ConfDir)
 	}
-	changes := make([][]netconf.Change, len(files))
-	for i, file := range files {
-		changes[i] = r.withoutUnsafeWraps(l, file, file.MissingChanges(!options.AsPortmap, options.Wrap))
+	if err := r.open(ctx, paths); err != nil {
+		return err
 	}
+	for _, f := range r.folders {
+		f.install(ctx, options)
+	}
+	r.editsRemain = options.BinariesOnly
+	if !options.BinariesOnly && !r.failed && slices.ContainsFunc(r.folders, (*folder).hasEdits) {
+		// An edit that named portmap-shim stays while it is all that keeps stock out.
+		r.undoEdits(func(change netconf.Change, editors []*folder) bool {
+			return editors != nil && (change.Kind == netconf.Wrap || options.names()[netconf.Stock] != "")
+		})
+	}
+	return r.writeJournals()
+}
 
-	for _, dir := range dirs {
-		if err := dir.record(l.ConfDir, files, changes); err != nil {
-			return err
+// checkWrap refuses a name that looks mistyped.
+func (r *run) checkWrap(wrap []string) error {
+	dirs := r.Source.Layouts.BinDirs
+	for _, name := range wrap {
+		_, found := netconf.Find(name, dirs)
+		if !found && !r.force && !slices.Contains(DefaultWrap, name) {
+			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q names no plugin in %q", name, dirs)).
+				WithRemedy("correct it, or give --force if the plugin comes later")
 		}
-		if !dir.placeRelease(ctx, release, options.AsPortmap) {
-			return nil
-		}
-	}
-
-	for i, file := range files {
-		if file.err != nil {
-			r.fail(Action{Kind: Edit, Path: file.path, leftOut: true}, file.err)
-		} else if len(changes[i]) > 0 && r.edit(&file, file.Apply(changes[i]), describe(changes[i], "portmap becomes portmap-shim", " is wrapped")) {
-			r.noteWriter(l, file, changes[i])
-		}
-	}
-	if !options.BinariesOnly && !slices.ContainsFunc(files, confFile.mapsPorts) {
-		r.note(l.ConfDir, "no network there has portmap or portmap-shim; is it the runtime's --conf-dir?")
 	}
 	return nil
 }
 
-// withEarlier reads the options of an earlier install from what it left. An uninstall leaves none.
-func withEarlier(options Options, dirs []*binDir) Options {
-	options.Wrap = slices.Clone(options.Wrap)
-	for _, dir := range dirs {
-		options.AsPortmap = options.AsPortmap || !isAbsent(dir.own(netconf.Stock)) || netconf.IsShim(dir.plugin(netconf.Stock))
-		for _, file := range dir.journal.Files {
-			for _, change := range file.Changes {
-				if change.Kind == netconf.Wrap {
-					options.Wrap = appendNew(options.Wrap, change.Type)
-				}
-			}
+// foldersFor passes over a read-only folder, as an immutable system has in /usr, if there is another.
+func (r *run) foldersFor(options Options) []string {
+	found := r.Source.Layouts.BinDirs
+	if installs := r.Source.Layouts.Installs(); options.BinariesOnly && installs != nil && r.Source.BinDirs == nil {
+		return installs
+	}
+	writable := slices.DeleteFunc(slices.Clone(found), isReadOnly)
+	if len(writable) == 0 || r.Source.BinDirs != nil {
+		return found
+	}
+	for _, dir := range found {
+		if isReadOnly(dir) {
+			r.note(dir, "it is read-only, so its plugins stay as they are")
 		}
 	}
-	return options
+	return writable
 }
 
-// withoutUnsafeWraps reports and drops the wraps that would hide a subnet from podman or nerdctl.
-func (r *run) withoutUnsafeWraps(l layout.Layout, file confFile, changes []netconf.Change) []netconf.Change {
-	i := slices.IndexFunc(l.Lists, func(list netconf.List) bool { return list.Path == file.path })
-	return slices.DeleteFunc(changes, func(change netconf.Change) bool {
-		if i < 0 || change.Kind != netconf.Wrap || change.Delegate != "" {
-			return false
-		}
-		reader := l.SubnetReader(l.Lists[i], change.Type)
-		if reader != "" {
-			r.fail(Action{Kind: Edit, Path: file.path, leftOut: true}, fmt.Errorf(
-				"%[1]s stays unwrapped, because %[2]s would not see its subnet and would give the same addresses to another network; leave %[1]s out of --wrap",
-				change.Type, reader))
-		}
-		return reader != ""
-	})
-}
+func isReadOnly(dir string) bool { return errors.Is(unix.Access(dir, unix.W_OK), unix.EROFS) }
 
-// noteWriter warns that an edit will not last, or will not reach later networks.
-func (r *run) noteWriter(l layout.Layout, file confFile, changes []netconf.Change) {
-	if writer := l.ConflistWriter(file.path); writer != "" && slices.ContainsFunc(changes, isRetype) {
-		r.note("", writer+" names stock portmap whenever it writes a conflist; to stay installed, use --as-portmap or run portmap-shim-agent --install")
+// install writes the journal, then the plugins under their own names, and only then takes other names.
+func (f *folder) install(ctx context.Context, options Options) {
+	taken, wanted := f.taken(), options.names()
+	if options.BinariesOnly {
+		maps.Copy(wanted, taken)
+	}
+	// Where stock is nowhere to be found, or a conflist is about to name it again, ours is the only portmap.
+	needsPortmap := f.hasEdits() || !slices.ContainsFunc(f.folders, (*folder).hasStock)
+	maps.DeleteFunc(wanted, func(name, ours string) bool { return !f.has(name) && (ours != netconf.Shim || !needsPortmap) })
+
+	maps.Copy(taken, wanted)
+	if f.Source.ConfDir != "" {
+		f.journal.ConfDirs = appendNew(f.journal.ConfDirs, f.Source.ConfDir)
+	}
+	if err := f.writeJournal(taken); err != nil {
+		f.fail(Action{Kind: Copy, Path: f.plugin(netconf.Shim)}, err)
+		return
+	}
+	f.setRemembered(!f.Source.Layouts.IsKnownBinDir(f.path))
+	if !f.placeRelease(ctx) {
+		return
+	}
+	for _, name := range wanted.sorted() {
+		f.take(ctx, wanted[name], name)
+	}
+	for _, name := range taken.sorted() {
+		if wanted[name] == "" {
+			f.giveBack(name)
+		}
 	}
 }
 
-func isRetype(change netconf.Change) bool { return change.Kind == netconf.Retype }
-
-// describe puts changes into words: one phrase for a changed type, and one that follows a wrapped plugin's type.
-func describe(changes []netconf.Change, retyped, wrapped string) (details []string) {
-	for _, change := range changes {
-		if isRetype(change) {
-			details = append(details, retyped)
-		} else {
-			details = append(details, change.Type+wrapped)
-		}
-	}
-	return details
+// hasStock reports whether the folder has a portmap that is not ours, in its place or saved.
+func (f *folder) hasStock() bool {
+	return !isAbsent(f.own(netconf.Stock)) || f.has(netconf.Stock) && netconf.Identify(f.plugin(netconf.Stock)) == ""
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
 
@@ -12,24 +11,25 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
-// lock waits for other runs to end. The locks are on the folders themselves,
-// which a container shares with the host if it can install at all.
-func (r *run) lock(ctx context.Context, layouts []layout.Layout, binDirs []string) error {
-	if r.DryRun {
-		return nil
-	}
-	var confDirs []string
-	for _, l := range layouts {
-		confDirs = append(confDirs, l.ConfDir)
-	}
+// open waits for other runs to end, and reads the folders' journals. The locks are on the
+// folders themselves, which a container shares with the host if it can install at all.
+func (r *run) open(ctx context.Context, paths []string) error {
 	ctx, cancel := context.WithTimeout(ctx, r.timeout())
 	defer cancel()
 	// Every run takes them in the same order, so that no two wait for each other.
-	for _, dir := range slices.Concat(slices.Sorted(slices.Values(binDirs)), slices.Sorted(slices.Values(confDirs))) {
-		if err := r.lockDir(ctx, dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	for _, path := range slices.Sorted(slices.Values(paths)) {
+		f := &folder{run: r, path: path}
+		r.folders = append(r.folders, f)
+		if !r.DryRun && !isAbsent(path) {
+			if err := r.lockDir(ctx, path); err != nil {
+				return err
+			}
+			discardDrafts(path)
+			discardDrafts(f.own(""))
+		}
+		if err := f.readJournal(); err != nil {
 			return err
 		}
 	}
@@ -37,16 +37,13 @@ func (r *run) lock(ctx context.Context, layouts []layout.Layout, binDirs []strin
 }
 
 func (r *run) lockDir(ctx context.Context, dir string) error {
-	if slices.ContainsFunc(r.locks, func(held *os.File) bool { return isSameFile(held.Name(), dir) }) {
-		return nil
-	}
-	folder, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return err
 	}
-	r.locks = append(r.locks, folder)
+	r.locks = append(r.locks, file)
 	for range retry.Attempts(ctx) {
-		if err := unix.Flock(int(folder.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+		if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
 			return os.NewSyscallError("flock "+dir, err)
 		}
 	}
@@ -55,7 +52,7 @@ func (r *run) lockDir(ctx context.Context, dir string) error {
 }
 
 func (r *run) unlock() {
-	for _, folder := range r.locks {
-		folder.Close()
+	for _, file := range r.locks {
+		file.Close()
 	}
 }

@@ -3,154 +3,86 @@ package install
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
-	"strings"
+	"os"
+	"path/filepath"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
-// checkAdd asks whether an ADD could succeed in each network that maps ports; if
-// there is none, in one that has no keys.
-func checkAdd(ctx context.Context, s *inventory.Source, layouts []layout.Layout, wrap []string) error {
-	check := func(where string, request *config.Request) error {
-		var failures []error
-		for _, failure := range logging.Causes(ready(ctx, s, request)) {
-			if failures == nil {
-				failure.Summary = "no conflist was changed, because an ADD would fail " + where + ": " + failure.Summary
-			}
-			failures = append(failures, failure)
-		}
-		return errors.Join(failures...)
-	}
-	checked := false
-	for _, list := range layout.ListsOf(layouts) {
-		for _, plugin := range unwrapped(list) {
-			if slices.Contains(wrap, plugin.Type) && plugin.RunsIptables() {
-				// Wrapped, it gets an iptables of the node's mode or none.
-				onlyIptables, _ := config.Parse([]byte(`{"backend": "iptables"}`))
-				if err := check("with "+plugin.Type+" wrapped", onlyIptables); err != nil {
-					return err
-				}
-			}
-			if plugin.MapsPorts() {
-				if err := check("with "+list.Path, plugin.Request); err != nil {
-					return err
-				}
-				checked = true
-			}
-		}
-	}
-	if checked {
-		return nil
-	}
-	return check("on this node", &config.Request{})
-}
-
-func ready(ctx context.Context, s *inventory.Source, request *config.Request) error {
-	settings, badSettings := s.SettingsOf(request)
-	options, badOptions := request.Options()
-	if err := errors.Join(badSettings, badOptions); err != nil {
-		return err
-	}
-	n := node.Open(settings, s.Node.Log)
-	defer n.Close()
-	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
-	defer cancel()
-	if _, err := n.Ready(ctx, options); err != nil {
-		return err
-	}
-	return n.MarkChain(ctx, options)
-}
-
-// unwrapped returns a list's plugins, with each delegate in its wrapper's place.
-func unwrapped(list netconf.List) []netconf.Plugin {
-	plugins := slices.Clone(list.Plugins)
-	for i, plugin := range plugins {
-		plugins[i] = plugin.Inner()
-	}
-	return plugins
-}
-
-// lacksOurPlugin reports whether a conflist names one of our plugins, and its runtime cannot find it.
-func lacksOurPlugin(s *inventory.Source, layouts []layout.Layout) (lacks bool) {
+// checkNetworks refuses to replace stock portmap if a network that works under it would stop working.
+func checkNetworks(ctx context.Context, s *inventory.Source) error {
+	var stock string
 	_ = s.Files().Do(func() error { // the layouts were found there
-		for _, l := range layouts {
-			for _, list := range l.Lists {
-				lacks = lacks || slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool {
-					return (p.Type == netconf.Shim || p.Type == netconf.Wrapper) && l.MissingFrom(p.Type) != nil
-				})
-			}
-		}
+		stock = findStock(s.Layouts.BinDirs)
 		return nil
 	})
-	return lacks
-}
-
-// checkLayouts refuses to make a conflist name a plugin that its runtime would not find.
-func (r *run) checkLayouts(layouts []layout.Layout, options Options) error {
-	for _, l := range layouts {
-		if l.Err != nil {
-			return l.Err
-		}
-		edits := !options.BinariesOnly && (len(options.Wrap) > 0 || !options.AsPortmap && l.MapsPorts())
-		if err := l.CheckReachable(); err != nil && edits && !options.Force {
-			return cause.Wrap(cause.InvalidConfig, fmt.Errorf("nothing was changed, because every new pod of %s would fail: %w", l.ConfDir, err)).
-				WithRemedy("leave out --bin-dir, or give --force if the runtime does search that folder")
-		}
-		r.noteDoubts(l)
-	}
-	for _, other := range r.Source.Layouts.All {
-		if other.MapsPorts() && !slices.ContainsFunc(layouts, func(l layout.Layout) bool { return l.ConfDir == other.ConfDir }) {
-			r.note(other.ConfDir, "its networks are left as they are; to include them, run install again with "+other.Flags())
-		}
-	}
-	return r.checkWrap(layouts, options.Wrap)
-}
-
-// noteDoubts reports what looks wrong, but may be right where the runtime runs.
-func (r *run) noteDoubts(l layout.Layout) {
-	if l.MapsPorts() && !l.HasPlugins() {
-		r.note(strings.Join(l.BinDirs, ", "), "it has none of the plugins that "+l.ConfDir+" names; unless the runtime looks there, every ADD will fail")
-	}
-	for _, list := range l.Lists {
-		for _, plugin := range unwrapped(list) {
-			if doubt := inventory.UnseenHostRoot(plugin.Request); doubt != "" && plugin.MapsPorts() {
-				r.note(list.Path, doubt)
+	for _, list := range s.Lists {
+		for _, plugin := range list.Plugins {
+			if plugin.Inner().Type != netconf.Stock || stock == "" {
+				continue
+			}
+			if err := whyWorse(ctx, s, stock, list, plugin.Inner()); err != nil {
+				failure := *cause.Of(err)
+				failure.Summary = "nothing was changed, because " + list.Path + " would stop working: " + failure.Summary
+				return &failure
 			}
 		}
 	}
+	return nil
 }
 
-// checkWrap refuses a type that looks mistyped. One that is installed and unused
-// passes, so that one command can serve nodes whose conflists differ.
-func (r *run) checkWrap(layouts []layout.Layout, types []string) error {
-	var used []string
-	var unread string
-	for _, list := range layout.ListsOf(layouts) {
-		if list.Err != nil {
-			unread += fmt.Sprintf(", and %s cannot be read (%v)", list.Path, list.Err)
-		}
-		for _, plugin := range unwrapped(list) {
-			used = appendNew(used, plugin.Type)
+// findStock returns the first portmap in the folders that is not ours.
+func findStock(dirs []string) string {
+	for _, dir := range dirs {
+		path := filepath.Join(dir, netconf.Stock)
+		if _, err := os.Stat(path); err == nil && netconf.Identify(path) == "" {
+			return path
 		}
 	}
-	confDir, binDirs := layouts[0].ConfDir, binDirsOf(layouts)
-	for _, name := range types {
-		if slices.Contains(used, name) {
-			continue
+	return ""
+}
+
+// whyWorse returns the error that portmap-shim would give in a network, unless stock fails there too.
+func whyWorse(ctx context.Context, s *inventory.Source, stock string, list netconf.List, plugin netconf.Plugin) error {
+	settings, badSettings := s.SettingsOf(plugin.Request)
+	options, badOptions := plugin.Request.Options()
+	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
+	defer cancel()
+	if err := errors.Join(badSettings, badOptions); err != nil {
+		if s.Files().Do(func() error { return tryWithoutPorts(ctx, stock, list, plugin) }) != nil {
+			return nil
 		}
-		if _, installed := netconf.Find(name, binDirs); !installed {
-			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q names no plugin in %s or in the networks of %s, which have %q%s",
-				name, strings.Join(binDirs, ", "), confDir, used, unread)).WithRemedy("correct that, and try again")
-		}
-		r.note(confDir, fmt.Sprintf("no network there has a plugin %q to wrap%s", name, unread))
+		return err
 	}
-	return nil
+
+	n := node.Open(settings, s.Node.Log)
+	defer n.Close()
+	_, err := n.Ready(ctx, options)
+	// A runtime starts no pod at all while STATUS fails, and stock's never does.
+	if hasStatus, _ := version.GreaterThanOrEqualTo(list.Version, "1.1.0"); hasStatus || err == nil {
+		return err
+	}
+	if plain, found := s.PlainIptables(ctx); !found || plain.Rejection != nil || cause.Is(err, cause.InvalidConfig) {
+		return nil
+	}
+	return err
+}
+
+// tryWithoutPorts has stock judge a network's keys. With no mappings, its ADD changes nothing.
+func tryWithoutPorts(ctx context.Context, stock string, list netconf.List, plugin netconf.Plugin) error {
+	conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: plugin.Request.Text}, map[string]any{
+		"name": list.Name, "cniVersion": list.Version, "prevResult": struct{}{}, "runtimeConfig": struct{}{},
+	})
+	if err != nil {
+		return err
+	}
+	args := &invoke.Args{Command: "ADD", ContainerID: "preflight", IfName: "eth0", NetNS: "/nonexistent", Path: filepath.Dir(stock)}
+	return invoke.ExecPluginWithoutResult(ctx, stock, conf.Bytes, args, nil)
 }

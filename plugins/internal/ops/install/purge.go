@@ -13,62 +13,38 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// ourTypes are the plugin types that lead to our binaries.
-func (d *binDir) ourTypes() []string {
-	ours := []string{netconf.Wrapper, netconf.Shim}
-	if !d.hasStock && netconf.IsShim(d.plugin(netconf.Stock)) {
-		return slices.Insert(ours, 0, netconf.Stock)
+// binaries has portmap-shim last, so that it is there to finish a killed purge.
+func (f *folder) binaries() []string {
+	return slices.DeleteFunc([]string{f.plugin(netconf.Wrapper), f.plugin(netconf.Shim)}, isAbsent)
+}
+
+// needs says what still needs our plugins under their own names, given the conflists that name them.
+func (r *run) needs(inv *inventory.Inventory, conflists []string) []string {
+	needs := slices.Concat(r.podsWithRecords(inv), r.wrappedPods(inv), cachedPods(netconf.ReadCache(r.Source.Node.Host)))
+	for _, path := range conflists {
+		needs = append(needs, path+" names one of them (see --all)")
 	}
-	return ours
+	return needs
 }
 
-func (d *binDir) presentBinaries() []string {
-	return slices.DeleteFunc(d.ourTypes(), func(name string) bool { return isAbsent(d.plugin(name)) })
-}
-
-func (r *run) keepBinaries() error {
-	return r.Source.Files().Do(func() error {
-		for _, d := range r.binDirs {
-			if len(d.presentBinaries()) > 0 {
-				r.Report(Action{Kind: Keep, Path: d.path, Detail: "a runtime may call our binaries for the DEL of an older pod; --purge removes them once none needs them"})
+// purge removes the binaries if that was asked for and nothing needs them, and else says why they stay.
+func (f *folder) purge(asked bool, needs []string) {
+	const needed = "the binaries are still needed: "
+	switch {
+	case asked && needs == nil && !f.failed:
+		for _, path := range append(f.binaries(), f.own("")) {
+			if !isAbsent(path) && !f.do(Action{Kind: Remove, Path: path}, func() error { return os.RemoveAll(path) }) {
+				return
 			}
 		}
-		return nil
-	})
-}
-
-// purgeUnlessNeeded removes the binaries, or says what still needs them.
-func (r *run) purgeUnlessNeeded(inv *inventory.Inventory, files []confFile) error {
-	pods, cache := append(r.podsWithRecords(inv), r.wrappedPods(inv)...), netconf.ReadCache(r.Source.Node.Host)
-	return r.Source.Files().Do(func() error {
-		for _, d := range r.binDirs {
-			ours := d.ourTypes()
-			needs := slices.Concat(pods, cachedPods(cache, ours))
-			for _, file := range files {
-				if slices.ContainsFunc(ours, file.names) {
-					needs = append(needs, file.path+" names one of them")
-				}
-			}
-			switch binaries := d.presentBinaries(); {
-			case len(needs) == 0 && !r.failed:
-				d.purge(binaries)
-			case len(needs) > 0 && len(binaries) > 0:
-				r.fail(Action{Kind: Remove, Path: d.plugin(netconf.Shim)}, errors.New("the binaries are still needed: "+inventory.Some(needs)))
-			}
-		}
-		return nil
-	})
-}
-
-// purge removes portmap-shim last of the binaries, so that it is there to finish a killed run.
-func (d *binDir) purge(binaries []string) {
-	for _, name := range binaries {
-		if path := d.plugin(name); !d.do(Action{Kind: Remove, Path: path}, func() error { return os.Remove(path) }) {
-			return
-		}
-	}
-	if folder := d.own(""); isAbsent(folder) || d.do(Action{Kind: Remove, Path: folder}, func() error { return os.RemoveAll(folder) }) {
-		d.setRemembered(false)
+		f.setRemembered(false)
+	case len(f.binaries()) == 0:
+	case needs == nil:
+		f.Report(Action{Kind: Keep, Path: f.path, Detail: "our binaries stay under their own names; --purge removes them"})
+	case asked:
+		f.fail(Action{Kind: Remove, Path: f.plugin(netconf.Shim)}, errors.New(needed+inventory.Some(needs)))
+	default:
+		f.Report(Action{Kind: Keep, Path: f.path, Detail: needed + inventory.Some(needs)})
 	}
 }
 
@@ -96,21 +72,23 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 	for _, teardown := range inv.Wrapped {
 		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
 	}
-	for _, key := range r.Source.Wrapper().Living() {
-		needs = appendNew(needs, inventory.Owner{Container: key.Container}.String()+" was added by iptables-shim")
+	for _, file := range r.Source.Wrapper().Living() {
+		if !file.Value.InPlace { // else the original has the name again, and its DEL will do
+			needs = appendNew(needs, inventory.Owner{Container: file.Container}.String()+" was added by iptables-shim")
+		}
 	}
 	return needs
 }
 
 // cachedPods finds pods without host ports too, of which we have no record.
-func cachedPods(cache []netconf.CachedAttachment, ours []string) (needs []string) {
+func cachedPods(cache []netconf.CachedAttachment) (needs []string) {
 	hasOurs := func(list netconf.List) bool {
-		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return slices.Contains(ours, p.Type) })
+		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return p.Type == netconf.Shim || p.Type == netconf.Wrapper })
 	}
 	for _, cached := range cache {
 		if slices.ContainsFunc(cached.List.WithDelegates(), hasOurs) {
 			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
-			needs = append(needs, fmt.Sprintf("%s has one of them in its cached configuration in %s", owner, netconf.CacheDirs[0]))
+			needs = append(needs, owner.String()+" has one of them in its cached configuration")
 		}
 	}
 	return needs

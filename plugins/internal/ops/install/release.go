@@ -26,7 +26,7 @@ func OpenRelease() (Release, error) {
 	release := Release{}
 	for _, name := range []string{netconf.Shim, netconf.Wrapper} {
 		path := filepath.Join(filepath.Dir(self), name)
-		if name == netconf.Shim && netconf.IsShim(running) {
+		if netconf.Identify(running) == name {
 			path = running // it may have another name, or none any more
 		}
 		file, err := os.Open(path)
@@ -49,7 +49,7 @@ func (r Release) content(name string) io.Reader {
 	return io.NewSectionReader(r[name], 0, math.MaxInt64)
 }
 
-// matches reports whether a file has the same bytes as the release's plugin. It
+// matches reports whether a file is executable and has the same bytes as the release's plugin. It
 // compares them piece by piece, because the agent has little memory.
 func (r Release) matches(name, path string) bool {
 	file, err := os.Open(path)
@@ -57,6 +57,9 @@ func (r Release) matches(name, path string) bool {
 		return false
 	}
 	defer file.Close()
+	if info, err := file.Stat(); err != nil || info.Mode()&0o100 == 0 {
+		return false
+	}
 	ours, want, got := r.content(name), make([]byte, 64<<10), make([]byte, 64<<10)
 	for {
 		wantSize, end := io.ReadFull(ours, want)
@@ -67,15 +70,14 @@ func (r Release) matches(name, path string) bool {
 	}
 }
 
-// Outdated returns our plugins in a search path that are not this release's.
-func (r Release) Outdated(dirs []string) (paths []string) {
-	for _, installedAs := range []string{netconf.Shim, netconf.Wrapper, netconf.Stock} {
-		path, found := netconf.Find(installedAs, dirs)
-		name := installedAs
-		if installedAs == netconf.Stock && netconf.IsShim(path) {
-			name = netconf.Shim
-		}
-		if found && r[name] != nil && !r.matches(name, path) {
+// Outdated returns the files in a folder that `install --binaries-only` would replace.
+func (r Release) Outdated(dir string) (paths []string) {
+	f := &folder{path: dir}
+	expected := f.taken()
+	expected[netconf.Shim], expected[netconf.Wrapper] = netconf.Shim, netconf.Wrapper
+	for _, name := range expected.sorted() {
+		ours, path := expected[name], f.plugin(name)
+		if r[ours] != nil && !isAbsent(path) && !r.matches(ours, path) {
 			paths = append(paths, path)
 		}
 	}

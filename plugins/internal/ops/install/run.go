@@ -1,8 +1,8 @@
 // Package install puts the plugins on a live node, and takes them off again.
 //
-// Every step is one rename or one write, and the steps come in an order in which
-// no conflist ever names a plugin that is not there. So a run may be killed at
-// any point, and the next one finishes its work.
+// It takes the names of stock's plugins, so that no conflist has to change. Every step is one rename, and
+// a name is taken only once its original is saved. So a run may be killed at any point: each name still runs,
+// and the next run finishes the work.
 package install
 
 import (
@@ -30,16 +30,24 @@ var ErrIncomplete = errors.New("not everything was done")
 // run is one command in progress. Its paths are valid only within Source.Files.
 type run struct {
 	Target
-	binDirs []*binDir
+	release Release
+	force   bool
+	folders []*folder
 	notes   []Action
 	locks   []*os.File
 	failed  bool
+	// editsRemain is true if a conflist may still have a change that a journal lists.
+	editsRemain bool
 }
 
 // do takes a step, unless this is a dry run, and reports whether it succeeded.
 func (r *run) do(action Action, step func() error) bool {
 	if !r.DryRun {
-		if err := step(); err != nil {
+		switch err := step(); {
+		case errors.Is(err, errStays):
+			r.Report(Action{Kind: Keep, Path: action.Path, Detail: err.Error()})
+			return false
+		case err != nil:
 			r.fail(action, err)
 			return false
 		}

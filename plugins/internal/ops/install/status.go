@@ -1,84 +1,127 @@
 package install
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// Status says how far the plugins are installed in the layouts that Install works on.
-type Status struct {
-	// UpToDate is true if Install would change nothing. A file that it has to leave out does not count.
-	UpToDate bool
-	// Protected is true if a network maps its ports through our plugins, and none through stock portmap alone.
-	Protected bool
-	// Reason says why either is false.
-	Reason string
-	// NodeProtected is Protected for the node's other layouts that are in use too.
-	NodeProtected bool
+// IsUpToDate reports whether Install would change nothing. It takes no lock.
+func IsUpToDate(ctx context.Context, source *inventory.Source, options Options) bool {
+	upToDate := true
+	target := Target{Source: source, DryRun: true, Report: func(action Action) {
+		upToDate = upToDate && (action.Kind == Note || action.Kind == Keep)
+	}}
+	return apply(ctx, target, options) == nil && upToDate
 }
 
-// Check only reads files: it takes no lock, and runs no program.
-func Check(source *inventory.Source, options Options) Status {
-	var todo, unprotected, nodeUnprotected string
-	target := Target{Source: source, DryRun: true, Report: func(action Action) {
-		if action.Kind != Note && !action.leftOut {
-			todo = cmp.Or(todo, fmt.Sprintf("install has yet to %s %s", action.Kind, action.Path))
+// ErrStock is in the error of a node on which stock portmap would map a new pod's ports.
+var ErrStock = errors.New("stock portmap maps the ports")
+
+// CheckProtected returns an error unless new pods' ports go through our plugins. The newest pod of each network is
+// the best evidence of that, because a runtime may have conflists and plugins that no settings tell of.
+func CheckProtected(source *inventory.Source, inv *inventory.Inventory) error {
+	ours, stocks := newestPods(source, inv)
+	return source.Files().Do(func() error {
+		n := source.Layouts
+		installed := installTime(n.BinDirs)
+		for _, a := range stocks {
+			if startTime(a).After(installed) {
+				return fmt.Errorf("%w of %s, the newest in the network %s", ErrStock, a.Owner, a.ID.Network)
+			}
 		}
-	}}
-	layouts, err := source.Layouts.Choose()
-	if err == nil {
-		err = apply(context.Background(), target, layouts, options)
-	} else {
-		layouts = source.Layouts.All
-	}
-	if err != nil && !errors.Is(err, ErrIncomplete) {
-		todo = logging.Message(err)
-	}
-	err = source.Files().Do(func() error {
-		unprotected = whyUnprotected(layouts)
-		nodeUnprotected = whyUnprotected(slices.Concat(layouts, othersInUse(source.Layouts.All, layouts)))
+		inUse := len(ours) > 0
+		for _, l := range n.All {
+			for _, name := range mappersOf(n, l) {
+				dirs := foldersThatCount(n, l, len(ours) > 0)
+				if stock := findStock(dirs); name == netconf.Stock && stock != "" {
+					return fmt.Errorf("%w, as %s", ErrStock, stock)
+				}
+				if path, _ := netconf.Find(name, dirs); netconf.Identify(path) == "" {
+					return fmt.Errorf("a network of %s names %s, and that does not lead to our plugin", l.ConfDir, name)
+				}
+				inUse = true
+			}
+		}
+		if !inUse {
+			return errors.New("no network maps host ports")
+		}
 		return nil
 	})
-	return Status{
-		UpToDate: todo == "", Protected: err == nil && unprotected == "", Reason: cmp.Or(todo, unprotected),
-		NodeProtected: err == nil && nodeUnprotected == "",
+}
+
+// newestPods returns the newest running pod with host ports of each network, by who added it.
+func newestPods(source *inventory.Source, inv *inventory.Inventory) (ours, stocks []*inventory.AttachmentState) {
+	seen := map[string]bool{}
+	for _, a := range slices.Backward(inv.Attachments) {
+		if a.Record == nil || a.Liveness.Life == pod.Dead || seen[a.ID.Network] {
+			continue
+		}
+		seen[a.ID.Network] = true
+		// A record that was made from the runtime's cache has that file's time, also once repair has saved it.
+		if a.Record.Time.Equal(netconf.CachedAt(source.Node.Host, a.ID)) && !source.Wrapper().Added(a.ID, netconf.Stock) {
+			stocks = append(stocks, a)
+		} else {
+			ours = append(ours, a)
+		}
 	}
+	return ours, stocks
 }
 
-// othersInUse leaves out conflists whose plugins are nowhere, since their runtime is gone.
-func othersInUse(all, chosen []layout.Layout) []layout.Layout {
-	return slices.DeleteFunc(slices.Clone(all), func(l layout.Layout) bool {
-		isChosen := slices.ContainsFunc(chosen, func(c layout.Layout) bool { return c.ConfDir == l.ConfDir })
-		return isChosen || !l.MapsPorts() || !l.HasPlugins()
-	})
+// startTime is before the pod's ADD began, which may have been just before an install that it outlasted.
+func startTime(a *inventory.AttachmentState) time.Time {
+	if netns, err := os.Stat(a.Record.Netns.Netns); err == nil && netns.ModTime().Before(a.Record.Time) {
+		return netns.ModTime()
+	}
+	return a.Record.Time
 }
 
-func whyUnprotected(layouts []layout.Layout) string {
-	reason := "no network maps host ports"
-	for _, l := range layouts {
-		for _, list := range l.Lists {
-			for _, p := range list.Plugins {
-				switch {
-				case !p.Inner().MapsPorts():
-				case l.For(list).RunsStock(p.Type):
-					return list.Path + " has stock portmap"
-				case l.For(list).MissingFrom(p.Type) != nil:
-					return list.Path + " names " + p.Type + ", which its runtime cannot find"
-				case p.Inner().Type == netconf.Shim && !l.For(list).FindsShim(netconf.Shim):
-					return list.Path + " names " + netconf.Shim + ", but its runtime does not find our plugin under that name"
-				default:
-					reason = ""
-				}
+// installTime is when the name portmap was last taken.
+func installTime(dirs []string) (latest time.Time) {
+	for _, dir := range dirs {
+		for _, name := range []string{netconf.Stock, netconf.Shim} {
+			path := filepath.Join(dir, name)
+			if info, err := os.Lstat(path); err == nil && info.ModTime().After(latest) && netconf.Identify(path) != "" {
+				latest = info.ModTime()
 			}
 		}
 	}
-	return reason
+	return latest
+}
+
+// mappersOf returns the types through which a layout's networks map ports.
+func mappersOf(n layout.Node, l layout.Layout) (types []string) {
+	if slices.ContainsFunc(n.Runtimes, func(r layout.Runtime) bool { return r.Name == layout.Nomad }) {
+		types = []string{netconf.Stock}
+	}
+	for _, list := range l.Lists {
+		for _, p := range list.Plugins {
+			if p.Inner().MapsPorts() {
+				types = appendNew(types, p.Type)
+			}
+		}
+	}
+	return types
+}
+
+// foldersThatCount are those from which a layout's runtime may take portmap. Once a pod of ours has
+// shown that it takes an installed one, the others no longer do.
+func foldersThatCount(n layout.Node, l layout.Layout, hasOurPod bool) []string {
+	installs := n.Installs()
+	switch {
+	case installs == nil:
+		return l.BinDirs
+	case hasOurPod:
+		return installs
+	}
+	return slices.Concat(installs, l.NamedBinDirs(), slices.DeleteFunc(slices.Clone(l.BinDirs), isReadOnly))
 }

@@ -80,8 +80,8 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, ent
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
 func (r *run) engineOf(a *inventory.AttachmentState, entry hostport.Entry) hostport.Engine {
 	for _, list := range r.Source.Lists {
-		for _, plugin := range unwrapped(list) {
-			if plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
+		for _, plugin := range list.Plugins {
+			if plugin = plugin.Inner(); plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
 				options, _ := plugin.Request.Options() // bad keys demand nothing
 				return options.Engine
 			}

@@ -5,23 +5,50 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// ChainedRules are the rules of bridge, ptp or firewall for a pod in the runtime's cache.
+// ChainedRules are the rules of bridge, ptp or firewall for one pod.
 type ChainedRules struct {
 	chained.Rules
-	Owner  Owner
-	cached netconf.CachedAttachment
+	Owner Owner
+	// runs looks anew whether the pod runs, with no DEL begun.
+	runs func(*reconcile.Cache) bool
+}
+
+// allChained goes by what the wrapper saw. The runtime's cache adds the pods that the wrapper did not see,
+// though it cannot tell of a bridge that another plugin ran, as flannel does.
+func (s *Source) allChained() (all []ChainedRules) {
+	seen := map[state.Key]bool{}
+	for _, file := range s.Wrapper().Living() {
+		if file.Value.Rules == nil {
+			continue
+		}
+		seen[file.Key] = true
+		runs := func(*reconcile.Cache) bool {
+			return s.Wrapper().Added(file.Key, file.Delegate) && file.Value.Netns.Liveness(s.Node.Host).Life == pod.Alive
+		}
+		all = append(all, ChainedRules{file.Value.Rules.Of(file.Key), ownerNamed(file.Key, file.Value.Pod), runs})
+	}
+	for _, cached := range s.cache().All {
+		runs := func(cache *reconcile.Cache) bool {
+			return cache.Link(cached) != nil && !netconf.CachedAt(s.Node.Host, cached.ID()).IsZero()
+		}
+		for _, rules := range chained.RulesOf(cached) {
+			key := rules.ID
+			if key.Delegate = rules.Plugin; !seen[key] {
+				all = append(all, ChainedRules{rules, ownerNamed(rules.ID, cached.Pod), runs})
+			}
+		}
+	}
+	return all
 }
 
 // MissingChained returns those that running pods have lost. It reads the kernel anew.
 func (inv *Inventory) MissingChained(ctx context.Context) ([]ChainedRules, error) {
-	var all []ChainedRules
-	for _, cached := range inv.source.cache().All {
-		for _, rules := range chained.RulesOf(cached) {
-			all = append(all, ChainedRules{rules, ownerNamed(rules.ID, cached.Pod), cached})
-		}
-	}
+	all := inv.source.allChained()
 	isMissing, err := chained.Missing(ctx, inv.source.Node, RulesIn(all))
 	var missing []ChainedRules
 	for i, rules := range all {
@@ -48,7 +75,7 @@ func (inv *Inventory) StillRunning(all []ChainedRules) (running, others []Chaine
 	}
 	cache := inv.source.Ports.ReadCache()
 	for _, rules := range all {
-		if cache.Link(rules.cached) != nil && !netconf.CachedAt(inv.source.Node.Host, rules.cached.ID()).IsZero() {
+		if rules.runs(cache) {
 			running = append(running, rules)
 		} else {
 			others = append(others, rules)

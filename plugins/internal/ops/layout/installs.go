@@ -10,8 +10,7 @@ import (
 
 // What install leaves on the node, by which a later command finds its folders.
 const (
-	// OwnDir is install's subfolder among the plugins, and Journal is the file in it that lists its edits.
-	OwnDir  = "portmap-shim.d"
+	// Journal is install's file in netconf.OwnDir.
 	Journal = "journal.json"
 	// BinDirsFile lists the folders of plugins that were given with --bin-dir and would not be found otherwise.
 	BinDirsFile = "/var/lib/cni/portmap-shim/bin-dirs.json"
@@ -26,13 +25,15 @@ func RememberedBinDirs() (dirs []string) {
 
 // hasInstall also knows an install whose journal is lost.
 func hasInstall(binDir string) bool {
-	return exists(filepath.Join(binDir, OwnDir)) || exists(filepath.Join(binDir, netconf.Shim))
+	_, hasShim := netconf.Find(netconf.Shim, []string{binDir})
+	_, err := os.Stat(filepath.Join(binDir, netconf.OwnDir))
+	return hasShim || err == nil
 }
 
 // installedConfDirs returns the folders of conflists that install was run on with a folder of plugins.
 func installedConfDirs(binDir string) []string {
 	var journal struct{ ConfDirs []string }
-	text, _ := os.ReadFile(filepath.Join(binDir, OwnDir, Journal))
+	text, _ := os.ReadFile(filepath.Join(binDir, netconf.OwnDir, Journal))
 	_ = json.Unmarshal(text, &journal) // install reports a damaged one
 	return journal.ConfDirs
 }

@@ -1,144 +1,177 @@
+// Package layout finds the folders in which a node's runtimes may keep their conflists and plugins.
+//
+// It takes every folder that any settings or flags name, and does not work out which of them a runtime
+// prefers. Installing in a folder that nothing searches does no harm.
 package layout
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 )
 
-// Layout is one folder of conflists, and the folders of the plugins that they name.
+// usualBinDirs are where distributions and cloud providers put plugins.
+var usualBinDirs = []string{
+	netconf.DefaultBinDir, "/usr/local/libexec/cni", "/usr/local/lib/cni", "/usr/libexec/cni", "/usr/lib/cni",
+	"/var/lib/cni/bin", "/home/kubernetes/bin",
+}
+
+// Node is what was found.
+type Node struct {
+	// All has a layout for each folder that has networks, or else one for the folder where they are expected.
+	All []Layout
+	// BinDirs are the folders of plugins: those that were given, or else all that were found.
+	BinDirs []string
+	// WatchDirs are those in which a change may call for another install. Some may not exist yet.
+	WatchDirs []string
+	// Runtimes are all that were found, whatever folders were given.
+	Runtimes []Runtime
+	// Unreadable is why some settings, which may name more folders, were left out.
+	Unreadable error
+
+	// knownBinDirs are found with no help from BinDirsFile.
+	knownBinDirs []string
+}
+
+// Layout is one folder of conflists, and the folders of the plugins that they may lead to.
 type Layout struct {
 	ConfDir string `json:"confDir"`
-	// BinDirs are where our plugins belong. If Ambiguous, they belong in only one of them.
-	BinDirs   []string `json:"binDirs"`
-	Ambiguous bool     `json:"ambiguous,omitempty"`
-	// Runtimes are those known to use ConfDir.
+	// BinDirs are the node's, with those that the Runtimes name first.
+	BinDirs []string `json:"binDirs"`
+	// Runtimes are those that may use ConfDir.
 	Runtimes []Runtime `json:"runtimes,omitempty"`
 	// Lists are the networks in ConfDir, and Err is why it cannot be read.
 	Lists []netconf.List `json:"-"`
 	Err   error          `json:"-"`
-
-	// installs are the folders of plugins with which install was run on ConfDir.
-	installs []string
-	// given is true if BinDirs come from a flag.
-	given bool
 }
 
 func (l Layout) String() string {
-	conjunction := " and "
-	if l.Ambiguous {
-		conjunction = " or "
-	}
-	folders := fmt.Sprintf("conflists in %s, plugins in %s", l.ConfDir, strings.Join(l.BinDirs, conjunction))
-	switch {
-	case l.Runtimes != nil:
-		return l.runtimeNames() + " with " + folders
-	case l.Lists == nil && !l.given:
-		return "no runtime and no network; assuming " + folders
-	}
-	return folders
-}
-
-func (l Layout) runtimeNames() string {
 	var names []string
 	for _, r := range l.Runtimes {
 		names = append(names, r.Name)
 	}
-	return strings.Join(names, " and ")
+	folders := fmt.Sprintf("conflists in %s, plugins in %s", l.ConfDir, strings.Join(l.BinDirs, " and "))
+	if names == nil {
+		return folders
+	}
+	return strings.Join(names, " and ") + " with " + folders
 }
 
-// SearchPaths returns the folders in which the networks' plugins are looked for, one list for each runtime.
-func (l Layout) SearchPaths() (paths [][]string) {
+// NamedBinDirs returns the folders of plugins that the runtimes' settings name.
+func (l Layout) NamedBinDirs() (dirs []string) {
 	for _, r := range l.Runtimes {
-		if l.canRun(r) && (!l.given || len(l.BinDirs) == 1 && Contains(r.BinDirs, l.BinDirs[0])) {
-			paths = append(paths, r.BinDirs)
-		}
+		dirs = addPaths(dirs, r.BinDirs...)
 	}
-	if paths == nil {
-		return [][]string{l.BinDirs}
-	}
-	return paths
+	return filter(dirs, hasFiles)
 }
 
-// For narrows the layout to the runtimes that a network is meant for: the one that
-// made it, or else those that make no networks of their own.
-func (l Layout) For(list netconf.List) Layout {
-	maker := list.Manager()
-	l.Runtimes = prefer(filter(l.Runtimes, l.canRun), func(r Runtime) bool { return r.Name == maker || maker == "" && !r.makesNetworks() })
-	return l
-}
-
-// SubnetReader names the runtime, if any, that finds the subnets in use by reading
-// this plugin of the list. It would not know the plugin inside a wrapper.
-func (l Layout) SubnetReader(list netconf.List, pluginType string) string {
-	if list.Multus != nil || !slices.Contains([]string{"bridge", "macvlan", "ipvlan"}, pluginType) {
-		return ""
-	}
-	for _, r := range l.Runtimes {
-		if list.Manager() == "" && r.makesNetworks() {
-			return r.Name
-		}
-	}
-	return list.Manager()
-}
-
-// RunsStock reports whether a type is stock's, and does not lead every runtime to portmap-shim.
-func (l Layout) RunsStock(pluginType string) bool {
-	return pluginType == netconf.Stock && !l.FindsShim(pluginType)
-}
-
-// FindsShim reports whether a type leads every runtime to some release of portmap-shim.
-func (l Layout) FindsShim(pluginType string) bool {
-	return !slices.ContainsFunc(l.SearchPaths(), func(dirs []string) bool {
-		path, _ := netconf.Find(pluginType, dirs)
-		return !netconf.IsShim(path)
+// Find looks at the node whose files are in a place. A folder that is given is taken as it is.
+// The paths are valid in that place, so methods must be called there.
+func Find(files mountns.Namespace, confDir string, binDirs []string) (n Node) {
+	err := files.Do(func() error {
+		n.Runtimes, n.Unreadable = findRuntimes()
+		n.findBinDirs(binDirs)
+		n.findLayouts(confDir)
+		return nil
 	})
+	if err != nil {
+		n.All = []Layout{{ConfDir: confDir, Err: err}}
+	}
+	return n
 }
 
-// MissingFrom returns the search path of a runtime that cannot find a plugin; nil if all can.
-func (l Layout) MissingFrom(pluginType string) []string {
-	for _, dirs := range l.SearchPaths() {
-		if _, found := netconf.Find(pluginType, dirs); !found {
-			return dirs
+func (n *Node) findBinDirs(given []string) {
+	n.knownBinDirs = slices.Clone(usualBinDirs)
+	for _, r := range n.Runtimes {
+		n.knownBinDirs = addPaths(n.knownBinDirs, r.BinDirs...)
+	}
+	if given != nil {
+		n.BinDirs, n.WatchDirs = addPaths(nil, given...), slices.Clone(given)
+		return
+	}
+	n.WatchDirs = addPaths(slices.Clone(n.knownBinDirs), RememberedBinDirs()...)
+	n.BinDirs = addPaths(nil, filter(n.WatchDirs, hasFiles)...)
+	if n.BinDirs == nil {
+		n.BinDirs = []string{netconf.DefaultBinDir}
+	}
+}
+
+func (n *Node) findLayouts(given string) {
+	confDirs := []string{given}
+	if given == "" {
+		confDirs = []string{defaultConfDir()}
+		for _, r := range n.Runtimes {
+			confDirs = addPaths(confDirs, r.ConfDir)
+		}
+		for _, dir := range n.BinDirs {
+			confDirs = addPaths(confDirs, installedConfDirs(dir)...)
 		}
 	}
-	return nil
+	for _, dir := range confDirs {
+		l := Layout{ConfDir: dir}
+		l.Lists, l.Err = netconf.Load(dir)
+		l.Runtimes = filter(n.Runtimes, func(r Runtime) bool { return sameDir(r.ConfDir, dir) })
+		named := l.NamedBinDirs()
+		l.BinDirs = addPaths(filter(n.BinDirs, func(dir string) bool { return Contains(named, dir) }), n.BinDirs...)
+		n.All = append(n.All, l)
+		n.WatchDirs = addPaths(n.WatchDirs, append(netconf.Subfolders(dir), dir)...)
+	}
+	inUse := filter(n.All, func(l Layout) bool { return l.Lists != nil || l.Err != nil })
+	if n.All = n.All[:1]; inUse != nil {
+		n.All = inUse
+	}
 }
 
-// ConflistWriter names the program, if one is known, that writes a file and would write it again.
-func (l Layout) ConflistWriter(path string) string {
-	for _, list := range l.Lists {
-		if list.Path != path || list.Err != nil {
-			continue
+// IsKnownBinDir reports whether a later Find would look in the folder without being told.
+func (n Node) IsKnownBinDir(dir string) bool { return Contains(n.knownBinDirs, dir) }
+
+// Installs returns the folders of plugins in which install was run.
+func (n Node) Installs() []string { return filter(n.BinDirs, hasInstall) }
+
+// ListsOf returns the networks of the layouts.
+func ListsOf(layouts []Layout) (lists []netconf.List) {
+	for _, l := range layouts {
+		lists = append(lists, l.Lists...)
+	}
+	return lists
+}
+
+func hasFiles(dir string) bool {
+	entries, _ := os.ReadDir(dir)
+	return len(entries) > 0
+}
+
+func sameDir(a, b string) bool {
+	first, _ := os.Stat(a)
+	second, _ := os.Stat(b)
+	return filepath.Clean(a) == filepath.Clean(b) || os.SameFile(first, second)
+}
+
+// Contains reports whether one of the paths leads to the same file as path.
+func Contains(paths []string, path string) bool {
+	return slices.ContainsFunc(paths, func(other string) bool { return sameDir(other, path) })
+}
+
+// addPaths appends the paths that the list does not have yet, under any name.
+func addPaths(list []string, paths ...string) []string {
+	for _, path := range paths {
+		if !Contains(list, path) {
+			list = append(list, filepath.Clean(path))
 		}
-		switch first := list.Plugins[0].Inner(); {
-		case len(l.Runtimes) > 0 && l.Runtimes[0].Name == k3s:
-			return k3s
-		case first.IsMultus(), first.Type == "flannel", first.Type == "calico":
-			return first.Type
+	}
+	return list
+}
+
+func filter[T any](items []T, keep func(T) bool) (kept []T) {
+	for _, item := range items {
+		if keep(item) {
+			kept = append(kept, item)
 		}
-		return list.Manager()
 	}
-	return ""
-}
-
-// MapsPorts reports whether one of the networks has stock portmap or portmap-shim.
-func (l Layout) MapsPorts() bool { return slices.ContainsFunc(l.Lists, netconf.List.MapsPorts) }
-
-// Flags returns the flags that select the layout.
-func (l Layout) Flags() string {
-	flags := "--conf-dir " + shellWord(l.ConfDir)
-	if len(l.BinDirs) == 1 {
-		flags += " --bin-dir " + shellWord(l.BinDirs[0])
-	}
-	return flags
-}
-
-func shellWord(path string) string {
-	if !strings.ContainsAny(path, " \t\n\"'`$\\;&|<>()*?[]{}#!~") {
-		return path
-	}
-	return "'" + strings.ReplaceAll(path, "'", `'\''`) + "'"
+	return kept
 }

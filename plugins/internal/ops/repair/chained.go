@@ -2,21 +2,24 @@ package repair
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
-
-// delSettleTime lets a DEL that is between two plugins get to the next, and so show itself.
-const delSettleTime = 100 * time.Millisecond
 
 // restoreChained writes again the rules of bridge, ptp and firewall that running pods have lost.
 func (p *pass) restoreChained(ctx context.Context) error {
 	missing, err := p.inv.MissingChained(ctx)
+	// A plugin that is not wrapped leaves no sign of its DEL but the rules that it removed.
+	missing = slices.DeleteFunc(missing, func(rules inventory.ChainedRules) bool {
+		return p.Spare != nil && p.Spare(&reconcile.Attachment{ID: rules.ID})
+	})
 	if len(missing) == 0 {
 		return err
 	}
@@ -41,7 +44,7 @@ func (p *pass) restoreChained(ctx context.Context) error {
 	for mode, group := range p.byMode(ctx, missing) {
 		err := chained.Restore(ctx, p.source.Node, mode, inventory.RulesIn(group))
 		// No lock keeps these plugins' DELs out, and one may have passed just before the write.
-		time.Sleep(delSettleTime)
+		time.Sleep(delGrace)
 		running, deleted := p.inv.StillRunning(group)
 		report(running, err)
 		for _, rules := range deleted {
