@@ -210,7 +210,7 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 				a.Installed[i].MissingShared, s.Unreadable[rules.Table()] = missing, joinCauses(s.Unreadable[rules.Table()], err)
 			}
 		}
-		if o.scope.All && a.Record != nil && len(a.Installed) == 0 {
+		if o.scope.All && a.Record != nil {
 			a.SharedRulesStand = !slices.ContainsFunc(a.Desired, func(desired hostport.Plan) bool {
 				return o.lacksShared(Table{a.Record.Store, desired.Family}, desired)
 			})

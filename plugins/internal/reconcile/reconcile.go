@@ -95,7 +95,7 @@ type Attachment struct {
 	Pending *state.PendingTeardown
 	// Installed are its rules in the kernel.
 	Installed []Installed
-	// SharedRulesStand is for a pod with none: its store has all the shared chains and rules that it needs.
+	// SharedRulesStand is true if its store has all the shared chains and rules that it needs.
 	SharedRulesStand bool
 	// Pod is as much as is known of its pod.
 	Pod      Pod

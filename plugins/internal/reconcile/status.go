@@ -101,7 +101,7 @@ func (p *Plan) LocalhostLinks() (links []string) {
 	return links
 }
 
-// MayBeDeleted returns the running pods whose rules have vanished the way that a DEL removes them: all of them, and
+// MayBeDeleted returns the running pods whose rules are going the way that a DEL removes them: its own, and
 // nobody else's. The DEL of stock portmap takes no lock of ours, and the pod's interface outlives it for a moment.
 func (p *Plan) MayBeDeleted() (ids []hostport.ID) {
 	containers, anyRules := map[string]bool{}, false
@@ -111,7 +111,7 @@ func (p *Plan) MayBeDeleted() (ids []hostport.ID) {
 			return nil // a DEL brings no rules back, as a saved ruleset does
 		case d.Fate != Ensure || d.Fault == "":
 			anyRules = anyRules || len(d.Installed) > 0 && len(ids) == 0
-		case len(d.Installed) == 0 && d.SharedRulesStand:
+		case d.SharedRulesStand:
 			ids, containers[d.ID.Container] = append(ids, d.ID), true
 		}
 	}

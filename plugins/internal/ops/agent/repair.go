@@ -56,7 +56,7 @@ func (l *rulesLoop) pass(ctx context.Context) {
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in its way
 	}
 	if slices.ContainsFunc(after.Attachments, isUnsettled) {
-		l.passWithin(time.Second)
+		l.passWithin(podDelay)
 	}
 	l.legacyDigest = legacyDigestOf(after)
 	l.publish(after, found)
@@ -70,20 +70,23 @@ func isUnsettled(a *inventory.AttachmentState) bool {
 // awaitDels returns what selects the pods that stock portmap may just have deleted. One
 // that was seen to lose its rules in any other way is not waited for.
 func (l *rulesLoop) awaitDels(inv *inventory.Inventory) (spare func(*reconcile.Attachment) bool) {
-	suspects, until := inv.Plan.MayBeDeleted(), map[hostport.ID]time.Time{}
+	suspects, since, spared := inv.Plan.MayBeDeleted(), map[hostport.ID]time.Time{}, map[hostport.ID]bool{}
 	for _, a := range inv.Attachments {
-		switch earlier, wasDamaged := l.sparedUntil[a.ID]; {
+		switch earlier, wasDamaged := l.suspectSince[a.ID]; {
 		case a.Fault == "":
 		case !slices.Contains(suspects, a.ID):
-			until[a.ID] = time.Time{}
+			since[a.ID] = time.Time{}
 		case wasDamaged:
-			until[a.ID] = earlier
+			since[a.ID] = earlier
 		default:
-			until[a.ID] = time.Now().Add(delGrace)
+			since[a.ID] = time.Now()
 		}
+		// Stock's DEL takes a moment over a pod's rules, and the rest of the chain much longer over its interface.
+		waited := time.Since(since[a.ID])
+		spared[a.ID] = waited < podDelay || waited < delGrace && len(a.Installed) == 0
 	}
-	l.sparedUntil = until
-	return func(a *reconcile.Attachment) bool { return time.Now().Before(until[a.ID]) }
+	l.suspectSince = since
+	return func(a *reconcile.Attachment) bool { return spared[a.ID] }
 }
 
 // restore only counts what is needed while the agent backs off.

@@ -76,8 +76,8 @@ type rulesLoop struct {
 	// linkChanged becomes podsChanged, the time at which a pod last came or went.
 	linkChanged atomic.Bool
 	podsChanged time.Time
-	// sparedUntil has the pods whose rules were damaged in the last pass.
-	sparedUntil  map[hostport.ID]time.Time
+	// suspectSince has the pods whose rules were damaged in the last pass.
+	suspectSince map[hostport.ID]time.Time
 	legacyDigest uint32
 	// troubles are the last pass's. Findings are renewed when they change.
 	troubles troubles
