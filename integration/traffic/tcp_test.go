@@ -83,3 +83,21 @@ func TestRunningPodKeepsItsConnections(t *testing.T) {
 		}
 	})
 }
+
+func TestDelSparesOtherConnectionsToItsPortAndToItsAddress(t *testing.T) {
+	Run(t, func(n *Node) {
+		pod, other := n.Pod("a", 80, 81), n.Pod("other")
+		n.Sh("iptables -t nat -A PREROUTING -d " + NodeSecondV4 + " -p tcp --dport 8080 -j DNAT --to " + other.IPv4 + ":80")
+		n.Add(pod, web, DualStack)
+		n.Client.Expect(TCP(8080).From(901), "a:80")
+		n.Client.Expect(TCP(8080).At(NodeV6).From(902), "a:80")
+		n.Client.Expect(TCP(8080).At(NodeSecondV4).From(903), "other:80")
+		n.Self.Expect(TCP(80).At(pod.IPv4).From(904), "a:80")
+
+		n.Del(pod, web, DualStack)
+
+		flows := n.Sh("conntrack -L -p tcp -f ipv4; conntrack -L -p tcp -f ipv6")
+		n.Lacks(flows, "sport=901 ", "sport=902 ")
+		n.Contains(flows, "sport=903 ", "sport=904 ")
+	})
+}

@@ -30,10 +30,13 @@ func (ix Index) Match(port Port, address netip.Addr) (Forward, bool) {
 }
 
 // Overlapping returns those of the forwards that match a packet which the index matches too.
-func (ix Index) Overlapping(forwards []Forward) []Forward {
-	return slices.DeleteFunc(slices.Clone(forwards), func(f Forward) bool {
-		return !slices.ContainsFunc(ix[f.Port], func(other Forward) bool { return hostIPsOverlap(f.HostIP, other.HostIP) })
-	})
+func (ix Index) Overlapping(forwards []Forward) (overlapping []Forward) {
+	for _, f := range forwards {
+		if slices.ContainsFunc(ix[f.Port], func(other Forward) bool { return hostIPsOverlap(f.HostIP, other.HostIP) }) {
+			overlapping = append(overlapping, f)
+		}
+	}
+	return overlapping
 }
 
 // Unmatched returns those of the forwards that the index would deliver elsewhere, or not at all.
@@ -47,9 +50,9 @@ func (ix Index) Unmatched(forwards []Forward) []Forward {
 
 func hostIPsOverlap(a, b netip.Addr) bool { return !a.IsValid() || !b.IsValid() || a == b }
 
-// Overlaps returns, for each list of forwards, the positions of the other lists that match one of its packets.
-func Overlaps(lists [][]Forward) [][]int {
-	overlaps := make([][]int, len(lists))
+// Overlaps returns, for each list, its forwards that match a packet of another list's, by that list's position.
+func Overlaps(lists [][]Forward) []map[int][]Forward {
+	overlaps := make([]map[int][]Forward, len(lists))
 	if len(lists) < 2 {
 		return overlaps
 	}
@@ -59,20 +62,19 @@ func Overlaps(lists [][]Forward) [][]int {
 	}
 	byPort := map[Port][]indexed{}
 	for i, forwards := range lists {
-		var earlier []int
-		for _, f := range forwards {
-			for _, other := range byPort[f.Port] {
-				if other.list != i && hostIPsOverlap(f.HostIP, other.hostIP) {
-					earlier = append(earlier, other.list)
-				}
-			}
-		}
-		slices.Sort(earlier)
-		for _, j := range slices.Compact(earlier) {
-			overlaps[i], overlaps[j] = append(overlaps[i], j), append(overlaps[j], i)
-		}
 		for _, f := range forwards {
 			byPort[f.Port] = append(byPort[f.Port], indexed{f.HostIP, i})
+		}
+	}
+	for i, forwards := range lists {
+		overlaps[i] = map[int][]Forward{}
+		for _, f := range forwards {
+			last := i
+			for _, other := range byPort[f.Port] {
+				if other.list != i && other.list != last && hostIPsOverlap(f.HostIP, other.hostIP) {
+					overlaps[i][other.list], last = append(overlaps[i][other.list], f), other.list
+				}
+			}
 		}
 	}
 	return overlaps

@@ -37,6 +37,10 @@ func (c *Cache) Link(cached netconf.CachedAttachment) *pod.Link {
 	if note := c.r.State.Deleted().Get(cached.ID()); note != nil && note.Value.Equal(cached.Added) {
 		return nil
 	}
+	// The note goes when the file does.
+	if !netconf.CachedAt(c.r.Node.Host, cached.ID()).Equal(cached.Added) {
+		return nil
+	}
 	if _, isKnown := c.links[cached.ID()]; !isKnown {
 		c.links[cached.ID()] = c.find(cached)
 	}
@@ -75,14 +79,16 @@ func (c *Cache) isMountPoint(path string) bool {
 	}) == nil
 }
 
-// NoteDeleted keeps a pod from being restored out of the cache, and drops the notes that are no longer needed.
+// NoteDeleted keeps a pod from being restored out of the cache. It drops some notes that are no longer needed.
 func (r *Reconciler) NoteDeleted(id hostport.ID) {
 	written, notes := netconf.CachedAt(r.Node.Host, id), r.State.Deleted()
 	if written.IsZero() {
 		return
 	}
-	for _, note := range notes.List(func(other hostport.ID) bool { return netconf.CachedAt(r.Node.Host, other).IsZero() }) {
-		notes.Discard(note)
+	for _, note := range notes.Sample(4) {
+		if netconf.CachedAt(r.Node.Host, note.Key).IsZero() {
+			notes.Discard(note)
+		}
 	}
 	_ = notes.Put(id, written) // it logs
 }

@@ -1,16 +1,15 @@
 package reconcile
 
-// This file says what becomes of an attachment, who gets a port, and when a rule is stale.
-// The other files of Decide only work out the steps that follow: steps.go, order.go and fence.go.
+// This file says what becomes of an attachment, who gets a port, and when a rule is stale. The
+// steps that follow are worked out in steps.go and order.go. Stale rules that stay, because their
+// removal is refused, get a fence, which drops their traffic: see fence.go.
 
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -18,7 +17,7 @@ import (
 // Fate is what becomes of an attachment's rules.
 type Fate uint8
 
-// The fates. A busy attachment has one too, but gets no step.
+// The fates. An attachment that another process is working on has one too, but gets no step.
 const (
 	Keep Fate = iota
 	Ensure
@@ -40,7 +39,7 @@ func Decide(s Snapshot) *Plan {
 func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 	dead := func(reason string) (Fate, pod.Liveness) { return Remove, pod.Liveness{Life: pod.Dead, Reason: reason} }
 	switch successor := p.successorOf(a); {
-	case a.Adding:
+	case a.Adding: // a DEL that came later waits for the lock, and then has its turn
 		return Ensure, pod.Liveness{Life: pod.Alive, Reason: "it is being added"}
 	case a.Pending != nil:
 		return dead("its teardown is pending")
@@ -66,9 +65,9 @@ func (p *Plan) successorOf(a *Attachment) *Pod {
 		return nil
 	}
 	for _, other := range p.podsLike(a.Pod) {
-		isItself := other.ID.Container == a.ID.Container || a.RuleOwner.IsContainerOf(other.ID)
-		mayShareLink := a.Liveness.Life != pod.Alive || a.Pod.Bridge == other.Bridge
-		if !isItself && mayShareLink && other.Since > a.Pod.Since {
+		// Two veths share a link if they are on one bridge, or if the node routes to both.
+		sharesLink := a.Pod.Peer != 0 && other.Peer != 0 && a.Pod.Bridge == other.Bridge
+		if !a.isOf(other.ID) && other.Since > a.Pod.Since && (sharesLink || a.Liveness.Life != pod.Alive) {
 			return other
 		}
 	}
@@ -119,30 +118,31 @@ func compare(a, b *Decision, family xtables.Family) int {
 	return cmp.Or(cmp.Compare(b.Rank, a.Rank), cmp.Compare(a.ID.Container, b.ID.Container), joined)
 }
 
-// beats reports whether a rival's rules go ahead of a running pod's. Rules of unknown age keep their place, behind a new pod.
+// beats reports whether a rival's rules go ahead of a running pod's.
 func (rival *claim) beats(c *claim) bool {
-	isSibling := rival.ID.Container == c.ID.Container || rival.RuleOwner.IsContainerOf(c.ID)
 	switch {
 	case rival.isStale():
 		return false
 	case rival.Fate == Ensure:
 		return compare(rival.Decision, c.Decision, c.family) < 0
-	case rival.Absence != 0, c.Adding && !isSibling:
+	// The other rivals are of unknown age. They go behind a new pod, and behind any if their own was not seen.
+	case rival.Absence == NotSeen, c.Adding && !rival.isOf(c.ID):
 		return false
 	case c.installed != nil && c.store() == rival.store():
-		return rival.installed.Position < c.installed.Position
+		return rival.installed.Position < c.installed.Position // they keep their place
+	case c.Adding:
+		return !c.Record.Request.HasDefaultRoute(c.family) // they are its container's earlier network
 	}
-	return !c.Adding || !c.Record.Request.HasDefaultRoute(c.family)
+	return true // they may be a newer pod's
 }
 
-// mustLeaveIptables reports whether a running pod has to beat rules that stay in another store. The
-// kernel orders the stores as it likes, but a fence puts nftables first. It returns those rules.
-func (c *claim) mustLeaveIptables() *claim {
-	i := slices.IndexFunc(c.rivals, func(rival *claim) bool {
-		return rival.store() != c.store() && rival.stays() && !rival.beats(c)
-	})
-	if i < 0 || c.store() == hostport.Nftables {
-		return nil
+// rivalInAnotherStore returns rules that a running pod must beat, and that are not about to be removed. The
+// kernel orders the stores as it likes, but a fence puts nftables first, so such a pod belongs there.
+func (c *claim) rivalInAnotherStore() *claim {
+	for _, rival := range c.rivals {
+		if c.desired != nil && rival.store() != c.store() && rival.stays() && !rival.beats(c) {
+			return rival
+		}
 	}
-	return c.rivals[i]
+	return nil
 }

@@ -39,7 +39,7 @@ func (o *observer) newFiles() *files {
 		f.containers.Add(id, struct{}{})
 	}
 	f.addAddresses(o.scope.Addresses...)
-	for _, record := range o.records {
+	for _, record := range o.saved {
 		f.addRequest(record.Request)
 	}
 	if o.Teardown != nil {
@@ -168,15 +168,15 @@ type attachmentSet struct {
 
 // attachments returns one for each record and teardown, oldest first.
 func (f *files) attachments() *attachmentSet {
-	records := maps.Clone(f.observer.records)
+	records := maps.Clone(f.saved)
 	for id, file := range f.records {
 		records[id] = cmp.Or(records[id], &file.Value)
 	}
 	maps.Copy(records, f.cached)
-	set := &attachmentSet{byOwner: hostport.OwnerIndex[*Attachment]{}, pods: &f.observer.pods}
+	set := &attachmentSet{byOwner: hostport.OwnerIndex[*Attachment]{}, pods: &f.facts}
 	for id, record := range records {
 		a := &Attachment{ID: id, Record: record, Pending: f.teardownOf(id)}
-		f.observer.pods.describe(a, !f.isWide)
+		f.facts.describe(a, !f.isWide)
 		set.all = append(set.all, a)
 	}
 	for id, file := range f.teardowns {

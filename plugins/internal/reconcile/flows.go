@@ -22,6 +22,11 @@ func (s *syncer) purgeFlows() {
 		if len(gone) == 0 && !slices.ContainsFunc(written, isConnectionless) {
 			continue
 		}
+		// The usual DEL has its few TCP ports to itself, and the kernel finds their flows far faster than it lists all.
+		isUsualDel := !s.isWide && s.Teardown != nil && !slices.ContainsFunc(gone, isConnectionless)
+		if isUsualDel && conntrack.PurgeTranslated(s.Node.Conn, gone) {
+			continue
+		}
 		change := sync.OnceValue(func() *flowChange { return s.flowChange(family, written, gone) })
 		count, err := conntrack.Purge(s.Node.Conn, family, func(flow conntrack.Flow) bool { return change().isStale(flow) })
 		if err != nil {
@@ -46,7 +51,7 @@ func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.Forw
 		}
 		switch desired := task.Of.desiredIn(family); {
 		case task.Kind == TearDown:
-			gone = slices.Concat(gone, had, task.Of.formerForwards(family))
+			gone = append(append(gone, had...), task.Of.formerForwards(family)...)
 		case desired == nil:
 			gone = append(gone, had...)
 		default:

@@ -40,11 +40,11 @@ type observer struct {
 	tables map[Table]*tableView
 	// files are kept by a narrow look, whose caller has their lock.
 	files *files
-	// records stand in for the files that were saved, since that may have failed.
-	records  map[hostport.ID]*state.Record
+	// saved stand in for the records that this Sync has written, since that may have failed.
+	saved    map[hostport.ID]*state.Record
 	attempts map[key]Attempts
 	noFences map[xtables.Family]error
-	pods     podFacts
+	facts    podFacts
 }
 
 type tableView struct {
@@ -55,11 +55,11 @@ type tableView struct {
 func (r *Reconciler) newObserver(scope Scope, in Intent) *observer {
 	o := &observer{
 		Reconciler: r, Intent: in, scope: scope, isWide: in.Record == nil && in.Teardown == nil,
-		records: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, noFences: map[xtables.Family]error{},
-		pods: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
+		saved: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, noFences: map[xtables.Family]error{},
+		facts: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
 	}
 	if in.Record != nil {
-		o.records[in.Own] = in.Record
+		o.saved[in.Own] = in.Record
 	}
 	o.forget()
 	return o
@@ -105,7 +105,7 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 
 func (o *observer) lookWidely(ctx context.Context) Snapshot {
 	if o.scope.All {
-		o.pods.readCache() // before the kernel, since a runtime caches an ADD after it has ended
+		o.facts.readCache() // before the kernel, since a runtime caches an ADD after it has ended
 	}
 	var all, taken []Installed
 	for _, table := range o.allTables() {
@@ -161,6 +161,7 @@ func (o *observer) read(ctx context.Context, table Table, query hostport.Query) 
 	if view == nil {
 		view = &tableView{}
 		o.tables[table] = view
+		o.facts.finder = pod.Finder{} // that no pod has an address must be newer than the rules that it condemns
 		backend := o.Backends[slices.IndexFunc(o.Backends, func(b hostport.Backend) bool { return b.Store() == table.Store })]
 		for try := range retry.Attempts(ctx) {
 			if view.Ruleset, view.err = backend.Read(ctx, table.Family, query); try == mostTries || !errors.Is(view.err, netfilter.ErrChanged) {
@@ -189,38 +190,45 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 	}
 	s.Attachments, s.Pods = attachments.all, f.pods(attachments.all)
 
+	for table, view := range o.tables {
+		s.Unreadable[table] = view.err
+	}
 	for _, a := range s.Attachments {
 		a.Attempts = o.attemptsOf(a)
-		if a.Record != nil && a.Record.Store == "" {
-			a.Record.Store = o.storeFor(ctx, a)
-		}
-		isOwn := a.ID == o.Own && a.RuleOwner == hostport.Owner{}
-		a.Adding = isOwn && o.Record != nil
-		if a.Adding {
-			a.Pod.Since = math.MaxInt64
-		}
 		a.Deleting = o.Delete != nil && o.Delete(a)
-		if !a.Adding && slices.ContainsFunc(a.Installed, func(rules Installed) bool { return rules.Unrecorded }) && a.Record != nil && !a.Record.FromCache {
-			a.Liveness = pod.Liveness{Reason: "its last ADD could not write its record"}
+		if a.Adding = o.Record != nil && a.key() == (key{id: o.Own}); a.Adding {
+			a.Pod.Since = math.MaxInt64
+		} else {
+			a.Busy = o.isChanging(f, a) || o.Spare != nil && o.Spare(a)
 		}
-		for i, rules := range a.Installed {
-			if desired := a.desiredIn(rules.Family); desired != nil && (a.Adding || a.Pending == nil) {
-				view := o.tables[rules.Table()]
-				missing, err := view.MissingShared(*desired)
-				a.Installed[i].MissingShared, s.Unreadable[rules.Table()] = missing, joinCauses(s.Unreadable[rules.Table()], err)
-			}
+		if a.Record != nil && (a.Adding || a.Pending == nil) {
+			o.compareWithRecord(ctx, a, s.Unreadable)
 		}
-		if o.scope.All && a.Record != nil {
-			a.SharedRulesStand = !slices.ContainsFunc(a.Desired, func(desired hostport.Plan) bool {
-				return o.lacksShared(Table{a.Record.Store, desired.Family}, desired)
-			})
-		}
-		a.Busy = !a.Adding && (o.isChanging(f, a) || o.Spare != nil && o.Spare(a))
-	}
-	for table, view := range o.tables {
-		s.Unreadable[table] = joinCauses(s.Unreadable[table], view.err)
 	}
 	return s
+}
+
+// compareWithRecord finds the shared rules that a pod lacks, and doubts a record that the kernel cannot bear out.
+func (o *observer) compareWithRecord(ctx context.Context, a *Attachment, unreadable map[Table]error) {
+	if a.Record.Store == "" {
+		a.Record.Store = o.storeFor(ctx, a)
+	}
+	for i, rules := range a.Installed {
+		if rules.Unrecorded && !a.Record.FromCache {
+			a.Liveness = pod.Liveness{Reason: "its last ADD could not write its record"}
+		}
+		if desired := a.desiredIn(rules.Family); desired != nil {
+			missing, err := o.tables[rules.Table()].MissingShared(*desired)
+			a.Installed[i].MissingShared, unreadable[rules.Table()] = missing, cmp.Or(unreadable[rules.Table()], err)
+		}
+	}
+	for _, desired := range a.Desired {
+		table := Table{a.Record.Store, desired.Family}
+		if unreadable[table] != nil && a.Liveness.Life == pod.Alive {
+			a.Liveness = pod.Liveness{Reason: "its store cannot be read"}
+		}
+		a.LacksShared = a.LacksShared || o.scope.All && o.lacksShared(table, desired)
+	}
 }
 
 // storeFor is for a record that names none: where its rules are, or else where an ADD would put them.
@@ -256,7 +264,7 @@ func (o *observer) isChanging(f *files, a *Attachment) bool {
 		return true
 	}
 	file := f.records[a.ID]
-	if file == nil || o.records[a.ID] != nil {
+	if file == nil || o.saved[a.ID] != nil {
 		return false
 	}
 	looksWrong := len(a.Installed) == 0 || file.Value.Outcome == state.Adding

@@ -8,11 +8,12 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// slot is a place in a table: that of installed rules, or just behind them. The zero slot is the head.
+// slot is a place in a table. The head is 0, the first installed rules are 1, what is
+// written just behind them is 2, the second installed rules are 3, and so on.
 type slot struct {
-	// number is odd for the rules themselves, and the next number for what is written behind them.
 	number int
-	rules  *Installed
+	// rules are the installed ones at the slot, or just ahead of it.
+	rules *Installed
 }
 
 func slotOf(rules *Installed) slot { return slot{2*rules.Position + 1, rules} }
@@ -20,7 +21,7 @@ func slotOf(rules *Installed) slot { return slot{2*rules.Position + 1, rules} }
 // order walks a table's running pods from the winner to the loser, and rewrites only those that are damaged or out of place.
 func order(table Table, claims []*claim) (parts []Part) {
 	isHere := func(c *claim) bool { return c.family == table.Family && c.store() == table.Store }
-	running := slices.DeleteFunc(slices.Clone(claims), func(c *claim) bool { return c.desired == nil || c.WriteErr != nil || !isHere(c) })
+	running := slices.DeleteFunc(slices.Clone(claims), func(c *claim) bool { return c.desired == nil || !isHere(c) })
 	limits := limitsOf(running, isHere)
 
 	slots := map[*claim]slot{}

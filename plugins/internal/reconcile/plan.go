@@ -119,11 +119,9 @@ func (p *Plan) with(fate Fate) []*Decision {
 }
 
 // Of returns the decision about an attachment that has a record or a teardown; nil if there is none.
-func (p *Plan) Of(id hostport.ID) *Decision { return p.find(key{id: id}) }
-
-func (p *Plan) find(k key) *Decision {
+func (p *Plan) Of(id hostport.ID) *Decision {
 	for _, d := range p.Decisions {
-		if d.key() == k {
+		if d.key() == (key{id: id}) {
 			return d
 		}
 	}

@@ -60,7 +60,7 @@ func (p *podFacts) readCache() *Cache {
 // loadCache adds the running pods with host ports that have no record, such as those
 // that stock added. Each gets the record that an ADD would have written. It reports whether there were any.
 func (f *files) loadCache() (found bool) {
-	cache := f.observer.pods.readCache()
+	cache := f.facts.readCache()
 	for _, cached := range cache.All {
 		id := cached.ID()
 		if !f.scope.All && f.containers.FindFor(id) == nil || f.cached[id] != nil || f.teardownOf(id) != nil || f.hasLiveRecord(id) {
@@ -88,11 +88,11 @@ func (f *files) loadCache() (found bool) {
 
 // hasLiveRecord is false of a dead pod's, since stock may have added its container again.
 func (f *files) hasLiveRecord(id hostport.ID) bool {
-	if f.observer.records[id] != nil || f.records[id] == nil {
-		return f.observer.records[id] != nil
+	if f.saved[id] != nil || f.records[id] == nil {
+		return f.saved[id] != nil
 	}
 	a := Attachment{ID: id, Record: &f.records[id].Value}
-	f.observer.pods.describe(&a, false)
+	f.facts.describe(&a, false)
 	return a.Liveness.Life != pod.Dead
 }
 
@@ -115,7 +115,7 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 	if f.Newcomer != nil {
 		pods = append(pods, *f.Newcomer)
 	}
-	facts, byAddress := &f.observer.pods, map[netip.Addr][]*Attachment{}
+	facts, byAddress := &f.facts, map[netip.Addr][]*Attachment{}
 	for _, a := range attachments {
 		if a.RuleOwner != (hostport.Owner{}) {
 			for _, rules := range a.Installed {
@@ -137,7 +137,7 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 		isContested := false
 		for _, address := range addresses {
 			for _, a := range byAddress[address] {
-				if isItself := a.ID.Container == id.Container || a.RuleOwner.IsContainerOf(id); !isItself {
+				if !a.isOf(id) {
 					isContested = true
 				} else if a.Record == nil || a.Pod.UID == "" {
 					facts.nameFrom(cached, a)
@@ -172,7 +172,7 @@ func (p *podFacts) nameFrom(cached netconf.CachedAttachment, a *Attachment) {
 func (p *podFacts) absenceOf(addresses []netip.Addr) Absence {
 	switch {
 	case slices.ContainsFunc(addresses, func(address netip.Addr) bool { return p.finder.At(address) != nil }):
-		return 0
+		return Present
 	case slices.ContainsFunc(addresses, func(address netip.Addr) bool { return !p.finder.IsVacant(address) }):
 		return NotSeen
 	}

@@ -95,8 +95,8 @@ type Attachment struct {
 	Pending *state.PendingTeardown
 	// Installed are its rules in the kernel.
 	Installed []Installed
-	// SharedRulesStand is true if its store has all the shared chains and rules that it needs.
-	SharedRulesStand bool
+	// LacksShared is true if its store lacks a shared chain or rule that it needs. Only a look at the whole node tells.
+	LacksShared bool
 	// Pod is as much as is known of its pod.
 	Pod      Pod
 	Liveness pod.Liveness
@@ -143,10 +143,12 @@ type Pod struct {
 // Absence says how much it proves that no pod has an address.
 type Absence uint8
 
-// The zero Absence is that of an address that was found, or not looked for.
+// The kinds of absence.
 const (
-	// NotSeen is for an address that may be on a kind of link that cannot be seen.
-	NotSeen Absence = iota + 1
+	// Present is for an address that was found, or not looked for.
+	Present Absence = iota
+	// NotSeen is for one that may be on a kind of link that cannot be seen.
+	NotSeen
 	Vacant
 )
 
@@ -156,6 +158,11 @@ func (a *Attachment) Forwards() (forwards []hostport.Forward) {
 		forwards = append(forwards, rules.Forwards...)
 	}
 	return forwards
+}
+
+// isOf reports whether the attachment is of the same container as another.
+func (a *Attachment) isOf(other hostport.ID) bool {
+	return a.ID.Container == other.Container || a.RuleOwner.IsContainerOf(other)
 }
 
 // key tells an attachment from the others, from one snapshot to the next.

@@ -19,9 +19,7 @@ type Shadow struct {
 }
 
 // IsStandby reports whether one container has the ports on two networks, which is no conflict.
-func (s Shadow) IsStandby() bool {
-	return s.Of.ID.Container == s.By.ID.Container || s.Of.RuleOwner.IsContainerOf(s.By.ID) || s.By.RuleOwner.IsContainerOf(s.Of.ID)
-}
+func (s Shadow) IsStandby() bool { return s.Of.isOf(s.By.ID) || s.By.isOf(s.Of.ID) }
 
 // IsWrong reports whether the rules that lose should win.
 func (s Shadow) IsWrong() bool {
@@ -43,10 +41,12 @@ func (p *Plan) Shadows() (shadows []Shadow) {
 			}
 		}
 		for _, c := range withRivals(claims) {
-			for _, rival := range c.rivals {
+			if c.Fate == Ensure && c.isStale() {
+				continue // a running pod's earlier rules have nothing to lose
+			}
+			for i, rival := range c.rivals {
 				if ahead, certain := p.isAhead(rival, c); ahead && rival.Decision != c.Decision {
-					lost := hostport.IndexOf(rival.forwards).Overlapping(c.forwards)
-					shadows = append(shadows, Shadow{c.Decision, rival.Decision, c.installed, rival.installed, lost, certain})
+					shadows = append(shadows, Shadow{c.Decision, rival.Decision, c.installed, rival.installed, c.contested[i], certain})
 				}
 			}
 		}
@@ -111,7 +111,7 @@ func (p *Plan) MayBeDeleted() (ids []hostport.ID) {
 			return nil // a DEL brings no rules back, as a saved ruleset does
 		case d.Fate != Ensure || d.Fault == "":
 			anyRules = anyRules || len(d.Installed) > 0 && len(ids) == 0
-		case d.SharedRulesStand:
+		case !d.LacksShared:
 			ids, containers[d.ID.Container] = append(ids, d.ID), true
 		}
 	}

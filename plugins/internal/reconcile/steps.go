@@ -3,11 +3,9 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
@@ -16,18 +14,16 @@ import (
 func (p *Plan) planSteps() {
 	for _, d := range p.with(Ensure) {
 		d.Store = d.Record.Store
-		if d.WriteErr = p.writeErr(d); d.WriteErr != nil {
+		if d.WriteErr = p.writeErr(d, d.Store); d.WriteErr != nil {
 			p.moveToNftables(d, d.WriteErr)
 		}
 	}
-	claims := p.claims()
+	// A pod that moves is in another store than its rivals in turn.
+	var claims []*claim
 	for moved := true; moved; {
-		moved = false
+		claims, moved = p.claims(), false
 		for _, c := range claims {
-			if c.desired == nil {
-				continue
-			}
-			if rival := c.mustLeaveIptables(); rival != nil {
+			if rival := c.rivalInAnotherStore(); rival != nil {
 				moved = p.moveToNftables(c.Decision, rival.inTheWay()) || moved
 			}
 		}
@@ -55,14 +51,11 @@ func (p *Plan) addStep(step Step) {
 	}
 }
 
-// writeErr is why the attachment's store cannot take its rules.
-func (p *Plan) writeErr(d *Decision) (err error) {
+// writeErr is why a store cannot take the attachment's rules.
+func (p *Plan) writeErr(d *Decision, store hostport.Store) (err error) {
 	for _, desired := range d.Desired {
-		table := Table{d.Store, desired.Family}
-		err = cmp.Or(err, d.Refused[Operation{WriteRules, table}])
-		if d.Adding {
-			err = cmp.Or(err, p.Unreadable[table])
-		}
+		table := Table{store, desired.Family}
+		err = cmp.Or(err, d.Refused[Operation{WriteRules, table}], p.Unreadable[table])
 	}
 	return err
 }
@@ -72,20 +65,15 @@ func (p *Plan) moveToNftables(d *Decision, why error) (moved bool) {
 	if d.Store == hostport.Nftables || d.Busy {
 		return false
 	}
-	choice, err := node.Choose(node.Facts{Demand: d.Record.Request.Options.Engine, Iptables: why, Nftables: p.NoNftables})
-	if err != nil {
-		if d.WriteErr != nil {
-			d.WriteErr = err
-		}
-		return false
+	choice, err := node.Choose(node.Facts{
+		Demand: d.Record.Request.Options.Engine, Iptables: why, Nftables: cmp.Or(p.NoNftables, p.writeErr(d, hostport.Nftables)),
+	})
+	if err == nil {
+		d.Store, d.Moved, d.WriteErr = choice.Store, why, nil
+	} else if d.WriteErr != nil {
+		d.WriteErr = err
 	}
-	d.Store, d.Moved = choice.Store, why
-	if err := p.writeErr(d); err != nil {
-		d.WriteErr = joinCauses(d.WriteErr, err)
-	} else {
-		d.WriteErr = nil
-	}
-	return true
+	return err == nil
 }
 
 func (c *claim) inTheWay() error {
@@ -137,69 +125,4 @@ func (p *Plan) removals(table Table) (parts []Part) {
 
 func (d *Decision) canRemove(table Table) bool {
 	return !d.Busy && d.Refused[Operation{RemoveRules, table}] == nil
-}
-
-// claim is an attachment's ports in one family: a running pod's that can be written, or else rules as they are installed.
-type claim struct {
-	*Decision
-	family   xtables.Family
-	forwards []hostport.Forward
-	// desired is nil for rules that stay where they are, or go. installed is nil if a running pod has none in its store.
-	desired   *hostport.Plan
-	installed *Installed
-	// rivals are the other claims to one of its ports.
-	rivals []*claim
-}
-
-func (c *claim) store() hostport.Store {
-	if c.desired != nil {
-		return c.Store
-	}
-	return c.installed.Store
-}
-
-func (c *claim) isStale() bool { return c.desired == nil && c.Decision.isStale(*c.installed) }
-
-// stays is false of stale rules whose removal has yet to be tried.
-func (c *claim) stays() bool { return !c.isStale() || !c.canRemove(c.installed.Table()) }
-
-// claims returns those of each family in turn, the running pods' first and in the order in which they get a port.
-func (p *Plan) claims() (all []*claim) {
-	for _, family := range xtables.Families() {
-		var running, others []*claim
-		for _, d := range p.Decisions {
-			desired := d.desiredIn(family)
-			isWritable := d.Fate == Ensure && desired != nil && !d.Busy && d.WriteErr == nil && p.Unreadable[Table{d.Store, family}] == nil
-			own := &claim{Decision: d, family: family, desired: desired}
-			for i, rules := range d.Installed {
-				switch {
-				case rules.Family != family:
-				case isWritable && rules.Store == d.Store:
-					own.installed = &d.Installed[i]
-				default:
-					others = append(others, &claim{Decision: d, family: family, forwards: rules.Forwards, installed: &d.Installed[i]})
-				}
-			}
-			if isWritable {
-				own.forwards = desired.Forwards
-				running = append(running, own)
-			}
-		}
-		slices.SortStableFunc(running, func(a, b *claim) int { return compare(a.Decision, b.Decision, family) })
-		all = append(all, withRivals(append(running, others...))...)
-	}
-	return all
-}
-
-func withRivals(claims []*claim) []*claim {
-	lists := make([][]hostport.Forward, len(claims))
-	for i, c := range claims {
-		lists[i] = c.forwards
-	}
-	for i, positions := range hostport.Overlaps(lists) {
-		for _, j := range positions {
-			claims[i].rivals = append(claims[i].rivals, claims[j])
-		}
-	}
-	return claims
 }

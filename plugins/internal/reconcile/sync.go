@@ -56,8 +56,10 @@ type syncer struct {
 type progress struct {
 	deadline time.Time
 	// batch is how many parts go into one transaction; zero for all.
-	batch   int
+	batch int
+	// commits are by attachment.
 	commits map[key]int
+	total   int
 	lastErr error
 }
 
@@ -69,7 +71,7 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 	for {
 		s.decide(ctx)
 		if in.DryRun {
-			s.Result.Tasks = s.tasks()
+			s.Result.Tasks = s.dueTasks()
 			return s.Result
 		}
 		if s.lockContainers() || s.lockNode(ctx) {
@@ -83,11 +85,11 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 		s.apply(ctx, *step)
 	}
 	s.releaseNode()
+	s.concludeTasks()
 	s.purgeFlows()
 	if !errors.Is(ctx.Err(), context.Canceled) {
 		s.updateFiles()
 	}
-	s.concludeTasks()
 	return s.Result
 }
 
@@ -115,7 +117,7 @@ func (s *syncer) nextStep() *Step {
 
 // lockContainers tries the locks of the other containers that the plan touches. It reports whether there were any.
 func (s *syncer) lockContainers() (tried bool) {
-	for _, task := range s.tasks() {
+	for _, task := range s.dueTasks() {
 		if task.Of == nil || task.Kind == RaiseFence || s.holds(task.Of) {
 			continue
 		}
@@ -222,56 +224,45 @@ func (s *syncer) apply(ctx context.Context, step Step) {
 	if progress.batch > 0 {
 		step.Parts = all[:min(len(all), progress.batch)]
 	}
-	if !s.countCommit(step, progress) {
+	if s.refuseSpent(step, progress) {
 		return
 	}
 
 	err := s.commit(ctx, step)
 	delete(s.tables, step.Table)
+	delete(s.tables, Table{hostport.Nftables, step.Family}) // a pod that went there meanwhile may have to be beaten
 	switch {
-	case err == nil:
-		progress.batch, progress.lastErr = 2*progress.batch, nil
 	case errors.Is(err, netfilter.ErrChanged) && ctx.Err() == nil:
-		s.uncount(step, progress)
 		time.Sleep(rand.N(10 * time.Millisecond))
-	case !cause.Is(err, cause.Unknown, cause.InvalidConfig, cause.TableIncompatible, cause.KernelUnsupported):
+	case err != nil && !cause.Is(err, cause.Unknown, cause.InvalidConfig, cause.TableIncompatible, cause.KernelUnsupported):
 		s.refuse(step.Operation, all, err)
 	case len(step.Parts) > 1 && cause.Is(err, cause.Unknown, cause.InvalidConfig):
-		s.uncount(step, progress)
 		progress.batch = (len(step.Parts) + 1) / 2 // one pod's odd rule must not keep the others' from their turn
 	default:
-		progress.lastErr = err
+		if progress.lastErr = err; err == nil {
+			progress.batch *= 2
+		}
+		progress.total++
+		for _, part := range step.Parts {
+			progress.commits[part.key()]++
+		}
 	}
 }
 
-// countCommit refuses the parts that have had their commits, and reports whether the step can go ahead.
-func (s *syncer) countCommit(step Step, progress *progress) (ok bool) {
-	if step.Kind == ChangeFences {
-		if progress.commits[key{}]++; progress.commits[key{}] <= 2*mostCommits {
-			return true
-		}
+// refuseSpent refuses what has had its commits, and reports whether there was any. Fences are raised and then lifted.
+func (s *syncer) refuseSpent(step Step, progress *progress) (refused bool) {
+	if step.Kind == ChangeFences && progress.total >= 2*mostCommits {
 		s.refuse(step.Operation, nil, cmp.Or(progress.lastErr, notApplied(step.Store, "the fences are not as they should be")))
-		return false
+		return true
 	}
-	ok = true
 	for _, part := range step.Parts {
 		if progress.commits[part.key()] >= mostCommits {
 			evidence := cmp.Or(part.Why, fmt.Sprintf("its %s rules are still there", step.Family))
 			s.refuse(step.Operation, []Part{part}, cmp.Or(progress.lastErr, notApplied(step.Store, evidence)))
-			ok = false
+			refused = true
 		}
 	}
-	for i := 0; ok && i < len(step.Parts); i++ {
-		progress.commits[step.Parts[i].key()]++
-	}
-	return ok
-}
-
-func (s *syncer) uncount(step Step, progress *progress) {
-	progress.commits[key{}] -= min(1, progress.commits[key{}])
-	for _, part := range step.Parts {
-		progress.commits[part.key()]--
-	}
+	return refused
 }
 
 func notApplied(store hostport.Store, evidence string) error {

@@ -101,32 +101,37 @@ func inOrder(tasks []Task) []Task {
 	return tasks
 }
 
-// tasks are those of the plan that this Sync takes up.
-func (s *syncer) tasks() []Task {
+// dueTasks are those of the plan that this Sync takes up.
+func (s *syncer) dueTasks() []Task {
 	return slices.DeleteFunc(s.Plan.Tasks(), func(task Task) bool { return s.KeepStale && task.IsRemoval() })
 }
 
 func (s *syncer) noteTasks() {
-	s.Result.Tasks = inOrder(append(s.Result.Tasks, s.tasks()...))
+	s.Result.Tasks = inOrder(append(s.Result.Tasks, s.dueTasks()...))
 	for _, a := range s.Attachments {
 		s.before[a.key()] = cmp.Or(s.before[a.key()], a)
 	}
 }
 
+// concludeTasks goes by the last plan. It drops the teardown of an attachment that has another fate by now.
 func (s *syncer) concludeTasks() {
 	last := map[key]*Decision{}
 	for _, d := range s.Decisions {
 		last[d.key()] = d
 	}
-	for i := range s.Result.Tasks {
-		task := &s.Result.Tasks[i]
-		switch task.Kind {
-		case RaiseFence, LiftFence:
+	var concluded []Task
+	for _, task := range s.Result.Tasks {
+		switch {
+		case task.Address.IsValid():
 			task.Err = s.NoFences[xtables.FamilyOf(task.Address)]
-		case Restore:
+		case task.Kind == Restore:
 			task.Err = cmp.Or(last[task.Of.key()], task.Of).WriteErr
+		case task.Kind == TearDown && cmp.Or(last[task.Of.key()], task.Of).Fate != Remove:
+			continue
 		default:
-			task.Err = cmp.Or(task.Err, s.RemoveErr(task.Of))
+			task.Err = cmp.Or(task.Of.checkHere(), s.RemoveErr(task.Of))
 		}
+		concluded = append(concluded, task)
 	}
+	s.Result.Tasks = concluded
 }

@@ -24,7 +24,7 @@ func (s *syncer) saveStore(d *Decision) {
 }
 
 func (s *syncer) save(record state.Record) {
-	s.records[record.Request.ID] = &record
+	s.saved[record.Request.ID] = &record
 	_ = s.State.Records().Put(record.Request.ID, record) // it logs
 }
 
@@ -45,17 +45,12 @@ func (s *syncer) updateFiles() {
 	// A DEL for all of a container's interfaces is finished when each of them is.
 	outcomes := map[hostport.ID]error{}
 	pending := map[hostport.ID]*state.PendingTeardown{}
-	for i, task := range s.Result.Tasks {
-		if task.Kind != TearDown {
+	for _, task := range s.Result.Tasks {
+		d, err := task.Of, task.Err
+		if task.Kind != TearDown || d.checkHere() != nil {
 			continue
 		}
-		d := task.Of
-		if err := d.checkHere(); err != nil {
-			s.Result.Tasks[i].Err = err
-			continue
-		}
-		err := s.RemoveErr(d)
-		if d.Pending == nil {
+		if d.Pending == nil && (d.Record == nil || d.Record.Netns.Liveness(s.Node.Host).Life != pod.Dead) {
 			s.NoteDeleted(d.Pod.ID)
 		}
 		if err == nil && d.RuleOwner == (hostport.Owner{}) {

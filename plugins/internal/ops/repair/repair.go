@@ -131,11 +131,11 @@ func (p *pass) hasStale() bool {
 }
 
 func (p *pass) cleanUp(ctx context.Context) error {
-	p.finishWrapped(ctx)
 	p.discardElsewhere(ctx)
 	if p.forced != nil || p.hasStale() {
 		p.sync(ctx, false)
 	}
+	p.finishWrapped(ctx)
 	p.reportKept()
 	p.discardUnreadable(ctx)
 	p.removeTraces(ctx)

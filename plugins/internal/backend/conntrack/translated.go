@@ -1,0 +1,64 @@
+package conntrack
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+)
+
+// The kernel's numbers for a filter, and its flags for the fields to compare.
+const (
+	ctaFilter, ctaStatusMask          = 25, 26
+	ctaFilterOriginal, ctaFilterReply = 1, 2
+
+	bySource, byProtocol, bySourcePort, byDestPort = 1 << 0, 1 << 3, 1 << 4, 1 << 5
+
+	statusDNAT = 1 << 5
+)
+
+// mostTranslations take about as long as one Purge, since each walks the whole table.
+const mostTranslations = 8
+
+// PurgeTranslated has the kernel remove the flows that a few forwards have translated, and reports whether
+// it did. That needs Linux 6.12. It is for IPv4 alone, since the filter compares IPv6 addresses wrongly.
+func PurgeTranslated(conn *netfilter.Conn, forwards []hostport.Forward) (done bool) {
+	translations := map[hostport.Forward]bool{}
+	for _, f := range forwards {
+		translations[hostport.Forward{Port: f.Port, Target: f.Target}] = true
+		if len(translations) > mostTranslations || !f.Target.Addr().Is4() {
+			return false
+		}
+	}
+	for f := range translations {
+		request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_DELETE, Family: netfilter.IPv4}
+		request.Attributes = filterFor(f.Port, f.Target)
+		if _, err := conn.Get(request); err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+func filterFor(port hostport.Port, target netip.AddrPort) []netlink.Attribute {
+	ports := func(kind, number uint16) netlink.Attribute {
+		return netfilter.Nested(nl.CTA_TUPLE_PROTO,
+			netlink.Attribute{Type: nl.CTA_PROTO_NUM, Data: []byte{byte(port.Protocol)}},
+			netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint16(nil, number)})
+	}
+	flags := func(kind uint16, bits uint32) netlink.Attribute {
+		return netlink.Attribute{Type: kind, Data: binary.NativeEndian.AppendUint32(nil, bits)}
+	}
+	server := netfilter.Nested(nl.CTA_TUPLE_IP, netlink.Attribute{Type: nl.CTA_IP_V4_SRC, Data: target.Addr().AsSlice()})
+	return []netlink.Attribute{
+		netfilter.Nested(nl.CTA_TUPLE_ORIG, ports(nl.CTA_PROTO_DST_PORT, port.Number)),
+		netfilter.Nested(nl.CTA_TUPLE_REPLY, server, ports(nl.CTA_PROTO_SRC_PORT, target.Port())),
+		netfilter.Nested(ctaFilter, flags(ctaFilterOriginal, byProtocol|byDestPort), flags(ctaFilterReply, bySource|byProtocol|bySourcePort)),
+		netfilter.Uint32(nl.CTA_STATUS, statusDNAT), netfilter.Uint32(ctaStatusMask, statusDNAT),
+	}
+}
