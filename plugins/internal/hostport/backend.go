@@ -64,7 +64,9 @@ type Query struct {
 	ID ID
 	// Ports selects entries that may have one of these ports.
 	Ports *PortSet
-	All   bool
+	// Recorded, if set, selects the entries of the containers that it lacks, since nothing else says where those lead.
+	Recorded map[RuleID]bool
+	All      bool
 	// Adding lets Read leave out entries that take no port, if it finds no others.
 	Adding bool
 	// UpToID lets Read leave out the entries behind the one that has exactly that ID.
@@ -74,7 +76,7 @@ type Query struct {
 // Selects reports whether the query wants an owner's entries, whatever their ports.
 func (q Query) Selects(owner Owner) bool {
 	anyInterface := ID{Network: q.ID.Network, Container: q.ID.Container}
-	return q.All || q.ID.Container != "" && owner.MayBe(anyInterface)
+	return q.All || q.Recorded != nil && !q.Recorded[owner.Container] || q.ID.Container != "" && owner.MayBe(anyInterface)
 }
 
 // Entry is one owner's rules in one family of one store, whoever wrote them.

@@ -93,12 +93,15 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 		}
 	}
 	query := hostport.Query{ID: o.Own, Ports: &o.files.ports, Adding: o.Record != nil}
+	if query.Adding && len(o.tables) == 0 {
+		query.Recorded = o.State.Records().Containers()
+	}
 	var all []Installed
 	for _, table := range o.allTables() {
 		query.UpToID = o.attempts[key{id: o.Own}].Written[table]
 		all = append(all, o.read(ctx, table, query)...)
 	}
-	s = o.join(ctx, o.files, all)
+	s = o.join(ctx, o.files, slices.DeleteFunc(all, func(rules Installed) bool { return !o.files.reaches(rules.Entry) }))
 	isElsewhere := func(f hostport.Forward) bool { return !slices.Contains(o.files.addresses, f.Target.Addr()) }
 	return s, len(s.Attachments) == 1 && !slices.ContainsFunc(s.Attachments[0].Forwards(), isElsewhere)
 }

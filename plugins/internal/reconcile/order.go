@@ -35,8 +35,8 @@ func order(table Table, claims []*claim) (parts []Part) {
 			if rival.desired == nil {
 				other = slotOf(rival.installed)
 			}
-			// Rules of unknown age that stand behind a pod do so for every pod that beats it.
-			if other.number > behind.number && (rival.Fate == Ensure || other.number < limits[c]) {
+			// Rules that cannot be moved never push a pod behind others that it must beat.
+			if other.number > behind.number && (rival.desired != nil || other.number < limits[c]) {
 				behind = other
 			}
 		}

@@ -17,6 +17,8 @@ type podFacts struct {
 	finder    pod.Finder
 	described map[recordVersion]Attachment
 	cache     *Cache
+	// allRecords date the pods that have none, so that an age does not depend on the scope.
+	allRecords []*state.File[state.Record]
 }
 
 type recordVersion struct {
@@ -76,7 +78,7 @@ func (f *files) loadCache() (found bool) {
 		}
 		a.PodUID = cached.PodUID
 		identity := pod.Identity{Node: pod.ThisNode(), Sandbox: pod.Sandbox{Netns: cached.Netns}, Link: cache.Link(cached)}
-		joined := f.joinedAt(identity.Link)
+		joined := f.facts.joinedAt(identity.Link)
 		f.cached[id] = &state.Record{
 			Request: a, Netns: identity, Time: cached.Added.UTC(), Uptime: joined, Joined: joined, Outcome: state.Added, FromCache: true,
 		}
@@ -97,8 +99,11 @@ func (f *files) hasLiveRecord(id hostport.ID) bool {
 }
 
 // joinedAt puts a pod with no record among those that have one. The clock may have been set, but the kernel numbers veths in order.
-func (f *files) joinedAt(link *pod.Link) (joined time.Duration) {
-	for _, file := range f.records {
+func (p *podFacts) joinedAt(link *pod.Link) (joined time.Duration) {
+	if p.allRecords == nil {
+		p.allRecords = p.State.Records().List(nil)
+	}
+	for _, file := range p.allRecords {
 		switch r := file.Value; {
 		case r.Netns.IsEarlierBoot() || r.Netns.Link == nil || r.Netns.Link.Peer == 0:
 		case r.LastLink != 0 && r.LastLink < link.Peer:
@@ -148,7 +153,7 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 			continue
 		}
 		if link := facts.cache.Link(cached); link != nil {
-			pods = append(pods, Pod{ID: id, Name: cached.Pod, Addresses: addresses, Peer: link.Peer, Bridge: link.Bridge(), Since: f.joinedAt(link)})
+			pods = append(pods, Pod{ID: id, Name: cached.Pod, Addresses: addresses, Peer: link.Peer, Bridge: link.Bridge(), Since: facts.joinedAt(link)})
 		}
 	}
 	for _, a := range attachments {

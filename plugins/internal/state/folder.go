@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Format is the version of every file that this release writes.
@@ -165,6 +166,17 @@ func (f Folder[T]) Of(container string) []*File[T] {
 		return strings.Contains(name, ",") && !strings.Contains(name, part)
 	})
 	return slices.DeleteFunc(f.readAll(names), func(file *File[T]) bool { return file.Container != container })
+}
+
+// Containers returns those that the files' names spell out.
+func (f Folder[T]) Containers() map[hostport.RuleID]bool {
+	containers := map[hostport.RuleID]bool{}
+	for _, name := range f.names(0) {
+		if parts := strings.SplitN(name, ",", 3); len(parts) == 3 {
+			containers[hostport.RuleID(parts[1])] = true
+		}
+	}
+	return containers
 }
 
 // Overlapping returns the files that may be for the key's attachment.

@@ -1,0 +1,158 @@
+package traffic
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
+)
+
+// Each story here is the shortest way to a fault that the soak has found.
+
+var inNftables = Config(`"backend": "nftables"`)
+
+// stopAtFirstWrite starts a call, and holds the xtables lock so that it stands there until finish.
+func stopAtFirstWrite(n *Node, start func() *Process) (finish func()) {
+	n.Helper()
+	release := n.HoldLock()
+	call := start()
+	for deadline := time.Now().Add(time.Minute); !n.Running("-restore -w"); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			n.Fatal("the call did not come to the lock")
+		}
+	}
+	return func() {
+		release()
+		call.Wait().OK()
+	}
+}
+
+func TestNewPodGetsAPortWhoseDelIsUnderWayInAnotherStore(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		old := n.Pod("old")
+		n.Add(old, web)
+		finish := stopAtFirstWrite(n, func() *Process { return n.Start(Del, old, web, Config(`"teardownTimeout": "2m"`)) })
+
+		n.Add(n.Pod("new"), web, inNftables)
+		n.Client.Expect(TCP(8080), "new:80")
+		finish()
+		n.Client.Expect(TCP(8080), "new:80")
+	})
+}
+
+func TestRepeatedAddWithNoRecordDoesNotChangeWhenANetworkWasJoined(t *testing.T) {
+	Run(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web)
+		n.Add(pod, joinBack(n, pod, "")...)
+		n.Sh("rm " + DataDir + "/records/" + Network + ",*")
+
+		n.Add(pod, web)
+		n.Client.Expect(TCP(8080), "a:80")
+	})
+}
+
+func TestRepairLeavesNoSavedRuleForTheNextPodAtItsAddress(t *testing.T) {
+	Each(t, func(n *Node) {
+		old := n.Pod("old")
+		n.Add(old, web)
+		load := saveRules(n)
+		n.Del(old, web)
+		old.Kill()
+		load()
+
+		repair(n)
+		n.Add(n.Successor("next", old))
+		n.Client.Expect(TCP(8080), Nobody)
+	})
+}
+
+func TestPodThatStockAddedIsNewerThanAnEarlierRepeatedAdd(t *testing.T) {
+	Run(t, func(n *Node) {
+		d, older := deployStock(n), n.Pod("older")
+		n.Add(older, web)
+		n.Add(older, web)
+		d.Launch("newer", 8080)
+
+		repair(n, deployed...)
+		n.Client.Expect(TCP(8080), "newer")
+	})
+}
+
+func TestRepeatedAddSucceedsThoughItsEarlierRulesAreBehindStaleOnes(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod, gone := n.Pod("a"), n.Pod("gone")
+		n.Add(pod, web)
+		n.Add(gone, web)
+		n.Install(Broken)
+		n.Del(gone, web)
+
+		n.Add(pod, web)
+		n.Client.Expect(TCP(8080), "a:80")
+		n.Call(Check, pod, web).OK()
+	})
+}
+
+func TestRepairRevivesNoPodThatLeavesTheCacheWhileItRuns(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		d := n.DeployStock()
+		// In nftables, and with no firewall plugin, the pod's DEL needs no xtables lock.
+		edit := strings.NewReplacer(`{"type": "firewall"},`, "", `"portmap",`, `"portmap", "backend": "nftables",`)
+		n.WriteFile(DeployedConflist, edit.Replace(StockConflist), 0o644)
+		leaving := d.Launch("leaving", 8080)
+		n.Add(n.Pod("flushed"), Map(8081, 80), DualStack)
+		// Making the shared rules of IPv6 has repair read every store again.
+		n.Sh("iptables-legacy -t nat -F CNI-HOSTPORT-DNAT; ip6tables-legacy -t nat -F")
+		finish := stopAtFirstWrite(n, func() *Process { return n.Spawn([]string{Shim, "repair"}) })
+
+		d.Retire(leaving, 8080)
+		finish()
+		n.Lacks(n.Rules(), "dport 8080")
+		n.Client.Expect(TCP(8081), "flushed:80")
+	})
+}
+
+func TestNewPodGetsNoTrafficFromARuleWithNoRecordAtItsAddress(t *testing.T) {
+	Each(t, func(n *Node) {
+		old := n.Pod("old")
+		n.Add(old, Stock, web)
+		old.Kill()
+
+		n.Add(n.Successor("next", old), Map(9090, 80))
+		n.Client.Expect(TCP(8080), Nobody)
+		n.Client.Expect(TCP(9090), "next:80")
+	})
+}
+
+func TestAgeOfAPodThatStockAddedDoesNotDependOnWhichCallFirstMovesIt(t *testing.T) {
+	Run(t, func(n *Node) {
+		d := deployStock(n)
+		n.Add(n.Pod("oldest"), web, inNftables)
+		older := n.Pod("older")
+		n.Add(older, web)
+		n.Del(older, Stock, web, inNftables) // takes the rules and leaves the record
+		d.Launch("newer", 8080)
+		passing := n.Pod("passing")
+		n.Add(passing, web)
+		n.Del(passing, web)
+
+		repair(n, deployed...)
+		n.Client.Expect(TCP(8080), "newer")
+	})
+}
+
+func TestOlderPodThatCannotMoveToNftablesStillYieldsToANewerOneThere(t *testing.T) {
+	Run(t, func(n *Node) {
+		gone := n.Pod("gone")
+		n.Add(n.Pod("older"), DualStack, web, Map(8081, 80))
+		n.Add(n.Pod("newer"), DualStack, web, inNftables)
+		n.Add(gone, Map(8081, 80), inNftables)
+		// Of two stores, the kernel asks first the one whose chains were made last.
+		n.ReloadFirewall()
+		repair(n)
+
+		n.Del(gone, Map(8081, 80), Config(`"teardownTimeout": "1ms"`))
+		expectWeb(n, "newer:80")
+	})
+}
