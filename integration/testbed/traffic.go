@@ -121,7 +121,7 @@ func (p Place) SeenAs(target Target) string {
 
 // Ask returns who answers at the target, and the source address that it saw.
 func (p Place) Ask(target Target, wait time.Duration) (who, source string) {
-	dialer := net.Dialer{Timeout: wait}
+	dialer := net.Dialer{Timeout: wait, LocalAddr: &net.TCPAddr{Port: target.SourcePort}}
 	if target.Network == "udp" {
 		dialer.LocalAddr = &net.UDPAddr{Port: target.SourcePort}
 	}
