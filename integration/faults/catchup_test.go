@@ -34,7 +34,7 @@ func TestATeardownIsNotFinishedFromAnotherNetworkNamespace(t *testing.T) {
 		n.Sh(setUp[0])
 		elsewhere := Via("unshare", "--net", "sh", "-ec", "PATH=$PATH:"+ToolDir+"; "+setUp[1]+`exec "$@"`, "-")
 
-		n.Contains(n.Exec([]string{Shim, "repair"}, elsewhere).Stdout, "another network namespace")
+		n.Contains(n.Exec([]string{Shim, "repair", "--host-root=/"}, elsewhere).Stdout, "another network namespace")
 		n.Call(Status, nil, elsewhere)
 		n.Del(web, elsewhere)
 		Equal(n, "pending teardowns", pendingCount(), 1)

@@ -132,9 +132,9 @@ func TestRepairInAnotherNetworkNamespaceTouchesNoRecord(t *testing.T) {
 	Each(t, func(n *Node) {
 		pod := n.Pod("a")
 		n.Add(pod, web)
-		elsewhere := Via("unshare", "--net")
-		n.Contains(n.Exec([]string{Shim, "repair"}, elsewhere).OK().Stdout, "another network namespace")
-		Equal(n, "exit status of --remove", n.Exec([]string{Shim, "repair", "--remove", pod.ID}, elsewhere).Exit, 1)
+		elsewhere := Via("unshare", "--net") // --host-root=/ gets past the check that would refuse this place
+		n.Contains(n.Exec([]string{Shim, "repair", "--host-root=/"}, elsewhere).OK().Stdout, "another network namespace")
+		Equal(n, "exit status of --remove", n.Exec([]string{Shim, "repair", "--host-root=/", "--remove", pod.ID}, elsewhere).Exit, 1)
 		Equal(n, "list", states(n), "8080 live")
 	})
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -85,13 +84,19 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 	}
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	flags.StringVar(&a.ConfDir, "conf-dir", "", "`folder` of the conflists (default: detected)")
+	// The agent's container sets these variables, so that commands work there as they are printed.
+	flags.StringVar(&a.ConfDir, "conf-dir", os.Getenv("PORTMAP_SHIM_CONF_DIR"),
+		"`folder` of the conflists (default: detected)")
 	flags.StringVar(&a.DataDir, "data-dir", "", "`folder` of the records (default: as configured)")
-	flags.StringVar(&a.HostRoot, "host-root", "", "`folder` of the host's /, where all paths then are")
+	flags.StringVar(&a.HostRoot, "host-root", os.Getenv("PORTMAP_SHIM_HOST_ROOT"),
+		"`folder` of the host's /, where all paths then are")
 	for _, name := range []string{"conf-dir", "data-dir", "host-root"} {
 		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
 	}
 	root.AddCommand(a.explain(), a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
+	if dir := os.Getenv("PORTMAP_SHIM_BIN_DIR"); dir != "" {
+		a.BinDirs = []string{dir} // after the commands have bound --bin-dir, which clears it
+	}
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, topic []string) error {
@@ -109,7 +114,7 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *cobra.Command {
 	command.Args, command.ValidArgsFunction = cobra.NoArgs, cobra.NoFileCompletions
 	command.RunE = func(command *cobra.Command, _ []string) error {
-		if err := a.settlePaths(); err != nil {
+		if err := a.ResolvePaths(); err != nil {
 			return err
 		}
 		a.started = true
@@ -117,29 +122,12 @@ func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *c
 			fmt.Fprintf(os.Stderr, "portmap-shim: %s must run as root, to reach the kernel's rules; try sudo\n", command.Name())
 			return errReported
 		}
-		if err := a.Files().Do(func() error { return nil }); err != nil {
+		if err := a.checkNodeIsVisible(); err != nil {
 			return err
 		}
 		return run(command.Context())
 	}
 	return command
-}
-
-// settlePaths makes the paths absolute, since they are opened in other mount namespaces too.
-func (a *app) settlePaths() (err error) {
-	paths := []*string{&a.ConfDir, &a.DataDir, &a.HostRoot}
-	for i := range a.BinDirs {
-		paths = append(paths, &a.BinDirs[i])
-	}
-	for _, path := range paths {
-		if *path != "" && err == nil {
-			*path, err = filepath.Abs(*path)
-		}
-	}
-	if info, absent := os.Stat(a.HostRoot); a.HostRoot != "" && (absent != nil || !info.IsDir()) {
-		return fmt.Errorf("--host-root %q is not a folder", a.HostRoot)
-	}
-	return err
 }
 
 func (a *app) version() *cobra.Command {
