@@ -57,7 +57,7 @@ e2e: build tools packages ## Test under containerd, podman, Kubernetes and syste
 matrix: ## Test on Debian's kernels and iptables releases, and on other architectures; RUN selects
 	@scripts/matrix.sh '$(RUN)' '$(STORIES)'
 
-dist: ## Build the archives, packages, image and chart into dist/, for ARCHES
+dist: ## Build the archives, packages, image, chart and kubectl plugin into dist/; ARCHES=all for more than amd64 and arm64
 	@scripts/dist.sh
 
 distcheck: build tools packages ## Test the archives, packages, image, chart and alerts

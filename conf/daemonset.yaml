@@ -1,12 +1,53 @@
 # Keeps portmap-shim installed on every node, and the node's host ports in repair.
-# Push the image that `make dist` builds, and put its name below. conf/chart gives the same
-# by default, and has presets for flannel, Calico, k3s and RKE2.
+# Push the image that `make dist` builds, and put its name below. conf/chart gives the same by default.
 #
-# Deleting the DaemonSet leaves the plugin installed. To go back to stock portmap,
-# first roll it out with --uninstall in place of --install.
+# `kubectl delete -f` on this file puts the stock plugins back on every node.
 #
-# Trust this pod as you trust root on the node: it places programs that the runtime
-# runs as root, and a read-only mount closes neither sockets nor the mounts below it.
+# Trust this pod as you trust root on the node: it places programs that the runtime runs as root.
+# Its namespace needs the Pod Security level "privileged".
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: portmap-shim
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: portmap-shim}
+---
+# An event goes to the namespace of its pod. A repeat is a patch of its count.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: portmap-shim-kube-system
+  labels: {app.kubernetes.io/name: portmap-shim}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: portmap-shim-kube-system
+  labels: {app.kubernetes.io/name: portmap-shim}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: portmap-shim-kube-system}
+subjects: [{kind: ServiceAccount, name: portmap-shim, namespace: kube-system}]
+---
+# A stopping agent asks for its DaemonSet, to tell a deletion from an upgrade.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: portmap-shim
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: portmap-shim}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [portmap-shim], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: portmap-shim
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: portmap-shim}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: portmap-shim}
+subjects: [{kind: ServiceAccount, name: portmap-shim, namespace: kube-system}]
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,12 +63,15 @@ spec:
     rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: portmap-shim}
+      labels:
+        app.kubernetes.io/name: portmap-shim
+        app.kubernetes.io/component: portmap-shim-agent # `kubectl portmap-shim` finds the agents by this
     spec:
       # The rules are in the node's network namespace. It also lets this pod start
       # on a node whose CNI plugins are failing.
       hostNetwork: true
-      automountServiceAccountToken: false
+      serviceAccountName: portmap-shim
+      terminationGracePeriodSeconds: 60 # time to ask the API server twice, and then to uninstall
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
@@ -39,27 +83,27 @@ spec:
           imagePullPolicy: IfNotPresent
           command: [/portmap-shim-agent]
           args:
-            # Add --as-portmap where flannel, Calico or Cilium writes the conflist.
             - --install
-            - --bin-dir=/opt/cni/bin
-            - --conf-dir=/etc/cni/net.d
+            - --wrap=bridge,firewall,ptp
             - --host-root=/host
+            - --node-name=$(NODE_NAME)
+            - --daemonset=$(POD_NAMESPACE)/portmap-shim
             - --listen=[$(NODE_IP)]:9651 # the brackets suit both families
           env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          # These two go with --listen. There is no liveness probe: an agent that is stuck exits by itself.
           ports:
             - {name: metrics, containerPort: 9651}
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
-          # The memory limit also covers the node's iptables, which the agent runs, on a large ruleset.
+          # The agent keeps to a quarter of the memory limit. The rest is for the node's iptables, which it runs.
           resources:
             requests: {cpu: 5m, memory: 40Mi}
             limits: {cpu: "1", memory: 512Mi}
@@ -77,28 +121,12 @@ spec:
                 - SYS_CHROOT # to run the node's iptables, under /host
                 - NET_ADMIN # to read and write rules
                 - NET_RAW # iptables-legacy talks to the kernel through a raw socket
-                - DAC_OVERRIDE # only where root does not own the folders of plugins and conflists
+                - DAC_OVERRIDE # only where root does not own the folders of plugins
                 - SYS_PTRACE # only for cri-dockerd, whose pods' namespaces are at /proc/PID/ns/net
           volumeMounts:
-            # Pods' namespaces are mounts in /run/netns. With propagation, the agent sees
-            # those of later pods, and keeps none alive that the node has let go.
-            - {name: root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            # The folders above --bin-dir and --conf-dir. A mount of a folder itself
-            # would be lost when an installer replaces that folder.
-            - {name: plugins, mountPath: /host/opt/cni}
-            - {name: conflists, mountPath: /host/etc/cni}
-            # Records and pending teardowns, the locks shared with the plugin, and its log.
-            - {name: data, mountPath: /host/var/lib/cni/portmap-shim}
-            - {name: locks, mountPath: /host/run/portmap-shim}
-            - {name: log, mountPath: /host/var/log/portmap-shim}
-            # Only for --wrap: a wrapped plugin's teardown, run again, has host-local free the address.
-            - {name: addresses, mountPath: /host/var/lib/cni/networks}
+            # A folder of plugins may be anywhere. Pods' namespaces are mounts in /run/netns: with
+            # propagation, the agent sees those of later pods, and keeps none alive that the node has let go.
+            - {name: root, mountPath: /host, mountPropagation: HostToContainer}
 
       volumes:
         - {name: root, hostPath: {path: /, type: Directory}}
-        - {name: plugins, hostPath: {path: /opt/cni, type: DirectoryOrCreate}}
-        - {name: conflists, hostPath: {path: /etc/cni, type: DirectoryOrCreate}}
-        - {name: data, hostPath: {path: /var/lib/cni/portmap-shim, type: DirectoryOrCreate}}
-        - {name: locks, hostPath: {path: /run/portmap-shim, type: DirectoryOrCreate}}
-        - {name: log, hostPath: {path: /var/log/portmap-shim, type: DirectoryOrCreate}}
-        - {name: addresses, hostPath: {path: /var/lib/cni/networks, type: DirectoryOrCreate}}

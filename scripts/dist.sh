@@ -1,6 +1,7 @@
 #!/bin/sh
 # dist.sh [FOLDER]: builds into FOLDER (dist) a tar.gz, a .deb and an .rpm for each of ARCHES, one OCI
-# image for all of them, the Helm chart, and checksums. One commit and one Go release always give the same bytes.
+# image for all of them, the Helm chart, the kubectl plugin for each of KUBECTL_PLATFORMS, and checksums.
+# One commit and one Go release always give the same bytes.
 set -eu
 umask 022
 out=$(realpath -m "${1:-$(dirname "$0")/../dist}")
@@ -8,6 +9,9 @@ cd "$(dirname "$0")/.."
 . scripts/release.sh
 unset GOOS GOARCH GOAMD64 GOARM GOARM64 GO386 GOMIPS64 GOPPC64 GORISCV64 GZIP TAR_OPTIONS
 export LC_ALL=C
+arches=${ARCHES:-amd64 arm64}
+[ "$arches" != all ] || arches='amd64 arm arm64 mips64le ppc64le riscv64 s390x 386 loong64'
+platforms=${KUBECTL_PLATFORMS:-linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64}
 release=portmap-shim_${VERSION#v}
 # An image's tag cannot hold a plus sign.
 tag=$(echo "$VERSION" | tr + _)
@@ -29,7 +33,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/common" "$work/common/completions" "$work/common/man" "$work/common/systemd" "$work/out"
 
-scripts/build.sh "$work/native"
+scripts/build.sh "$work/native" ./plugins/portmap-shim
 for shell in bash zsh fish; do
 	"$work/native/portmap-shim" completion $shell >"$work/common/completions/portmap-shim.$shell"
 done
@@ -38,9 +42,9 @@ gzip -n "$work"/common/man/*
 install -m 644 LICENSE conf/alerts.yaml "$work/common"
 install -m 644 conf/*.service conf/*.timer "$work/common/systemd"
 
-for ARCH in ${ARCHES:-amd64 arm arm64 mips64le ppc64le riscv64 s390x 386 loong64}; do
+for ARCH in $arches; do
 	name=${release}_linux_$ARCH
-	GOOS=linux GOARCH=$ARCH scripts/build.sh "$work/bin/$ARCH"
+	GOOS=linux GOARCH=$ARCH scripts/build.sh "$work/bin/$ARCH" ./plugins/portmap-shim ./plugins/iptables-shim ./plugins/portmap-shim-agent
 	cp -R "$work/common" "$work/$name"
 	cp "$work/bin/$ARCH"/* "$work/$name"
 
@@ -55,6 +59,14 @@ for ARCH in ${ARCHES:-amd64 arm arm64 mips64le ppc64le riscv64 s390x 386 loong64
 	sed -i 's|^ExecStart=/usr/bin/|ExecStart=/usr/local/bin/|' "$work/$name"/systemd/*.service
 	archive "$name.tar.gz" "$work" "$name"
 	rm -r "${work:?}/$name"
+done
+
+for platform in $platforms; do
+	folder=$work/kubectl/$platform
+	GOOS=${platform%/*} GOARCH=${platform#*/} scripts/build.sh "$folder" ./plugins/kubectl-portmap_shim
+	binary=$(ls "$folder")
+	install -m 644 LICENSE "$folder"
+	archive "${release}_kubectl-${platform%/*}-${platform#*/}.tar.gz" "$folder" LICENSE "$binary"
 done
 
 scripts/image.sh "$work/image" "$tag" "$work"/bin/*

@@ -6,7 +6,9 @@ layout=$1 tag=$2
 shift 2
 : "${VERSION:?}" "${COMMIT:?}" "${SOURCE_DATE_EPOCH:?}"
 type=application/vnd.oci.image
-entrypoint=$(sed -n 's/^ENTRYPOINT //p' "$(dirname "$0")/../conf/Containerfile")
+recipe=$(dirname "$0")/../conf/Containerfile
+entrypoint=$(sed -n 's/^ENTRYPOINT //p' "$recipe")
+environment=$(sed -n 's/^ENV \(.*\)/"\1"/p' "$recipe" | paste -sd,)
 created=$(date -u -d "@$SOURCE_DATE_EPOCH" +%FT%TZ)
 draft=$layout/draft
 mkdir -p "$layout/blobs/sha256"
@@ -33,7 +35,7 @@ for binaries; do
 
 	cat >"$draft" <<-END
 		{$platform,"created":"$created","rootfs":{"type":"layers","diff_ids":["sha256:$diff_id"]},
-		"config":{"Entrypoint":$entrypoint,"Labels":{"org.opencontainers.image.version":"$VERSION",
+		"config":{"Entrypoint":$entrypoint,"Env":[$environment],"Labels":{"org.opencontainers.image.version":"$VERSION",
 		"org.opencontainers.image.revision":"$COMMIT","org.opencontainers.image.licenses":"Apache-2.0"}}}
 	END
 	config=$(store config.v1+json)

@@ -12,14 +12,25 @@ groups:
           description: A teardown on {{ $labels.instance }} has been pending for {{ $value | humanizeDuration }}.
           runbook_url: docs/troubleshooting.md#portmapshimteardownpending
 
+      # Here and below, the window bridges a brief recovery. It is shorter than "for", so one bad scrape is no alert.
+      - alert: PortmapShimErrorFinding
+        expr: max without (severity) (max_over_time(portmap_shim_findings{severity="error"}[2m])) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Something on a node keeps host ports from working.
+          description: doctor keeps finding {{ $labels.code }} on {{ $labels.instance }}.
+          runbook_url: docs/troubleshooting.md#portmapshimerrorfinding
+
       - alert: PortmapShimPortsMissing
-        expr: sum without (state, store) (portmap_shim_mappings{state="missing"}) > 0
+        expr: sum without (state, store) (max_over_time(portmap_shim_mappings{state="missing"}[110s])) > 0
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: Host ports of running pods are dead.
-          description: The rules for {{ $value }} host ports on {{ $labels.instance }} are missing, and the agent has not restored them.
+          description: The rules for {{ $value }} host ports on {{ $labels.instance }} are missing, or keep being removed.
           runbook_url: docs/troubleshooting.md#portmapshimportsmissing
 
       - alert: PortmapShimPortsShadowed

@@ -88,7 +88,7 @@ func TestThePluginsDoNotLinkTheAgentsLibraries(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, library := range []string{"prometheus", "fsnotify"} {
+	for _, library := range []string{"prometheus", "fsnotify", "k8s.io/client-go", "k8s.io/api"} {
 		if strings.Contains(string(packages), library) {
 			t.Errorf("a plugin links %s", library)
 		}
@@ -103,4 +103,13 @@ func TestAnotherProgramsDropBecomesAFinding(t *testing.T) {
 		n.Sh("iptables-nft -P FORWARD DROP")
 		a.AwaitMetric(1, "findings", `code="forward-drop"`, `severity="error"`)
 	})
+}
+
+// Each further group adds to the time of every build, and to the agent's memory.
+func TestOnlyTheCoreAPIGroupIsLinked(t *testing.T) {
+	list := exec.Command("sh", "-c", "go list -deps ./plugins/... | grep ^k8s.io/api/")
+	list.Dir = testbed.Checkout()
+	if groups, err := list.Output(); string(groups) != "k8s.io/api/core/v1\n" {
+		t.Errorf("got %v:\n%s", err, groups)
+	}
 }

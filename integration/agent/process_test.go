@@ -2,6 +2,7 @@ package agent
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"regexp"
@@ -101,6 +102,7 @@ func TestCommandLine(t *testing.T) {
 			"--listen 9651":                           "must be like 127.0.0.1:9651",
 			"--listen :99999":                         "must be like 127.0.0.1:9651",
 			"--every 0":                               "above zero",
+			"--daemonset portmap-shim":                "must be like kube-system/",
 			"--host-root /nowhere":                    "not a folder",
 			"--as-portmap":                            "need --install",
 			"--install --wrap portmap-shim":           "--wrap",
@@ -136,5 +138,33 @@ func TestManualHasEveryFlagAndMetric(t *testing.T) {
 		for _, name := range regexp.MustCompile(`portmap_shim_\w+`).FindAllString(n.Sh("cat "+testbed.CheckoutDir+"/conf/alerts.yaml"), -1) {
 			n.Contains(page, fmt.Sprintf("# TYPE %s ", name))
 		}
+	})
+}
+
+// The testbed has no cgroup of its own to limit, so files stand in for those of either version.
+func TestMemoryLimitIsAQuarterOfTheCgroups(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Sh(`mount -t tmpfs none /sys/fs/cgroup
+			while IFS=: read -r _ controller path; do
+				folder=/sys/fs/cgroup/$controller$path; mkdir -p $folder
+				echo $((512 << 20)) | tee $folder/memory.max >$folder/memory.limit_in_bytes
+			done </proc/self/cgroup`)
+		n.Contains(n.StartAgent().Stop().Stderr, "at most 128 MiB")
+		n.Contains(n.SpawnAgent(nil, testbed.Env("GOMEMLIMIT", "100MiB")).AwaitReady().Log(), "at most 100 MiB")
+	})
+}
+
+func TestAClientThatFillsTheListenerStopsNoWork(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Add(n.Pod("a"), web)
+		a := n.StartAgent().AwaitReady()
+		for range 200 {
+			silent, err := net.Dial("tcp", a.Address)
+			n.Must(err)
+			defer silent.Close()
+		}
+		n.ReloadFirewall()
+		a.AwaitAnswer(webPort, "a:80")
+		a.AwaitReady().Stop().OK()
 	})
 }

@@ -133,7 +133,8 @@ func TestPendingTeardownIsShownAndRetriedUntilItIsFinished(t *testing.T) {
 		a.AwaitMetric(1, "findings", `code="pending-teardown"`, `severity="error"`)
 		a.Await("a second try", func() bool { return a.Metric("repairs_total", `action="finish"`, `outcome="failure"`) >= 2 })
 		testbed.Equal(n, "it has an age", a.Metric("oldest_pending_teardown_seconds") > 1, true)
-		testbed.Equal(n, "warnings", strings.Count(a.Log(), "level=warning"), 1)
+		testbed.Equal(n, "repair's warnings", strings.Count(a.Log(), "level=warning")-strings.Count(a.Log(), "new error"), 1)
+		testbed.Equal(n, "doctor's warnings of it", strings.Count(a.Log(), "new error: pending-teardown"), 1)
 
 		n.Install(testbed.LegacyDefault)
 		a.AwaitMetric(0, "pending_teardowns")

@@ -11,10 +11,10 @@ import (
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
 
-// makeDist tags a copy of the source, and builds it for two architectures, since each
-// takes minutes. All copies share the checkout's nfpm.
+// makeDist tags a copy of the source, and builds it for the default architectures. The kubectl plugin is built
+// for two platforms only, since each takes a minute. All copies share the checkout's nfpm.
 func makeDist(name, tag, before string) error {
-	_, err := outside("export ARCHES='amd64 arm64'; " + before + "\ncopy_source " + scratch(name) + "; commit; git tag " + tag + `
+	_, err := outside("unset ARCHES; export KUBECTL_PLATFORMS='linux/amd64 windows/amd64'; " + before + "\ncopy_source " + scratch(name) + "; commit; git tag " + tag + `
 		mkdir -p "$CHECKOUT/.tools"; ln -s "$CHECKOUT/.tools" .; make dist`)
 	return err
 }
@@ -40,7 +40,9 @@ func TestTwoBuildsOfACommitAreTheSame(t *testing.T) {
 		t.Fatal(err)
 	}
 	checked := mustOutside(t, "cd "+scratch("another/place/dist")+"; sha256sum --check "+scratch("release/dist/SHA256SUMS")+" | sed s/.*_//")
-	if want := "chart.tgz: OK\nimage.tar: OK\namd64.deb: OK\namd64.rpm: OK\namd64.tar.gz: OK\narm64.deb: OK\narm64.rpm: OK\narm64.tar.gz: OK"; checked != want {
+	files := strings.Fields(`chart.tgz image.tar kubectl-linux-amd64.tar.gz kubectl-windows-amd64.tar.gz
+		amd64.deb amd64.rpm amd64.tar.gz arm64.deb arm64.rpm arm64.tar.gz`)
+	if want := strings.Join(files, ": OK\n") + ": OK"; checked != want {
 		t.Errorf("got:\n%s\nwant:\n%s", checked, want)
 	}
 }
@@ -114,7 +116,7 @@ func TestImageHasEachArchitecturesOwnBinaries(t *testing.T) {
 		// skopeo chooses the image as a runtime does, and checks every digest.
 		config := mustOutside(t, "cd "+dir+"; "+skopeo+"--override-arch "+arch+" copy --quiet "+image+` dir:blobs
 			tar -xf "$(ls -S blobs/* | head -n 1)"; `+skopeo+"inspect --config dir:blobs | tr -d ' \n'")
-		for _, want := range []string{`"architecture":"` + arch + `"`, `"Entrypoint":["/portmap-shim"]`} {
+		for _, want := range []string{`"architecture":"` + arch + `"`, `"Entrypoint":["/portmap-shim"]`, `"Env":["PATH=/","PORTMAP_SHIM_HOST_ROOT=/host"]`} {
 			if !strings.Contains(config, want) {
 				t.Errorf("no %s in %s", want, config)
 			}
@@ -127,5 +129,18 @@ func TestPackedChartNamesTheReleasesImage(t *testing.T) {
 	chart := strings.Replace(artefact(t, "chart.tgz"), "linux_", "", 1)
 	if rendered := mustOutside(t, helm+"template portmap-shim "+chart); !strings.Contains(rendered, `"localhost/portmap-shim:v1.0.0"`) {
 		t.Errorf("the chart gives:\n%s", rendered)
+	}
+}
+
+func TestKubectlPluginIsBuiltForOtherSystemsToo(t *testing.T) {
+	for platform, want := range map[string]string{
+		"linux-amd64":   "LICENSE kubectl-portmap_shim GOARCH=amd64 GOOS=linux",
+		"windows-amd64": "LICENSE kubectl-portmap_shim.exe GOARCH=amd64 GOOS=windows",
+	} {
+		archive := strings.TrimSuffix(artefact(t, ""), "linux_") + "kubectl-" + platform + ".tar.gz"
+		got := mustOutside(t, "cd "+t.TempDir()+"; { tar -xvf "+archive+"; go version -m kubectl* | grep -oE 'GO(OS|ARCH)=.*'; } | xargs")
+		if got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
 	}
 }

@@ -100,6 +100,9 @@ func (k kubelet) rollOut(manifest string) {
 	var daemonSet struct {
 		Spec struct{ Template struct{ Spec yaml.Node } }
 	}
+	// A static pod has no service account, so this agent also shows that it works without the API.
+	manifest = manifest[strings.LastIndex(manifest, "\n---\n"):]
+	manifest = strings.Replace(manifest, "serviceAccountName: "+daemonSetName, "", 1)
 	k.Must(yaml.Unmarshal([]byte(manifest), &daemonSet))
 	spec, err := yaml.Marshal(map[string]*yaml.Node{"spec": &daemonSet.Spec.Template.Spec})
 	k.Must(err)
@@ -129,7 +132,7 @@ func (k kubelet) awaitRepair(line string) {
 
 // agentProcess returns the process's folder in /proc; empty if it does not run.
 func (k kubelet) agentProcess() string {
-	if pid := strings.TrimSpace(k.TrySh("pgrep --oldest --full '^/portmap-shim-agent'").Stdout); pid != "" {
+	if pid := strings.TrimSpace(k.TrySh("pgrep --oldest --full '^/portmap-shim-agent --(un)?install'").Stdout); pid != "" {
 		return "/proc/" + pid
 	}
 	return ""
@@ -140,9 +143,7 @@ func (k kubelet) expectLittlePrivilege() {
 	process := k.agentProcess()
 	k.Contains(k.read(process+"/status"), fmt.Sprintf("CapBnd:\t%016x", agentCapabilities), "NoNewPrivs:\t1")
 	testbed.Equal(k.Node, "it has a PID namespace of its own", k.Sh("readlink "+process+"/ns/pid") != k.Sh("readlink /proc/1/ns/pid"), true)
-	for _, dir := range []string{"/", "/host/etc", "/host/opt"} {
-		k.Contains(k.TrySh("touch "+process+"/root"+dir+"/file").Stderr, "Read-only file system")
-	}
+	k.Contains(k.TrySh("touch "+process+"/root/file").Stderr, "Read-only file system")
 	mounts := k.read(process + "/mountinfo")
 	k.Contains(mounts, "/host/run/netns/cni-")
 	k.Lacks(mounts, "/host/run/netns/crashed")

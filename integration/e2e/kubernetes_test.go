@@ -10,7 +10,6 @@ import (
 	"encoding/pem"
 	"fmt"
 	"os"
-	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 )
@@ -22,7 +21,9 @@ const (
 	// The API server makes its own certificate here.
 	certDir  = "/etc/kubernetes/pki"
 	certFile = certDir + "/apiserver.crt"
-	etcdURL  = "http://127.0.0.1:2379"
+	// manifestFile has what was last applied.
+	manifestFile = "/tmp/applied.yaml"
+	etcdURL      = "http://127.0.0.1:2379"
 )
 
 const kubeconfig = `apiVersion: v1
@@ -33,36 +34,40 @@ contexts: [{name: test, context: {cluster: test, user: admin}}]
 current-context: test
 `
 
-// cluster is Kubernetes on one node, in which every component is the administrator.
+// cluster is Kubernetes on one node, in which every component but the agent is the administrator.
 type cluster struct {
 	kubelet
 	env []string
 }
+
+const (
+	serviceRange = "10.96.0.0/24"
+	joined       = "--kubeconfig=" + kubeconfigFile
+)
 
 func (h host) startCluster() cluster {
 	h.Helper()
 	env := append(h.unpacked("cluster"), "KUBECONFIG="+kubeconfigFile, "HOME=/root")
 	start := func(words ...string) { h.startDaemon(words[0], env, words...) }
 	h.writeCredentials()
+	h.Sh("ip route add " + serviceRange + " dev lan0") // the node has no default route
 
 	start("etcd", "--data-dir=/var/lib/etcd", "--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL, "--listen-peer-urls=http://127.0.0.1:2380")
 	start("kube-apiserver", "--etcd-servers="+etcdURL, "--advertise-address="+testbed.NodeV4, "--cert-dir="+certDir,
-		"--token-auth-file="+tokenFile, "--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/24",
+		"--token-auth-file="+tokenFile, "--authorization-mode=RBAC", "--service-cluster-ip-range="+serviceRange,
 		"--service-account-issuer=test", "--service-account-key-file="+signingKeyFile, "--service-account-signing-key-file="+signingKeyFile,
-		// These two need controllers that are left out below.
-		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition")
+		"--kubelet-preferred-address-types=InternalIP",
+		"--disable-admission-plugins=TaintNodesByCondition") // it needs a controller that is left out below
 	runtime := h.startContainerd()
 	h.await("the API server's certificate", func() bool { _, err := os.Stat(certFile); return err == nil })
 	h.await("the API server", func() bool { return h.Exec([]string{"kubectl", "get", "--raw=/readyz"}, within(env)).Exit == 0 })
 
-	const joined = "--kubeconfig=" + kubeconfigFile
-	start("kube-controller-manager", joined, "--leader-elect=false", "--secure-port=0", "--controllers=daemonset,garbagecollector")
+	start("kube-controller-manager", joined, "--leader-elect=false", "--secure-port=0", "--root-ca-file="+certFile,
+		"--controllers=daemonset,garbagecollector,serviceaccount,root-ca-cert-publisher")
 	start("kube-scheduler", joined, "--leader-elect=false", "--secure-port=0")
-	c := cluster{runtime.startKubelet(joined), env}
+	c := cluster{runtime.startKubelet(joined, "--enable-server", "--anonymous-auth"), env}
 	c.kubectl("wait", "--for=create", "node/"+nodeName, timeoutFlag)
-	// The size of the connection table is the machine's, so kube-proxy must leave it.
-	start("kube-proxy", joined, "--hostname-override="+nodeName, "--cluster-cidr=10.89.0.0/24", "--conntrack-max-per-core=0", "--oom-score-adj=0")
-	h.await("kube-proxy's rules", func() bool { return strings.Contains(h.Rules(h.Store), "KUBE-SVC-") })
+	c.kubectl("wait", "--for=create", "serviceaccount/default", timeoutFlag)
 
 	h.Cleanup(func() {
 		if h.Failed() {
@@ -71,6 +76,23 @@ func (h host) startCluster() cluster {
 		}
 	})
 	return c
+}
+
+// startKubeProxy returns once the node reaches the API server's Service.
+func (c cluster) startKubeProxy(mode string) (stop func()) {
+	c.Helper()
+	// The size of the connection table is the machine's, so kube-proxy must leave it.
+	proxy := c.startDaemon("kube-proxy", c.env, "kube-proxy", joined, "--proxy-mode="+mode, "--hostname-override="+nodeName,
+		"--cluster-cidr=10.89.0.0/24", "--conntrack-max-per-core=0", "--oom-score-adj=0")
+	c.await("the API server's Service", func() bool {
+		return c.tryKubectl("get", "--raw=/readyz", "--server=https://10.96.0.1", "--request-timeout=2s").Exit == 0
+	})
+	return func() {
+		process, err := os.FindProcess(proxy.pid)
+		c.Must(err)
+		c.Must(process.Kill())
+		_, _ = process.Wait()
+	}
 }
 
 func (h host) writeCredentials() {
@@ -87,19 +109,25 @@ func (h host) writeCredentials() {
 
 var timeoutFlag = "--timeout=" + patience.String()
 
-func (c cluster) kubectl(words ...string) {
+func (c cluster) tryKubectl(words ...string) testbed.Reply {
 	c.Helper()
-	c.Exec(append([]string{"kubectl"}, words...), within(c.env)).OK()
+	return c.Exec(append([]string{"kubectl"}, words...), within(c.env))
 }
 
-func (c cluster) helm(words ...string) {
+func (c cluster) kubectl(words ...string) string {
 	c.Helper()
-	c.Exec(append([]string{"helm", "--namespace=kube-system"}, words...), within(c.env)).OK()
+	return c.tryKubectl(words...).OK().Stdout
+}
+
+func (c cluster) helm(words ...string) testbed.Reply {
+	c.Helper()
+	return c.Exec(append([]string{"helm", "--namespace=kube-system"}, words...), within(c.env))
 }
 
 func (c cluster) apply(manifest string) {
 	c.Helper()
-	c.Exec([]string{"kubectl", "apply", "--filename=-"}, within(c.env), testbed.Stdin(manifest)).OK()
+	c.WriteFile(manifestFile, manifest, 0o644)
+	c.kubectl("apply", "--filename="+manifestFile)
 }
 
 // createPod returns the sandbox's ID, once the pod answers at the host port. The plugin must be the one that added it.

@@ -1,104 +1,114 @@
-{{- $node := get (.Files.Get "presets.yaml" | fromYaml) .Values.preset }}
-{{- range $key := keys $node }}
-{{- if hasKey $.Values $key }}{{ $_ := set $node $key (get $.Values $key) }}{{ end }}
+{{- if .Values.enabled }}
+{{- $name := include "portmap-shim.fullname" . }}
+{{- $folders := merge (pick .Values "binDir" "confDir") (get (.Files.Get "presets.yaml" | fromYaml) .Values.preset) }}
+{{- $servesPort := and .Values.port (not (regexMatch "(^| )--listen" (join " " .Values.extraArgs))) }}
+
+{{- $selector := include "portmap-shim.selectorLabels" . | fromYaml }}
+{{- $present := lookup "apps/v1" "DaemonSet" .Release.Namespace $name | dig "spec" "selector" "matchLabels" $selector }}
+{{- if not (deepEqual $present $selector) }}
+{{- fail (printf "DaemonSet %s has another selector, which cannot be changed. Run `kubectl --namespace %s delete daemonset %s`, and try again; host ports keep working meanwhile" $name .Release.Namespace $name) }}
 {{- end }}
-{{- $folders := list (clean $node.binDir | dir) (clean $node.confDir | dir) | uniq -}}
+
+{{- $capabilities := list "SYS_CHROOT" "NET_ADMIN" "NET_RAW" }}
+{{- if not .Values.rootOwnsFolders }}{{ $capabilities = append $capabilities "DAC_OVERRIDE" }}{{ end }}
+{{- if .Values.criDockerd }}{{ $capabilities = append $capabilities "SYS_PTRACE" }}{{ end }}
+{{- $security := dict
+  "allowPrivilegeEscalation" (eq (toString (.Values.securityContext).privileged) "true")
+  "readOnlyRootFilesystem" true
+  "seLinuxOptions" (dict "type" "spc_t")
+  "seccompProfile" (dict "type" "Unconfined")
+  "capabilities" (dict "drop" (list "ALL") "add" $capabilities) }}
+{{- range $key, $value := .Values.securityContext }}{{ $_ := set $security $key $value }}{{ end -}}
 # conf/daemonset.yaml is what the default values give, and has the reason for each setting.
 apiVersion: apps/v1
 kind: DaemonSet
-metadata:
-  name: {{ .Release.Name | quote }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {app.kubernetes.io/name: portmap-shim}
+metadata: {{- include "portmap-shim.metadata" (list . dict) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: portmap-shim}
+    matchLabels: {{- include "portmap-shim.selectorLabels" . | nindent 6 }}
   {{- if eq .Values.updateStrategy.type "OnDelete" }}
   updateStrategy: {type: OnDelete}
   {{- else }}
   updateStrategy: {{ toJson .Values.updateStrategy }}
   {{- end }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   template:
     metadata:
-      labels: {{ merge (dict "app.kubernetes.io/name" "portmap-shim") .Values.podLabels | toJson }}
+      {{- $podLabels := merge (dict "app.kubernetes.io/component" "portmap-shim-agent") (.Values.podLabels | default dict) }}
+      labels: {{- include "portmap-shim.labels" (list . $podLabels) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
       hostNetwork: true
-      automountServiceAccountToken: false
-      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
-      {{- with get $.Values $key }}
-      {{ $key }}: {{ toJson . }}
+      serviceAccountName: {{ include "portmap-shim.serviceAccountName" . | quote }}
+      terminationGracePeriodSeconds: 60
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
       {{- end }}
-      {{- end }}
+      {{- include "portmap-shim.placement" . | trim | nindent 6 }}
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "portmap-shim.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [/portmap-shim-agent]
           args:
             - {{ if .Values.rollback }}--uninstall{{ else }}--install{{ end }}
-            {{- if $node.asPortmap }}
-            - --as-portmap
+            {{- if not .Values.asPortmap }}
+            - --as-portmap=false
             {{- end }}
-            {{- with .Values.wrap }}
-            - --wrap={{ join "," . }}
+            - --wrap={{ join "," .Values.wrap }}
+            {{- with $folders.binDir }}
+            - {{ print "--bin-dir=" . | quote }}
             {{- end }}
-            - {{ print "--bin-dir=" $node.binDir | quote }}
-            - {{ print "--conf-dir=" $node.confDir | quote }}
+            {{- with $folders.confDir }}
+            - {{ print "--conf-dir=" . | quote }}
+            {{- end }}
+            {{- if .Values.keepOnDelete }}
+            - --keep-on-delete
+            {{- end }}
             - --host-root=/host
-            - --listen=[$(NODE_IP)]:{{ .Values.port }}
+            - --node-name=$(NODE_NAME)
+            - --daemonset=$(POD_NAMESPACE)/{{ $name }}
+            - --listen={{ with .Values.port }}[$(NODE_IP)]:{{ . }}{{ end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            {{- with $folders.binDir }}
+            - {name: PORTMAP_SHIM_BIN_DIR, value: {{ quote . }}}
+            {{- end }}
+            {{- with $folders.confDir }}
+            - {name: PORTMAP_SHIM_CONF_DIR, value: {{ quote . }}}
+            {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- if $servesPort }}
           ports:
             - {name: metrics, containerPort: {{ .Values.port }}}
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
+          {{- end }}
           resources: {{ toJson .Values.resources }}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seLinuxOptions: {type: spc_t}
-            seccompProfile: {type: Unconfined}
-            capabilities:
-              drop: [ALL]
-              add:
-                - SYS_CHROOT
-                - NET_ADMIN
-                - NET_RAW
-                {{- if not $node.rootOwnsFolders }}
-                - DAC_OVERRIDE
-                {{- end }}
-                {{- if $node.criDockerd }}
-                - SYS_PTRACE
-                {{- end }}
-          volumeMounts:
-            - {name: root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            {{- range $i, $folder := $folders }}
-            - {name: {{ index (list "plugins" "conflists") $i }}, mountPath: {{ print "/host" $folder | quote }}}
+            {{- range $key, $value := $security }}
+            {{- if not (kindIs "invalid" $value) }}
+            {{- dict $key $value | toYaml | nindent 12 }}
             {{- end }}
-            - {name: data, mountPath: /host/var/lib/cni/portmap-shim}
-            - {name: locks, mountPath: /host/run/portmap-shim}
-            - {name: log, mountPath: /host/var/log/portmap-shim}
-            - {name: addresses, mountPath: /host/var/lib/cni/networks}
+            {{- end }}
+          volumeMounts:
+            - {name: root, mountPath: /host, mountPropagation: HostToContainer}
       volumes:
         - {name: root, hostPath: {path: /, type: Directory}}
-        {{- range $i, $folder := $folders }}
-        - {name: {{ index (list "plugins" "conflists") $i }}, hostPath: {path: {{ quote $folder }}, type: DirectoryOrCreate}}
-        {{- end }}
-        - {name: data, hostPath: {path: /var/lib/cni/portmap-shim, type: DirectoryOrCreate}}
-        - {name: locks, hostPath: {path: /run/portmap-shim, type: DirectoryOrCreate}}
-        - {name: log, hostPath: {path: /var/log/portmap-shim, type: DirectoryOrCreate}}
-        - {name: addresses, hostPath: {path: /var/lib/cni/networks, type: DirectoryOrCreate}}
+{{- end }}

@@ -1,10 +1,7 @@
-{{- if .Values.prometheusRule.enabled -}}
+{{- if and .Values.enabled .Values.prometheusRule.enabled -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata:
-  name: {{ .Release.Name | quote }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{ merge (dict "app.kubernetes.io/name" "portmap-shim") .Values.prometheusRule.labels | toJson }}
+metadata: {{- include "portmap-shim.metadata" (list . .Values.prometheusRule.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "alerts.yaml" | replace "docs/troubleshooting.md" .Values.prometheusRule.runbookURL | trim | nindent 2 }}
 {{- end }}

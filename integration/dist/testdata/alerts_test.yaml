@@ -24,7 +24,7 @@ tests:
     input_series:
       - {series: 'portmap_shim_mappings{instance="a", state="missing", store="iptables-nft"}', values: 0 2x5}
       - {series: 'portmap_shim_mappings{instance="a", state="missing", store="nftables"}', values: 0 1x5}
-      - {series: 'portmap_shim_mappings{instance="b", state="missing", store="nftables"}', values: 0 9 0 9 0 0}
+      - {series: 'portmap_shim_mappings{instance="b", state="missing", store="nftables"}', values: 0 9 0 0 9 0}
       - {series: 'portmap_shim_mappings{instance="b", state="live", store="nftables"}', values: 9x6}
     alert_rule_test:
       - {alertname: PortmapShimPortsMissing, eval_time: 2m}
@@ -35,8 +35,43 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: Host ports of running pods are dead.
-              description: The rules for 3 host ports on a are missing, and the agent has not restored them.
+              description: The rules for 3 host ports on a are missing, or keep being removed.
               runbook_url: docs/troubleshooting.md#portmapshimportsmissing
+
+  - name: ports are missing at most scrapes, and back at some
+    interval: 30s
+    input_series:
+      - {series: 'portmap_shim_mappings{instance="a", state="missing", store="nftables"}', values: 2 2 0 2 0 0 2 2 0 2 0 2 0}
+    alert_rule_test:
+      - &stillMissing
+        alertname: PortmapShimPortsMissing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: Host ports of running pods are dead.
+              description: The rules for 2 host ports on a are missing, or keep being removed.
+              runbook_url: docs/troubleshooting.md#portmapshimportsmissing
+      - {<<: *stillMissing, eval_time: 4m}
+      - {<<: *stillMissing, eval_time: 5m}
+      - {<<: *stillMissing, eval_time: 6m}
+
+  - name: an error finding lasts, with a gap
+    interval: 1m
+    input_series:
+      - {series: 'portmap_shim_findings{instance="a", code="forward-drop", severity="error"}', values: 1 1 stale 1x5}
+      - {series: 'portmap_shim_findings{instance="b", code="missing-rules", severity="error"}', values: 1 stale}
+      - {series: 'portmap_shim_findings{instance="b", code="outdated", severity="warning"}', values: 1x9}
+    alert_rule_test:
+      - {alertname: PortmapShimErrorFinding, eval_time: 4m}
+      - alertname: PortmapShimErrorFinding
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: a, code: forward-drop, severity: critical}
+            exp_annotations:
+              summary: Something on a node keeps host ports from working.
+              description: doctor keeps finding forward-drop on a.
+              runbook_url: docs/troubleshooting.md#portmapshimerrorfinding
 
   - name: ports stay shadowed
     interval: 1m

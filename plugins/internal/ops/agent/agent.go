@@ -1,14 +1,19 @@
 // Package agent is the optional daemon. Three loops run side by side: one keeps the
 // kernel's rules in repair (rules.go), one keeps the plugin installed (install.go),
 // and one runs doctor (findings.go). They work through the same packages as the commands.
+// In Kubernetes it also records events (events.go), and leaves with its DaemonSet (kubernetes.go).
 package agent
 
 import (
 	"context"
+	"errors"
+	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
@@ -19,108 +24,123 @@ const (
 	retryInterval = 5 * time.Second
 	// workTimeout ends a piece of work. It leaves time for a wait on the xtables lock.
 	workTimeout = 2 * time.Minute
+	stuckTime   = workTimeout + time.Minute
 	// stopTimeout is the wait, after SIGTERM, for work that is stuck in the kernel.
 	// Any step may be cut off, since the next run finishes it.
 	stopTimeout = 3 * time.Second
+	// memoryShare of the cgroup's limit is the agent's. The rest is for the node's iptables, which it runs:
+	// iptables-legacy and the kernel take four times a table's size to change it.
+	memoryShare = 0.25
 )
+
+var errStuck = errors.New("its work has been stuck for " + stuckTime.String())
 
 // agent is what the loops and the listener share.
 type agent struct {
 	options
 	log     *logrus.Logger
 	metrics *metrics
+	// These are nil outside Kubernetes.
+	events    *events
+	daemonSet *daemonSet
 
 	repairs, installs progress
 	findingsStale     chan struct{}
 }
 
-// run returns when ctx ends, or with the error that a restart would cure.
-func run(ctx context.Context, o options, log *logrus.Logger) error {
-	if err := o.node.Files().Do(func() error { return nil }); err != nil {
+// run returns once it is signalled to stop, or with the error that a restart would cure.
+func run(signalled context.Context, o options, log *logrus.Logger) error {
+	a := &agent{options: o, log: log, metrics: newMetrics(), findingsStale: make(chan struct{}, 1)}
+	presence, err := a.lockPresence()
+	if err != nil {
 		return err
 	}
+	defer presence.Close()
 	log.Info("portmap-shim-agent " + plugin.CurrentRelease().String() + " started")
-	a := &agent{options: o, log: log, metrics: newMetrics(), findingsStale: make(chan struct{}, 1)}
+	// Go then collects garbage before the cgroup's limit is near. GOMEMLIMIT overrides this.
+	if limit, _ := memlimit.Set(memlimit.WithRatio(memoryShare)); limit < math.MaxInt64 {
+		log.Infof("aiming to use at most %d MiB of memory", limit>>20)
+	}
+	if o.nodeName != "" || o.daemonSetName != "" {
+		if err := a.connectToKubernetes(); err != nil {
+			log.WithError(err).Warn("working without the Kubernetes API")
+		}
+	}
+
+	// The loops go on while the API server is asked what the signal means.
+	unsignalled := context.WithoutCancel(signalled)
+	ctx, stop := context.WithCancelCause(unsignalled)
+	loops := a.startLoops(ctx, stop)
+	select {
+	case <-ctx.Done():
+	case <-signalled.Done():
+	}
+	failure := context.Cause(ctx)
+	isDeleted := failure == nil && a.daemonSet.isDeleted(ctx) && isOnlyAgent(presence)
+	stop(nil)
+	stopping, stopped := context.WithTimeout(unsignalled, stopTimeout)
+	go func() {
+		loops.Wait()
+		stopped()
+	}()
+	<-stopping.Done()
+
+	if isDeleted {
+		a.removeFromNode(unsignalled)
+		return nil
+	}
+	log.Info("stopped; the plugin and the rules stay")
+	return failure
+}
+
+func (a *agent) startLoops(ctx context.Context, fail context.CancelCauseFunc) *sync.WaitGroup {
+	a.repairs.fail, a.installs.fail = fail, fail
 	a.repairs.setUnready("the first repair has not finished")
 	a.installs.setUnready("the installation has not been checked yet")
-
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	var failure error
 	var loops sync.WaitGroup
 	rules := newRulesLoop(a) // before the listener, so that no call after the first probe goes uncounted
 	loops.Go(func() { rules.run(ctx) })
-	loops.Go(func() {
-		defer stop()
-		failure = (&installLoop{agent: a}).run(ctx)
-	})
+	loops.Go(func() { fail((&installLoop{agent: a}).run(ctx)) })
 	loops.Go(func() { a.keepFindings(ctx) })
-	if o.listen != "" {
+	if a.listen != "" {
 		loops.Go(func() { a.serve(ctx) })
 	}
-
-	<-ctx.Done()
-	stopped := make(chan struct{})
-	go func() { loops.Wait(); close(stopped) }()
-	select {
-	case <-stopped:
-		log.Info("stopped; the plugin and the rules stay")
-		return failure
-	case <-time.After(stopTimeout):
-		log.Warn("stopped without waiting for work that is stuck")
-		return nil
+	if a.daemonSet != nil {
+		loops.Go(func() { a.daemonSet.find(ctx) })
 	}
+	return &loops
 }
 
-// progress is what the probes know of a loop.
+// progress is how a loop is getting on.
 type progress struct {
-	mutex     sync.Mutex
-	busySince time.Time
-	unready   string
+	// fail ends the agent.
+	fail    context.CancelCauseFunc
+	isBusy  atomic.Bool
+	unready atomic.Pointer[string]
 }
 
-// busy marks the loop as working until the function that it returns is called.
+// busy marks the loop as working until the function that it returns is called. Work that is stuck ends
+// the agent. A liveness probe would do that too, but also whenever the listener is off or full.
 func (p *progress) busy() (idle func()) {
-	set := func(since time.Time) {
-		p.mutex.Lock()
-		defer p.mutex.Unlock()
-		p.busySince = since
+	p.isBusy.Store(true)
+	watchdog := time.AfterFunc(stuckTime, func() { p.fail(errStuck) })
+	return func() {
+		watchdog.Stop()
+		p.isBusy.Store(false)
 	}
-	set(time.Now())
-	return func() { set(time.Time{}) }
 }
 
-func (p *progress) setUnready(reason string) {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	p.unready = reason
+func (p *progress) setUnready(reason string) { p.unready.Store(&reason) }
+
+// logDeduper keeps what stays wrong from being logged in every round.
+type logDeduper struct{ previous, current []string }
+
+func (d *logDeduper) isNew(message string) bool {
+	d.current = append(d.current, message)
+	return !slices.Contains(d.previous, message)
 }
 
-// whyUnhealthy is empty unless the loop's work has outlived its deadline.
-func (p *progress) whyUnhealthy() string {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	if p.busySince.IsZero() || time.Since(p.busySince) < workTimeout+time.Minute {
-		return ""
-	}
-	return "stuck for " + time.Since(p.busySince).Round(time.Second).String()
-}
-
-func (p *progress) whyUnready() string {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	return p.unready
-}
-
-// repeats keeps what stays wrong from being logged in every round.
-type repeats struct{ last, this []string }
-
-func (r *repeats) isNew(message string) bool {
-	r.this = append(r.this, message)
-	return !slices.Contains(r.last, message)
-}
-
-func (r *repeats) nextRound() { r.last, r.this = r.this, nil }
+func (d *logDeduper) nextRound() { d.previous, d.current = d.current, nil }
 
 // sleep reports whether ctx is still live.
 func sleep(ctx context.Context, duration time.Duration) bool {

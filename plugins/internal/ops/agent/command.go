@@ -7,9 +7,9 @@ import (
 	"net"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -28,9 +28,14 @@ type options struct {
 	installing         install.Options
 	install, uninstall bool
 	dryRun, json       bool
+	version            bool
 	every              time.Duration
 	remove             []string
 	listen, binDir     string
+
+	nodeName, daemonSetName string
+	keepOnDelete            bool
+	testHostPort            string
 }
 
 // runError is a failure of an agent whose command line was good.
@@ -46,7 +51,7 @@ func Main(args []string) int {
 	command.SetArgs(args)
 	err := command.ExecuteContext(ctx)
 	if failure, ran := errors.AsType[runError](err); ran {
-		fmt.Fprintf(os.Stderr, "portmap-shim-agent: %s\n", failure)
+		fmt.Fprintf(os.Stderr, "portmap-shim-agent: %s\n", logging.Message(failure.error))
 		return 1
 	} else if err != nil {
 		fmt.Fprintf(os.Stderr, "portmap-shim-agent: %s\nRun 'portmap-shim-agent --help' for usage.\n", err)
@@ -67,8 +72,7 @@ installed. The plugins work without the agent.
 
 Exit status: 0 after SIGTERM or SIGINT, 1 on trouble, 2 for bad usage.`,
 		Example: `  portmap-shim-agent --install
-  portmap-shim-agent --install --as-portmap --listen :9651`,
-		Version:           plugin.CurrentRelease().String(),
+  portmap-shim-agent --install --wrap= --listen :9651`,
 		Args:              cobra.NoArgs,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		SilenceErrors:     true,
@@ -77,60 +81,64 @@ Exit status: 0 after SIGTERM or SIGINT, 1 on trouble, 2 for bad usage.`,
 			if err := o.validate(); err != nil {
 				return err
 			}
-			if os.Geteuid() != 0 {
-				return runError{errors.New("it must run as root, to reach the kernel's rules; try sudo")}
-			}
-			if err := run(command.Context(), o, o.logger()); err != nil {
-				return runError{errors.New(logging.Message(err))}
+			if err := o.execute(command.Context()); err != nil {
+				return runError{err}
 			}
 			return nil
 		},
 	}
-	command.SetVersionTemplate("{{.Name}} {{.Version}}\n")
 	flags := command.Flags()
-	flags.BoolVar(&o.install, "install", false, "install the plugin, and again whenever a conflist or binary changes")
+	// cobra's own --version would need a template, and text/template makes the linker keep every method of client-go.
+	flags.BoolVarP(&o.version, "version", "v", false, "print the release and the commit")
+	flags.BoolVar(&o.install, "install", false, "install the plugins, and again whenever another program replaces one")
 	flags.BoolVar(&o.uninstall, "uninstall", false, "go back to stock portmap; this overrides --install and its flags")
-	flags.StringVar(&o.listen, "listen", "127.0.0.1:9651", "serve metrics and probes at this `address`; empty turns that off")
-	flags.DurationVar(&o.every, "every", time.Minute, "look at the node at this `interval` even if nothing was seen to change")
+	flags.StringVar(&o.listen, "listen", "127.0.0.1:9651", "serve metrics and probes at this `address`; empty for none")
+	flags.DurationVar(&o.every, "every", time.Minute, "look at the node at this `interval` even if nothing changes")
 	flags.StringSliceVar(&o.remove, "remove", nil, "at the start, also remove the rules of this `CONTAINER-ID`")
-	flags.BoolVar(&o.dryRun, "dry-run", false, "log what would be done, and change no rule, conflist or binary")
+	flags.BoolVar(&o.dryRun, "dry-run", false, "log what would be done, and change no rule or file")
+	flags.StringVar(&o.nodeName, "node-name", "", "record Kubernetes events, as the agent of the node with this `name`")
+	flags.StringVar(&o.daemonSetName, "daemonset", "", "uninstall when the DaemonSet `NAMESPACE/NAME` is deleted")
+	flags.BoolVar(&o.keepOnDelete, "keep-on-delete", false, "leave the plugins installed when the DaemonSet is deleted")
+	flags.StringVar(&o.testHostPort, "test-host-port", "", "only check that this `address` leads to --listen, and exit")
 	flags.BoolVar(&o.json, "json", false, "log in JSON")
-	flags.StringVar(&o.node.ConfDir, "conf-dir", "", "`folder` of the runtime's conflists (default: found on the node)")
+	flags.StringVar(&o.node.ConfDir, "conf-dir", "", "`folder` of the runtime's conflists (default: detected)")
 	flags.StringVar(&o.binDir, "bin-dir", "", "`folder` of the runtime's plugins (default: found on the node)")
 	flags.StringVar(&o.node.DataDir, "data-dir", "", "`folder` of the records (default: what the conflists say)")
-	flags.StringVar(&o.node.HostRoot, "host-root", "", "`folder` where a container has the host's /; other paths are then the host's")
+	flags.StringVar(&o.node.HostRoot, "host-root", "", "`folder` of the host's /, where all paths then are")
 	o.installing.BindFlags(flags)
 	return command
 }
 
-// validate also makes the paths absolute, since they are opened under other roots too.
+func (o *options) execute(ctx context.Context) error {
+	switch {
+	case o.version:
+		fmt.Println("portmap-shim-agent", plugin.CurrentRelease())
+		return nil
+	case o.testHostPort != "":
+		return connectToSelf(o.listen, o.testHostPort)
+	case os.Geteuid() != 0:
+		return errors.New("it must run as root, to reach the kernel's rules; try sudo")
+	}
+	return run(ctx, *o, o.logger())
+}
+
 func (o *options) validate() error {
-	hasInstallFlags := o.installing.HasFlags()
-	switch info, err := os.Stat(o.node.HostRoot); {
-	case o.node.HostRoot != "" && (err != nil || !info.IsDir()):
-		return fmt.Errorf("--host-root %q is not a folder", o.node.HostRoot)
+	switch {
 	case o.every <= 0:
 		return errors.New("--every must be above zero, such as 30s")
 	case slices.Contains(o.remove, ""):
 		return errors.New("--remove needs a container's ID")
-	case hasInstallFlags && !o.install && !o.uninstall:
+	case o.installing.HasFlags() && !o.install && !o.uninstall:
 		return errors.New("--wrap, --as-portmap and --binaries-only need --install")
+	case o.daemonSetName != "" && !strings.Contains(o.daemonSetName, "/"):
+		return fmt.Errorf("--daemonset %q must be like kube-system/portmap-shim", o.daemonSetName)
 	case o.listen != "" && !isHostAndPort(o.listen):
 		return fmt.Errorf("--listen %q must be like 127.0.0.1:9651, [::1]:9651 or :9651", o.listen)
-	}
-	for _, path := range []*string{&o.node.ConfDir, &o.binDir, &o.node.DataDir, &o.node.HostRoot} {
-		if *path != "" {
-			absolute, err := filepath.Abs(*path)
-			if err != nil {
-				return err
-			}
-			*path = absolute
-		}
 	}
 	if o.binDir != "" {
 		o.node.BinDirs = []string{o.binDir}
 	}
-	return o.installing.Validate()
+	return errors.Join(o.node.ResolvePaths(), o.installing.Validate())
 }
 
 func isHostAndPort(address string) bool {

@@ -30,7 +30,7 @@ const (
 type installLoop struct {
 	*agent
 	backOff backOff
-	said    repeats
+	logged  logDeduper
 	// wasDone is true once the node has been as the flags want it.
 	wasDone bool
 	// settled is true if the last install found nothing more that it could do.
@@ -57,7 +57,7 @@ func (l *installLoop) run(ctx context.Context) error {
 				wait = min(wait, evidenceDelay)
 			}
 		}
-		l.said.nextRound()
+		l.logged.nextRound()
 	}
 	return nil
 }
@@ -78,7 +78,7 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 		return l.every, nil
 	}
 	if wait := time.Until(l.backOff.until()); wait > 0 {
-		if l.said.isNew("backing off") {
+		if l.logged.isNew("backing off") {
 			l.log.Warnf("another program keeps undoing the install, so the agent is backing off for %s", wait.Round(time.Second))
 		}
 		return wait, nil
@@ -120,7 +120,7 @@ func (l *installLoop) check(ctx context.Context) (done bool) {
 			unready = "portmap-shim is not installed; the log says why"
 		} else if unprotected != nil && !l.installing.BinariesOnly {
 			unready = "portmap-shim is not installed: " + unprotected.Error()
-			if l.said.isNew(unready) {
+			if l.logged.isNew(unready) {
 				l.log.Warn("the node is not protected yet: " + unprotected.Error())
 			}
 		}
@@ -156,11 +156,11 @@ func (l *installLoop) apply(ctx context.Context, work func(context.Context, inst
 		switch {
 		case action.Failure != nil:
 			failures = append(failures, action.Failure)
-			if l.said.isNew(action.Failure.Error()) {
+			if l.logged.isNew(action.Failure.Error()) {
 				log.Warn(action.Failure.Error())
 			}
 		case l.dryRun || slices.Contains([]install.Kind{install.Keep, install.Strand, install.Note}, action.Kind):
-			if l.said.isNew(fmt.Sprint(log.Data, message)) {
+			if l.logged.isNew(fmt.Sprint(log.Data, message)) {
 				log.Info(message)
 			}
 		default:
@@ -170,7 +170,7 @@ func (l *installLoop) apply(ctx context.Context, work func(context.Context, inst
 	}}
 	err = work(ctx, target)
 	if err != nil && !errors.Is(err, install.ErrIncomplete) {
-		l.warn(ctx, &l.said, err)
+		l.warn(ctx, &l.logged, err)
 	}
 	return changed, errors.Join(append(failures, err)...)
 }

@@ -71,10 +71,13 @@ func newMetrics() *metrics {
 	m.findings = gauge("findings", "Findings of portmap-shim doctor.", "code", "severity")
 	m.backingOff = gauge("backing_off", "Whether another program keeps undoing this work.", "work")
 	m.pending = gauge("pending_teardowns", "DELs that reported success and have not cleaned up yet.").WithLabelValues()
-	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "oldest_pending_teardown_seconds", Help: "The age of the oldest pending teardown; 0 with none."}, m.oldestPendingAge)
+	with.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "oldest_pending_teardown_seconds", Help: "The age of the oldest pending teardown; 0 with none.",
+	}, m.oldestPendingAge)
 	m.passes = counter("passes_total", "Times that the agent has compared the rules with the pods.").WithLabelValues()
 	m.repairs = counter("repairs_total", "The agent's repair actions.", "action", "outcome")
-	m.operations = counter("operations_total", "Calls from the runtime. A DEL that could not clean up is a failure.", "verb", "outcome", "cause")
+	m.operations = counter("operations_total", "Calls from the runtime. A DEL that could not clean up is a failure.",
+		"verb", "outcome", "cause")
 	m.durations = with.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "operation_duration_seconds", Help: "The time that calls from the runtime took.",
 		Buckets: []float64{.0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60},

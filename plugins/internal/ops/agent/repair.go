@@ -92,7 +92,7 @@ func (l *rulesLoop) awaitDels(inv *inventory.Inventory) (spare func(*reconcile.A
 // restore only counts what is needed while the agent backs off.
 func (l *rulesLoop) restore(ctx context.Context, source *inventory.Source, inv *inventory.Inventory) (_ *inventory.Inventory, found troubles) {
 	wait := time.Until(l.backOff.until())
-	t := tally{agent: l.agent, source: source, said: &l.passLog}
+	t := tally{agent: l.agent, source: source, logged: &l.passLog}
 	options := repair.Options{DryRun: l.dryRun || wait > 0, Spare: l.awaitDels(inv)}
 	inv, leftStale, err := repair.RestoreRules(ctx, source, inv, options, func(action repair.Action) {
 		if found.restores++; wait <= 0 {
@@ -160,12 +160,12 @@ func (l *rulesLoop) publish(inv *inventory.Inventory, found troubles) {
 func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
 	source := l.openForRepair()
 	defer source.Close()
-	t := tally{agent: l.agent, source: source, said: &l.cleanUpLog}
+	t := tally{agent: l.agent, source: source, logged: &l.cleanUpLog}
 	err := repair.CleanUp(ctx, source, repair.Options{DryRun: l.dryRun, Remove: l.remove}, func(action repair.Action) { t.note(ctx, action) })
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return 0
 	}
-	if err != nil && l.remove != nil { // otherwise a pass has said it
+	if err != nil && l.remove != nil { // otherwise a pass has logged it
 		l.warn(ctx, &l.cleanUpLog, err)
 	}
 	l.cleanUpLog.nextRound()
@@ -180,8 +180,8 @@ func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
 }
 
 // warn says nothing of work that the agent itself has stopped.
-func (a *agent) warn(ctx context.Context, said *repeats, err error) {
-	if message := logging.Message(err); !errors.Is(ctx.Err(), context.Canceled) && said.isNew(message) {
+func (a *agent) warn(ctx context.Context, logged *logDeduper, err error) {
+	if message := logging.Message(err); !errors.Is(ctx.Err(), context.Canceled) && logged.isNew(message) {
 		a.log.Warn(message)
 	}
 }
@@ -190,7 +190,7 @@ func (a *agent) warn(ctx context.Context, said *repeats, err error) {
 type tally struct {
 	*agent
 	source          *inventory.Source
-	said            *repeats
+	logged          *logDeduper
 	changed, failed bool
 }
 
@@ -204,8 +204,11 @@ func (t *tally) note(ctx context.Context, action repair.Action) {
 		t.metrics.countRepair(action)
 		t.changed, t.failed = t.changed || done, t.failed || !done
 	}
-	if !done && !t.said.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {
+	if !done && !t.logged.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {
 		return
+	}
+	if done && action.RestoresPorts {
+		t.events.rulesRestored(action)
 	}
 	action.Log(t.source.Node.Log)
 	if action.Failure != nil {

@@ -86,7 +86,7 @@ type rulesLoop struct {
 	// nextCleanUp is the earliest time for one. A clean-up sets it and nextPass, so the loop reads neither while one runs.
 	nextCleanUp time.Time
 
-	passLog, cleanUpLog, operationsLog repeats
+	passLog, cleanUpLog, operationsLog logDeduper
 }
 
 func newRulesLoop(a *agent) *rulesLoop {
@@ -217,8 +217,10 @@ func (l *rulesLoop) watchLinks(ctx context.Context) {
 	if netlink.LinkSubscribe(updates, ctx.Done()) != nil {
 		return
 	}
-	for range updates {
-		l.linkChanged.Store(true)
+	for update := range updates {
+		if update.Change != 0 { // a link that stays as it is still sends reports, for a while after it is made
+			l.linkChanged.Store(true)
+		}
 	}
 }
 
