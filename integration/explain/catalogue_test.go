@@ -175,6 +175,7 @@ var firewallFaults = []change{
 	nativeDrop("verdict map", "ip", "forward priority 10", "ct state vmap { established : accept, new : drop }").foundBy("forward-drop"),
 	nativeDrop("native prerouting", "inet", "prerouting priority -400", `iifname "lan0" tcp dport { 22, 8080 } drop`),
 	nativeDrop("ingress", "netdev", `ingress device "lan0" priority 0`, "tcp dport 8080 drop"),
+	nativeDrop("egress", "netdev", `egress device "lan0" priority 0`, "tcp sport 8080 drop"),
 	nativeDrop("bridge", "bridge", "output priority 0", "tcp dport 80 drop"),
 	nativeDrop("native reply", "ip", "forward priority 0", `oifname "lan0" drop`),
 	{
@@ -349,6 +350,18 @@ var routeFaults = []change{
 		script: farClient + tunnel + `$IP route add default dev vpn0 table 51820; $IP rule add pref 901 not fwmark 51820 lookup 51820
 			$IP rule add pref 900 lookup main suppress_prefixlength 0; echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter`,
 		code: "unreachable", evidence: words("came in by lan0", "left by vpn0", "routing rule 901", "table 51820"),
+	},
+	{
+		name: "a dead gateway", family: 4, script: farClient + "ip route replace default via 192.0.2.77",
+		code: "unreachable", evidence: words("192.0.2.77", "nobody on lan0"), manual: true,
+	},
+	{
+		name: "a dead gateway for a datagram", family: 6, protocol: "udp", script: farClient + "ip -6 route replace default via 2001:db8::77",
+		code: "unreachable", evidence: words("2001:db8::77", "nobody on lan0"), manual: true,
+	},
+	{
+		name: "a routing rule that keeps the reply", script: farClient + "$IP rule add pref 800 iif br0 to $FAR table 7; $IP route add local default dev lo table 7",
+		code: "diverted", evidence: words("the reply", "routing rule 800", "table 7"), manual: true,
 	},
 	{
 		name: "no route to the client", family: 4,

@@ -61,7 +61,7 @@ func (c *Checker) Check(row inventory.Row) []Step {
 
 // CheckNode makes the checks that need no pod.
 func (c *Checker) CheckNode() []Step {
-	m := mapping{Checker: c, Row: inventory.Row{HostIP: netip.IPv4Unspecified()}, podSide: &podSide{out: allLinks}}
+	m := mapping{Checker: c, family: xtables.IPv4, podSide: &podSide{out: allLinks}}
 	return []Step{m.checkForwarding(), m.checkFirewall()}
 }
 
@@ -70,5 +70,8 @@ func (c *Checker) mappingOf(row inventory.Row) *mapping {
 	if c.pods[id] == nil {
 		c.pods[id] = c.locate(row)
 	}
-	return &mapping{Checker: c, Row: row, podSide: c.pods[id]}
+	return &mapping{
+		Checker: c, Row: row, podSide: c.pods[id],
+		family: xtables.FamilyOf(row.HostIP), target: netip.AddrPortFrom(row.PodIP, row.ContainerPort),
+	}
 }

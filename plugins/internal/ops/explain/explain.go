@@ -77,7 +77,7 @@ func Explain(ctx context.Context, source *inventory.Source, query Query) (Report
 
 // follow reads the way to the pod, and probes it. It returns false if the port is dead for certain.
 func (e *explainer) follow(m *mapping) bool {
-	m.add("mapping", pass("%s to %s, %s", m.host(), m.target(), m.Owner))
+	m.add("mapping", pass("%s to %s, %s", m.host(), m.target, m.Owner))
 	return m.add("rules", e.checkRow(m)) && m.check(e.From) && m.add(probeStep, m.checkProbe(e.From)) && !m.failure().certain
 }
 
@@ -86,7 +86,7 @@ func (e *explainer) follow(m *mapping) bool {
 func (e *explainer) untraced() Report {
 	chosen := e.paths[max(0, slices.IndexFunc(e.paths, func(m *mapping) bool {
 		code := m.failure().Code
-		return code != "" && m.family() == e.paths[0].family() || code == RulesMissing || code == Shadowed || code == AddressMissing
+		return code != "" && m.family == e.paths[0].family || code == RulesMissing || code == Shadowed || code == AddressMissing
 	}))]
 	steps := slices.Clone(chosen.steps)
 	for _, m := range e.paths {
@@ -95,7 +95,7 @@ func (e *explainer) untraced() Report {
 		case failure.Code != "":
 			steps = append(steps, note("%s fails: %s", m.host(), failure.Detail).named("also"))
 		default:
-			steps = append(steps, pass("%s to %s", m.host(), m.target()).named("also"))
+			steps = append(steps, pass("%s to %s", m.host(), m.target).named("also"))
 		}
 	}
 	works := chosen.works().
@@ -105,7 +105,7 @@ func (e *explainer) untraced() Report {
 }
 
 func (m *mapping) works() Step {
-	step := suspect(OK, "%s leads to %s in %s", m.host(), m.target(), m.Owner)
+	step := suspect(OK, "%s leads to %s in %s", m.host(), m.target, m.Owner)
 	if socket, found := m.listener(); found {
 		return step.adding(", where %s listens on %s", Holders(socket)[socket.Inode], socket)
 	}

@@ -12,8 +12,8 @@ func (m *mapping) checkFirewall() Step {
 	if m.HostIP.IsLoopback() {
 		return step
 	}
-	request := m.translated(m.requestTo(m.target(), linkNames(m.ownUplinks())...))
-	for _, base := range m.hooked(m.family(), trace.Forward) {
+	request := m.translated(m.requestTo(m.target, linkNames(m.ownUplinks())...))
+	for _, base := range m.hooked(m.family, trace.Forward) {
 		if found := m.checkChain(base.chain, request); found.Code != "" && step.Status != Fail {
 			step = found
 		}
@@ -34,7 +34,7 @@ func (m *mapping) checkChain(base chain, request packet) Step {
 		}
 		step := m.allow(suspect(Dropped, "%s drops new connections from other machines", r), r, crossing{request, trace.Forward, false})
 		if m.PodIP.IsValid() {
-			step = step.adding(" to %s at %s/%s", m.Owner, m.target(), m.Protocol)
+			step = step.adding(" to %s at %s/%s", m.Owner, m.target, m.Protocol)
 		}
 		if someClients {
 			return step.adding(", except those of certain clients").excused()

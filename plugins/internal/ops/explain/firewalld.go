@@ -26,7 +26,7 @@ func (c *Checker) hasFirewalld(near chain) bool {
 // allowInFirewalld gives no advice on a rule that is not firewalld's.
 func (m *mapping) allowInFirewalld(step Step, r rule, at crossing) Step {
 	inIptables := r.store != hostport.Nftables && m.hasFirewalld(r.chain)
-	family, builtIn := strings.ToLower(m.family().String()), builtInChain(at.hook)
+	family, builtIn := strings.ToLower(m.family.String()), builtInChain(at.hook)
 	turnOff := func(setting, what string) Step {
 		return step.advise("with %s, firewalld %s; turn that off", setting, what).
 			run("sed -i 's/^%s=.*/%[1]s=no/' /etc/firewalld/firewalld.conf", setting).
@@ -38,10 +38,10 @@ func (m *mapping) allowInFirewalld(step Step, r rule, at crossing) Step {
 		return step.advise("firewalld is in panic mode, and drops everything").run("firewall-cmd --panic-off")
 	case inIptables && strings.TrimSuffix(r.name, "_direct") == builtIn:
 		match, _ := m.matches(r, at)
-		direct := "firewall-cmd --direct --add-rule %s %s %s -1000 " + match + " -j ACCEPT"
+		direct := "--direct --add-rule %s %s %s -1000 " + match + " -j ACCEPT"
 		return step.advise("firewalld runs here; if this traffic should pass, add a direct rule ahead of this one").
-			run(direct, family, r.table, builtIn).
-			run(direct+" --permanent", family, r.table, builtIn)
+			run("firewall-cmd "+direct, family, r.table, builtIn).
+			run("firewall-cmd --permanent "+direct, family, r.table, builtIn)
 	case r.table != firewalldTable:
 	case at.hook == trace.Prerouting:
 		return turnOff("IPv6_rpfilter", "wants a route back to the client by the link that it came in by")

@@ -28,7 +28,7 @@ func (m *mapping) checkForwarding() Step {
 }
 
 func (m *mapping) checkForwardingOn(link string) Step {
-	setting := forwardingSysctl(m.family(), link)
+	setting := forwardingSysctl(m.family, link)
 	if setting == "" {
 		return Step{}
 	}

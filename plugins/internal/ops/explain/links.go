@@ -79,7 +79,7 @@ func (n network) name(index int) string {
 	if link := n.links[index]; link != nil {
 		return link.Name
 	}
-	return fmt.Sprint("interface ", index)
+	return "no link"
 }
 
 // holder returns an address with its interface.

@@ -25,6 +25,9 @@ type mapping struct {
 	*Checker
 	inventory.Row
 	*podSide
+	family xtables.Family
+	// target is the pod's address and port.
+	target netip.AddrPort
 	// taken are the addresses at which the port has mappings.
 	taken []netip.Addr
 	steps []Step
@@ -65,10 +68,6 @@ func (m *mapping) failure() (first Step) {
 	return first
 }
 
-func (m *mapping) family() xtables.Family { return xtables.FamilyOf(m.HostIP) }
-
-func (m *mapping) target() netip.AddrPort { return netip.AddrPortFrom(m.PodIP, m.ContainerPort) }
-
 // host leaves out an address only if it stands for all of IPv4.
 func (m *mapping) host() HostPort {
 	port := HostPort{m.HostIP, hostport.Port{Protocol: m.Protocol, Number: m.HostPort}}
@@ -80,7 +79,7 @@ func (m *mapping) host() HostPort {
 
 // ownUplinks returns those by which other machines may reach the mapping.
 func (m *mapping) ownUplinks() (uplinks []address) {
-	for _, u := range m.uplinks[m.family()] {
+	for _, u := range m.uplinks[m.family] {
 		if u.Addr() == m.HostIP {
 			u.usual = true
 			return []address{u}
@@ -111,7 +110,7 @@ func (m *mapping) checkAddress() Step {
 	held, found := m.holder(m.HostIP)
 	if uplinks := m.ownUplinks(); m.HostIP.IsUnspecified() {
 		if uplinks == nil {
-			return note("the node has no %s address for other machines", m.family())
+			return note("the node has no %s address for other machines", m.family)
 		}
 		working := slices.IndexFunc(uplinks, func(u address) bool { return u.hasCarrier() })
 		held, found = uplinks[max(0, working)], true
@@ -121,7 +120,7 @@ func (m *mapping) checkAddress() Step {
 		return pass("%s, by a local route", m.HostIP)
 	case !found:
 		return fail(AddressMissing, "no interface of this node has %s, so %s does not reach %s; the node has %s",
-			m.HostIP, m.host(), m.Owner, some(m.uplinks[m.family()])).
+			m.HostIP, m.host(), m.Owner, some(m.uplinks[m.family])).
 			advise("connect to an address that it has; if this is the pod's hostIP, restore it or recreate the pod with another")
 	case held.isService():
 		return fail(NoMapping, "%s is a Service's address on %s, and host ports are not mapped there", m.HostIP, held.Name).

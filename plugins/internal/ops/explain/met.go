@@ -19,7 +19,7 @@ type effect func(rule, trace.Event) bool
 // its own. In a legacy table they are those that counted a packet at the time and could match
 // this one. Other traffic moves counters too, so there may be too many.
 func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
-	counted := func(c chain, _ packet) []rule { return c.with(o.Counters.Matched(c.family, c.table, c.name)) }
+	counted := func(c chain, _ packet) []rule { return c.with(o.Counters.Matched(c.legacyTable(), c.name)) }
 	for i, passed := range p.Checkpoints {
 		at := o.crossingAt(p, passed)
 		keep := func(r rule, e trace.Event) {
@@ -32,7 +32,7 @@ func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 				keep(o.ruleOf(e), e)
 			}
 		}
-		if passed.Checkpoint.Stage == trace.Before {
+		if passed.Stage == trace.Before {
 			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(at.hook)}, at.packet) {
 				keep(r, p.Checkpoints[min(i+1, len(p.Checkpoints)-1)])
 			}
@@ -50,7 +50,7 @@ func (o observation) lastMet(p *trace.Packet, did effect) (last meeting, found b
 
 func (o observation) crossingAt(p *trace.Packet, e trace.Event) crossing {
 	source, here := e.Source.Addr(), e.Checkpoint
-	at := packet{o.family(), o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source), isLocal(e.Dest.Addr())}
+	at := packet{o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source), isLocal(e.Dest.Addr())}
 	if p == &o.Request {
 		at.states = netfilter.StateNew
 	}
@@ -74,5 +74,5 @@ func (o observation) oneOf(step Step, candidates []meeting) Step {
 		step = o.quote(step, candidate.rule)
 	}
 	return step.adding(". Other traffic moved legacy's counters too, so the evidence is not conclusive: it was one of these rules").
-		advise("see which of them matches the client, %s, or trace again when the node is quieter", o.client())
+		advise("see which of them matches the client, %s, or trace again when the node is quieter", o.client)
 }

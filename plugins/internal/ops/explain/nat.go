@@ -30,7 +30,7 @@ type conflict struct {
 
 // conflicts returns the NAT rules that a request may meet at a hook before the pod's.
 func (m *mapping) conflicts(source ruleSource, hook trace.Hook, request packet) (found []conflict) {
-	bases := slices.DeleteFunc(m.hooked(m.family(), hook), func(base baseChain) bool { return !base.nat })
+	bases := slices.DeleteFunc(m.hooked(m.family, hook), func(base baseChain) bool { return !base.nat })
 	var own baseChain
 	for _, base := range bases {
 		if m.isOwnTable(base.chain) {
@@ -54,7 +54,7 @@ func (m *mapping) conflicts(source ruleSource, hook trace.Hook, request packet) 
 				break
 			}
 			skips := base == own && way.sure && r.has(netfilter.Accept)
-			if !way.few && (skips || r.translates() && r.To != m.target()) {
+			if !way.few && (skips || r.translates() && r.To.Addr() != m.PodIP) {
 				found = append(found, conflict{r, way, ahead})
 			}
 		}
@@ -75,7 +75,6 @@ func (m *mapping) checkNAT() Step {
 			return step
 		}
 		one.HostPort++
-		one.ContainerPort++
 	}
 	return pass("no other rule is sure to take it")
 }
@@ -96,7 +95,7 @@ func (m *mapping) checkPort(asked netip.AddrPort) Step {
 		same := func(other conflict) bool { return other.table == c.table && other.To == c.To }
 		if doubtful && slices.ContainsFunc(fromNode(), same) {
 			if server, _ := m.probe(asked, orderProbeTime); server.IsValid() {
-				taken = server != m.target() && c.sendsTo(server)
+				taken = server.Addr() != m.PodIP && c.sendsTo(server)
 			}
 		}
 		if taken {

@@ -5,10 +5,15 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
+
+// loopbackIndex is the index of lo in every network namespace.
+const loopbackIndex = 1
 
 // observation reads a traced connection. Its failures are certain, unless another
 // connection could tell more.
@@ -16,7 +21,11 @@ type observation struct {
 	*mapping
 	*trace.Connection
 	// first is the request as it came.
-	first trace.Event
+	first  trace.Event
+	client netip.Addr
+	// in names the link by which it came; lo if it is from this node.
+	in       string
+	fromNode bool
 }
 
 // follow adds the steps of the request to the pod and of the reply to the client, as far as they came.
@@ -25,22 +34,16 @@ func (o observation) follow() (steps []Step) {
 		steps = append(steps, step.named(name))
 		return step.Status != Fail
 	}
-	goesOn("arrival", pass("from %s to %s, %s", o.first.Source, o.first.Dest, o.origin()))
+	goesOn("arrival", pass("from %s to %s, on %s", o.first.Source, o.first.Dest, o.in))
 	if goesOn("nat", o.nat()) && goesOn("request", o.request()) && goesOn("reply", o.reply()) && o.Protocol == hostport.TCP {
 		goesOn("handshake", o.handshake())
 	}
 	return steps
 }
 
-func (o observation) fromNode() bool { return o.first.Checkpoint.Hook == trace.Output }
-
-func (o observation) client() netip.Addr { return o.first.Source.Addr() }
-
-func (o observation) origin() string {
-	if o.fromNode() {
-		return "from this node"
-	}
-	return "on " + o.name(o.first.In)
+func observe(m *mapping, conn *trace.Connection) observation {
+	first := conn.Request.First()
+	return observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, loopbackIndex)), first.Hook == trace.Output}
 }
 
 func (o observation) nat() Step {
@@ -48,10 +51,10 @@ func (o observation) nat() Step {
 	switch {
 	case !ok:
 		return o.stopped("request", &o.Request)
-	case translated.Dest != o.target():
+	case translated.Dest != o.target:
 		return o.misdirected(translated.Dest)
 	}
-	return pass("to %s", o.target())
+	return pass("to %s", o.target)
 }
 
 // request holds the link by which it left against the pod's own, even if somebody answered.
@@ -79,18 +82,24 @@ func (o observation) reply() Step {
 	}
 	last := p.Last()
 	_, routed := p.Routed()
+	route, _ := routeTo(o.client, lookupOf(p))
+	hop := cmp.Or(addrOf(route.Gw), o.client)
+	_, silent := o.neighbourAt(hop, o.name(last.Out))
 	switch {
 	case p.First().Refusal:
 		return o.refusedByPod().proven()
 	case !p.KnownFlow && routed:
 		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
-	case p.Delivered() && o.fromNode():
+	case p.Delivered() && o.fromNode:
 		return pass("came back to this node")
 	case !p.Left() || last.Source != o.first.Dest:
 		return o.stopped("reply", p)
 	// Another link may lead to the client too, and only the client's next packet can prove that.
 	case last.Out != o.first.In && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.first.In):
-		return o.wrongUplink()
+		return o.wrongUplink(route)
+	case silent && !o.Confirmation.Seen():
+		return fail(Unreachable, "the reply to %s must go to %s, and nobody on %s answers for that address", o.client, hop, o.name(last.Out)).
+			advise("correct the node's route to the client, or its gateway")
 	}
 	return pass("left for the client by %s, from %s", o.name(last.Out), last.Source)
 }
@@ -110,7 +119,7 @@ func (o observation) handshake() Step {
 // silence explains a request that left for the pod and got no reply.
 func (o observation) silence() Step {
 	sent := o.Request.Last()
-	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target()).
+	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target).
 		advise("look for a firewall inside the pod, or a network policy that BPF enforces; a UDP service need not reply at all")
 	if probe := o.step(probeStep); probe.Code == NotListening {
 		unknown = *probe // a UDP port refuses by ICMP, which is not traced
@@ -120,7 +129,7 @@ func (o observation) silence() Step {
 
 // checkMasquerade is for a request that kept its source, though the reply passes the node only if it does not.
 func (o observation) checkMasquerade() Step {
-	sent, client := o.Request.Last(), o.client()
+	sent, client := o.Request.Last(), o.client
 	switch hairpin := o.checkHairpin(client); {
 	case hairpin.Code != "" && o.bridgesCallNetfilter():
 		return hairpin
@@ -135,7 +144,7 @@ func (o observation) checkMasquerade() Step {
 	step := suspect(Unreachable, "the network masquerades the client %s, but its request left unchanged", client)
 	// iptables marks the request, and masquerades by that mark later.
 	culprit, found := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
-		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Checkpoint.Hook == trace.Postrouting && r.has(netfilter.Accept)
+		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Hook == trace.Postrouting && r.has(netfilter.Accept)
 	})
 	if found {
 		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit.rule), culprit.rule)
@@ -145,17 +154,16 @@ func (o observation) checkMasquerade() Step {
 }
 
 func (o observation) iptablesOn(table string) string {
-	return o.iptables(chain{o.Store, o.family(), table, ""})
+	return o.iptables(chain{o.Store, o.family, table, ""})
 }
 
 // wrongUplink explains a reply that left by another link than the request came in by.
-func (o observation) wrongUplink() Step {
-	route, _ := routeTo(o.client(), lookupOf(&o.Reply))
+func (o observation) wrongUplink(route netlink.Route) Step {
 	rules, _ := o.routingRules(route.Table)
 	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
-		o.name(o.first.In), o.client(), o.name(o.Reply.Last().Out), cmp.Or(rules, ", by the main table"))
+		o.in, o.client, o.name(o.Reply.Last().Out), cmp.Or(rules, ", by the main table"))
 	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
-	own, _ := routeTo(o.client(), &lookup{SrcAddr: o.first.Dest.Addr().AsSlice()})
+	own, _ := routeTo(o.client, &lookup{SrcAddr: o.first.Dest.Addr().AsSlice()})
 	if o.Protocol != hostport.TCP && own.LinkIndex != o.first.In && rules == "" {
 		step = step.adding(". Nothing shows whether the client got it")
 		step.Code = Unknown
@@ -165,12 +173,11 @@ func (o observation) wrongUplink() Step {
 
 // routeRepliesBack marks the port's connections on the request's link, and gives their replies a table that leads there.
 func (o observation) routeRepliesBack(step Step) Step {
-	in := o.name(o.first.In)
-	step = step.advise("route the client's replies by %s, and add that to the node's network configuration", in)
+	step = step.advise("route the client's replies by %s, and add that to the node's network configuration", o.in)
 	// The source selects a table of that link's own. IPv6 keeps to the link only without one.
-	back, _ := routeTo(o.client(), &lookup{OifIndex: o.first.In, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()})
+	back, _ := routeTo(o.client, &lookup{OifIndex: o.first.In, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()})
 	if back.LinkIndex != o.first.In {
-		back, _ = routeTo(o.client(), &lookup{OifIndex: o.first.In, FIBMatch: true})
+		back, _ = routeTo(o.client, &lookup{OifIndex: o.first.In, FIBMatch: true})
 	}
 	if back.LinkIndex != o.first.In {
 		return step
@@ -181,9 +188,9 @@ func (o observation) routeRepliesBack(step Step) Step {
 	}
 	mangle := o.iptablesOn("mangle") + " -A PREROUTING "
 	return step.
-		run(mangle+"-i %s -p %s --dport %d -j CONNMARK --set-mark %d", in, o.Protocol, o.HostPort, number).
+		run(mangle+"-i %s -p %s --dport %d -j CONNMARK --set-mark %d", o.in, o.Protocol, o.HostPort, number).
 		run(mangle+"-m conntrack --ctdir REPLY -m connmark --mark %d -j MARK --set-mark %[1]d", number).
-		run("ip -%c route replace default"+via+" dev %s table %d", o.version(), in, number).
+		run("ip -%c route replace default"+via+" dev %s table %d", o.version(), o.in, number).
 		run("ip -%c rule add pref 1 fwmark %d lookup %[2]d", o.version(), number)
 }
 
@@ -200,10 +207,10 @@ func (o observation) answered() Step {
 		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.first.Source, seen).
 		advise("none is needed; if another client fails, trace that one with --from")
 	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
-	if found && seen != o.client() {
+	if found && seen != o.client {
 		step = o.quote(step.adding(", because of %s", hider.rule), hider.rule)
 	}
-	if o.fromNode() {
+	if o.fromNode {
 		return step.adding(". That client is this node; traffic from outside was not observed")
 	}
 	return step

@@ -170,7 +170,7 @@ func (m *mapping) checkSocket() (step Step) {
 	if i := slices.IndexFunc(others, func(s Socket) bool { return s.Protocol == m.Protocol && s.Port() == m.ContainerPort }); i >= 0 {
 		others, advice = others[i:], "make the service listen on the pod's address, or on all of that family"
 	}
-	return suspect(NotListening, "nothing in %s listens on %s/%s; its sockets: %s", m.Owner, m.target(), m.Protocol, some(others)).
+	return suspect(NotListening, "nothing in %s listens on %s/%s; its sockets: %s", m.Owner, m.target, m.Protocol, some(others)).
 		advise("%s", advice)
 }
 
@@ -185,9 +185,9 @@ func (m *mapping) checkWithoutSocket() Step {
 		p.rules = readRuleset(m.ctx, &netfilter.Conn{})
 	}
 	name := p.link.Name
-	request := m.requestTo(m.target(), name)
+	request := m.requestTo(m.target, name)
 	for r := range p.rules.walkHook(trace.Prerouting, request) {
-		setting := forwardingSysctl(m.family(), name)
+		setting := forwardingSysctl(m.family, name)
 		switch {
 		case r.has(netfilter.DNAT) && setting != "" && !isLocal(r.To.Addr()):
 			return suspect(ForwardingOff, "%s passes the port on to %s, but %s is 0 inside it", m.Owner, r.To, setting).

@@ -89,7 +89,7 @@ func (m *mapping) checkProbe(client netip.Addr) Step {
 	switch {
 	case m.Rules.Conditional && (server == to || !server.IsValid() && err != nil):
 		return unknown.adding(" seems not to meet the network's conditions; other clients were not observed")
-	case server.IsValid() && server != m.target():
+	case server.IsValid() && server != m.target:
 		return suspect(Diverted, "a connection from this node to %s went to %s, and not to %s", to, server, m.Owner).advise(traceAdvice)
 	case neighbour.Code != "":
 		return neighbour
@@ -140,6 +140,6 @@ func (m *mapping) mayReject(to netip.AddrPort) bool {
 }
 
 func (m *mapping) refusedByPod() Step {
-	return firstFault(*m.step(SocketStep), suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target(), m.Protocol).
+	return firstFault(*m.step(SocketStep), suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target, m.Protocol).
 		advise("make the service listen there; if it does, look for a firewall or a redirection inside the pod"))
 }

@@ -47,7 +47,7 @@ func (m *mapping) allow(step Step, r rule, at crossing) Step {
 // matches select the connection. They go by conntrack where they can, which covers the
 // replies too and outlasts the pod's address. With no client in mind they serve every host port.
 func (m *mapping) matches(r rule, at crossing) (iptables, nft string) {
-	hasConntrack := r.family == m.family() || r.family == netfilter.Inet
+	hasConntrack := r.family == m.family || r.family == netfilter.Inet
 	both := func(iptables, nft string, args ...any) (string, string) {
 		return fmt.Sprintf(iptables, args...), fmt.Sprintf(nft, args...)
 	}
@@ -57,8 +57,10 @@ func (m *mapping) matches(r rule, at crossing) (iptables, nft string) {
 	case at.states&netfilter.StateDNAT != 0 && hasConntrack:
 		return both("-p %s -m conntrack --ctstate DNAT --ctorigdstport %d",
 			"ct status dnat meta l4proto %s ct original proto-dst %d", m.Protocol, m.HostPort)
+	case at.source == m.PodIP && at.reply:
+		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d", nftFamily(m.family), m.PodIP, m.Protocol, m.ContainerPort)
 	case at.reply:
-		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d", nftFamily(m.family()), m.PodIP, m.Protocol, m.ContainerPort)
+		return "", fmt.Sprintf("%s sport %d", m.Protocol, m.HostPort) // only nftables sees a packet this late
 	}
 	return both("-p %s --dport %d", "%s dport %d", m.Protocol, at.dest.Port())
 }
@@ -69,8 +71,7 @@ func (c *Checker) isUfw(r rule) bool {
 	return active && (r.Number == 0 || strings.HasPrefix(r.name, "ufw"))
 }
 
-// allowInUfw names the pod's address and port, because ufw sees a connection after its DNAT. ufw
-// skips a rule that differs from an existing one only in its action, so this one has the interface too.
+// allowInUfw names the pod's address and port, because ufw sees a connection after its DNAT.
 func (m *mapping) allowInUfw(step Step, r rule, at crossing) Step {
 	step = step.advise("ufw owns this chain, and sees the pod's address and port. Name the pods' subnet for a rule that outlasts this pod")
 	switch {
@@ -80,6 +81,9 @@ func (m *mapping) allowInUfw(step Step, r rule, at crossing) Step {
 		return step.advise("ufw owns this chain; run `ufw route allow to SUBNET` with the pods' subnet")
 	case m.Protocol == hostport.SCTP || m.Count > 1: // ufw knows no SCTP
 		return step.run("ufw route prepend allow to %s", m.PodIP)
+	case r.Out == "" && strings.Contains(r.name, "-user-"):
+		// ufw skips a rule that differs from an existing one only in its action.
+		return step.run("ufw route prepend allow out on %s proto %s to %s port %d", m.out, m.Protocol, m.PodIP, m.ContainerPort)
 	}
-	return step.run("ufw route prepend allow out on %s proto %s to %s port %d", m.out, m.Protocol, m.PodIP, m.ContainerPort)
+	return step.run("ufw route prepend allow proto %s to %s port %d", m.Protocol, m.PodIP, m.ContainerPort)
 }

@@ -3,6 +3,7 @@ package explain
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -69,7 +70,7 @@ func (m *mapping) wrongRoute(step Step, route netlink.Route) Step {
 
 // routingRules describes the added rules that look up a table, or all of them for no table, and gives the first one's priority.
 func (m *mapping) routingRules(table int) (text string, first int) {
-	rules, _ := netlink.RuleList(int(m.family()))
+	rules, _ := netlink.RuleList(int(m.family))
 	for _, r := range slices.Backward(rules) {
 		switch {
 		case r.Table >= unix.RT_TABLE_DEFAULT && r.Table <= unix.RT_TABLE_LOCAL, table != 0 && r.Table != table:
@@ -83,7 +84,7 @@ func (m *mapping) routingRules(table int) (text string, first int) {
 }
 
 // version is the digit of the family, for the ip command.
-func (m *mapping) version() byte { return m.family().String()[len("IPv")] }
+func (m *mapping) version() byte { return m.family.String()[len("IPv")] }
 
 // isSubinterface reports whether a link is of a kind that the kernel keeps apart from its parent.
 func (l *link) isSubinterface() bool {
@@ -94,7 +95,7 @@ func (l *link) isSubinterface() bool {
 func (m *mapping) subinterfaceUnreachable(parent string) Step {
 	kind := m.inside.link.Type()
 	step := fail(Unreachable, "%s is on a %s of %s, and the kernel passes no packets between the two", m.Owner, kind, parent).
-		advise(`let clients connect to %s directly, or have "masqAll" set and give the node a %s of its own`, m.target(), kind)
+		advise(`let clients connect to %s directly, or have "masqAll" set and give the node a %s of its own`, m.target, kind)
 	if m.Masquerades&hostport.FromElsewhere == 0 || kind != "macvlan" {
 		return step
 	}
@@ -104,24 +105,30 @@ func (m *mapping) subinterfaceUnreachable(parent string) Step {
 		run("ip route replace %s dev hostport0", m.PodIP)
 }
 
+// neighbourAt returns the node's entry for an address on a link, and whether nobody has answered for it.
+func (m *mapping) neighbourAt(ip netip.Addr, link string) (entry netlink.Neigh, silent bool) {
+	neighbours, _ := netlink.NeighList(0, int(m.family))
+	for _, n := range neighbours {
+		if addrOf(n.IP) == ip && m.name(n.LinkIndex) == link {
+			entry = n
+		}
+	}
+	return entry, entry.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0
+}
+
 // checkNeighbour reads who has answered for the pod's address, once a packet was sent there.
 func (m *mapping) checkNeighbour() Step {
-	neighbours, _ := netlink.NeighList(0, int(m.family()))
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return addrOf(n.IP) == m.PodIP && m.name(n.LinkIndex) == m.out })
-	if i < 0 {
-		return Step{}
-	}
-	neighbour := neighbours[i]
-	if neighbour.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0 {
+	neighbour, silent := m.neighbourAt(m.PodIP, m.out)
+	if silent {
 		return suspect(Unreachable, "nobody on %s answers the node's requests for the link address of %s", m.out, m.PodIP).
 			advise("if the pod runs, %s; if it is gone, run `%s --remove %s`", recreatePod, repairCommand, shellWord(m.ShortContainer()))
 	}
-	if m.own == nil || m.own.Type() != "bridge" {
+	if neighbour.IP == nil || m.own == nil || m.own.Type() != "bridge" {
 		return Step{}
 	}
 	// The bridge knows behind which of its ports that link address is.
 	ports, _ := netlink.NeighList(0, unix.AF_BRIDGE)
-	i = slices.IndexFunc(ports, func(port netlink.Neigh) bool {
+	i := slices.IndexFunc(ports, func(port netlink.Neigh) bool {
 		return port.MasterIndex == neighbour.LinkIndex && bytes.Equal(port.HardwareAddr, neighbour.HardwareAddr)
 	})
 	switch {

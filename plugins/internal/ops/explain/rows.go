@@ -66,11 +66,11 @@ func (m *mapping) urgency() int {
 func (e *explainer) checkRow(m *mapping) Step {
 	switch {
 	case m.State == inventory.Missing:
-		return fail(RulesMissing, "%s wants %s for %s, but %s", m.Owner, m.host(), m.target(), m.Reason).
+		return fail(RulesMissing, "%s wants %s for %s, but %s", m.Owner, m.host(), m.target, m.Reason).
 			advise("a firewall reload does this; restore the rules, and run portmap-shim-agent to have that done at once").
 			run(repairCommand)
 	case m.State == inventory.Dead:
-		return whyGone(fail(Unreachable, "%s belongs to %s at %s", m.host(), m.Owner, m.target()), m.Of.Decision)
+		return whyGone(fail(Unreachable, "%s belongs to %s at %s", m.host(), m.Owner, m.target), m.Of.Decision)
 	case m.Rules == nil:
 		return fail(Unknown, "%s has a record for %s and no rules, and nothing shows whether it runs: %s", m.Owner, m.host(), m.Reason).
 			advise("run `portmap-shim doctor`")
@@ -78,7 +78,7 @@ func (e *explainer) checkRow(m *mapping) Step {
 		return pass("in %s, with no other pod in front", m.Store)
 	}
 	front := e.source.OwnerOf(m.Shadow.By.Attachment)
-	step := fail(Shadowed, "%s at %s wants %s, but the rules of %s come first", m.Owner, m.target(), m.host(), front)
+	step := fail(Shadowed, "%s at %s wants %s, but the rules of %s come first", m.Owner, m.target, m.host(), front)
 	if !m.Shadow.Certain {
 		step = step.adding(", or may: they are in %s, and the kernel does not tell the order of its stores", m.Shadow.Ahead.Store)
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
 
 // chain is a chain in any store.
@@ -30,6 +31,10 @@ func (c chain) String() string {
 func (c chain) named(name string) chain {
 	c.name = name
 	return c
+}
+
+func (c chain) legacyTable() trace.LegacyTable {
+	return trace.LegacyTable{Family: c.family, Name: c.table}
 }
 
 // with leaves out a policy that does not drop.

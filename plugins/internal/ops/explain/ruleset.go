@@ -36,33 +36,26 @@ type ruleset struct {
 	ctx  context.Context
 	conn *netfilter.Conn
 	// bases are in the order of their priorities.
-	bases []baseChain
-	// legacy has each legacy table, by a chain without a name.
-	legacy map[chain]netfilter.LegacyCounters
+	bases  []baseChain
+	legacy trace.Snapshot
 	chains map[chain][]rule
 }
 
 func readRuleset(ctx context.Context, conn *netfilter.Conn) *ruleset {
-	s := &ruleset{ctx: ctx, conn: conn, legacy: map[chain]netfilter.LegacyCounters{}, chains: map[chain][]rule{}}
-	for _, family := range xtables.Families() {
-		s.readLegacyBases(family)
+	s := &ruleset{ctx: ctx, conn: conn, legacy: trace.TakeSnapshot(ctx), chains: map[chain][]rule{}}
+	for table := range s.legacy {
+		for hook := range trace.Ingress {
+			builtIn := chain{hostport.Legacy, table.Family, table.Name, builtInChain(hook)}
+			s.bases = append(s.bases, baseChain{chain: builtIn, hook: hook, priority: dnatPriority, nat: table.Name == "nat"})
+		}
 	}
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6, netfilter.Inet, unix.NFPROTO_NETDEV} {
 		s.readNFTBases(family)
 	}
-	slices.SortStableFunc(s.bases, func(a, b baseChain) int { return cmp.Compare(a.priority, b.priority) })
+	slices.SortStableFunc(s.bases, func(a, b baseChain) int {
+		return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(a.table, b.table))
+	})
 	return s
-}
-
-func (s *ruleset) readLegacyBases(family xtables.Family) {
-	tables, _ := netfilter.LegacyTables(family)
-	for _, table := range tables {
-		s.legacy[chain{hostport.Legacy, family, table, ""}], _ = netfilter.ReadLegacyCounters(s.ctx, family, table)
-		for hook := range trace.Ingress {
-			builtIn := chain{hostport.Legacy, family, table, builtInChain(hook)}
-			s.bases = append(s.bases, baseChain{chain: builtIn, hook: hook, priority: dnatPriority, nat: table == "nat"})
-		}
-	}
 }
 
 func (s *ruleset) readNFTBases(family netfilter.Family) {
@@ -119,7 +112,7 @@ func (s *ruleset) rules(c chain) []rule {
 	if known {
 		return rules
 	}
-	details := s.legacy[c.named("")].Chain(c.name)
+	details := s.legacy[c.legacyTable()].Chain(c.name)
 	if c.store != hostport.Legacy {
 		details, _ = netfilter.NFT{Conn: s.conn, Family: c.family, Name: c.table}.Details(s.ctx, c.name)
 	}

@@ -17,24 +17,26 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 	last := p.Last()
 	what := fmt.Sprintf("the %s from %s to %s", name, last.Source, last.Dest)
 	// An input rule that drops a packet which should have been forwarded is not the cause.
-	if step := o.markedAstray(name, p); last.Checkpoint.Hook == trace.Input && step.Code != "" {
+	if step := o.markedAstray(name, p); last.Hook == trace.Input && step.Code != "" {
 		return step
 	}
 	enders := o.met(p, func(r rule, at trace.Event) bool {
 		if r.store != hostport.Legacy {
 			return at.Action == trace.Drop || at.Checkpoint == last.Checkpoint && (at.Action == trace.Queue || at.Action == trace.Stolen)
 		}
-		return !p.Dropped() && at.Checkpoint.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY"))
+		return !p.Dropped() && at.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY"))
 	})
 	switch {
 	case enders == nil:
 		return o.vanished(what, p)
 	case len(enders) > 1:
-		return o.oneOf(suspect(Dropped, "%s was dropped at %s", what, last.Checkpoint.Hook), enders)
-	case p.Dropped() || enders[0].drops() || enders[0].has(netfilter.TProxy):
-		return o.allow(fail(Dropped, "%s was dropped by %s", what, enders[0].rule), enders[0].rule, enders[0].at)
+		return o.oneOf(suspect(Dropped, "%s was dropped at %s", what, last.Hook), enders)
 	}
-	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, enders[0].rule), enders[0].rule).
+	r := enders[0].rule
+	if p.Dropped() || r.drops() || r.has(netfilter.TProxy) {
+		return o.allow(fail(Dropped, "%s was dropped by %s", what, r), r, enders[0].at)
+	}
+	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, r), r).
 		advise("see the log of the program that this rule belongs to")
 }
 
@@ -46,7 +48,7 @@ func (o observation) markedAstray(name string, p *trace.Packet) Step {
 	as.Mark = 0
 	unmarked, _ := routeTo(routed.Dest.Addr(), as)
 	marker, found := o.lastMet(p, func(r rule, at trace.Event) bool {
-		return at.Checkpoint.Hook == routed.Checkpoint.Hook && r.table != "nat" && setsMark(r, at)
+		return at.Hook == routed.Hook && r.table != "nat" && setsMark(r, at)
 	})
 	if !found || route.LinkIndex == unmarked.LinkIndex {
 		return Step{}
@@ -61,9 +63,13 @@ func (o observation) vanished(what string, p *trace.Packet) Step {
 	last := p.Last().Checkpoint
 	unknown := suspect(Unknown, "%s was last seen at the %s hook, and no rule is known to have stopped it", what, last.Hook).
 		advise("look at what else takes packets there: routing rules, IPsec, IPVS, ebtables or a BPF program")
+	route, _ := routeTo(p.Last().Dest.Addr(), lookupOf(p))
+	rules, _ := o.routingRules(route.Table)
 	switch {
 	case last.Hook == trace.Prerouting && last.Stage == trace.Last:
 		return firstFault(o.unrouted(p).proven(), unknown)
+	case last.Hook == trace.Input && rules != "":
+		return fail(Diverted, "%s was routed to this node itself%s", what, rules).advise("exempt the pods' traffic from that routing rule")
 	case last.Table == "raw" && conntrackSysctl("count") >= conntrackSysctl("max")*99/100:
 		return fail(Dropped, "%s was dropped by conntrack, whose table has reached net.netfilter.nf_conntrack_max", what).
 			advise("raise that limit, or find what opens so many connections")
@@ -83,7 +89,7 @@ func (o observation) unrouted(p *trace.Packet) Step {
 	in, source, dest := o.name(last.In), last.Source.Addr(), last.Dest.Addr()
 	_, err := routeTo(dest, lookupOf(p))
 	forwarding, hairpin := o.checkForwardingOn(in), o.checkHairpin(source)
-	filter := linkSysctl(o.family(), in, "rp_filter")
+	filter := linkSysctl(o.family, in, "rp_filter")
 	filters := source.Is4() && (!sysctlIs(filter, "0") || !sysctlIs("net.ipv4.conf.all.rp_filter", "0"))
 	switch {
 	case source == dest && hairpin.Code != "":
@@ -128,7 +134,7 @@ func (o observation) misdirected(to netip.AddrPort) Step {
 	// The last rule that ended a chain in the pod's own table has ended the way to the pod's rules.
 	skipper, skipped := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
 		ends := r.has(netfilter.Accept) || r.has(netfilter.Return) && !o.Rules.Conditional
-		return ends && o.isOwnTable(r.chain) && at.Checkpoint.Hook != trace.Input && at.Checkpoint.Hook != trace.Postrouting
+		return ends && o.isOwnTable(r.chain) && at.Hook != trace.Input && at.Hook != trace.Postrouting
 	})
 	outcome := fmt.Sprintf("%s went to %s and not to %s", what, to, o.Owner)
 	untracked := o.untracked(outcome)
@@ -141,7 +147,7 @@ func (o observation) misdirected(to netip.AddrPort) Step {
 		return o.diverted(skipper.rule, what, o.first.Dest).proven()
 	case untracked.certain && !o.Request.KnownFlow:
 	case unchanged && o.Rules.Conditional:
-		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s %s did not meet them", o.host(), what, o.origin()).
+		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s on %s did not meet them", o.host(), what, o.in).
 			advise(`change "conditionsV4" or "conditionsV6" in the network's configuration, and recreate the pod`)
 	case o.Request.KnownFlow:
 		// The rule that began the flow may still be there.

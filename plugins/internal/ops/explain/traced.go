@@ -59,7 +59,7 @@ func (e *explainer) traced() (report Report, err error) {
 func (e *explainer) selector() (s trace.Selector) {
 	s.Port, s.From = e.Port.Port, e.From
 	for _, m := range e.paths {
-		s.Targets = append(s.Targets, m.target())
+		s.Targets = append(s.Targets, m.target)
 		s.Addresses = append(s.Addresses, m.HostIP) // it may be local by a route alone
 	}
 	for _, a := range e.addresses {
@@ -98,7 +98,7 @@ func (m *mapping) observed(conn *trace.Connection) Report {
 		return Report{m.steps, Verdict{failure}}
 	}
 	m.readRules(m.ctx) // they may have changed during the wait
-	o := observation{m, conn, conn.Request.First()}
+	o := observe(m, conn)
 	seen := o.follow()
 	verdict := seen[len(seen)-1]
 	if verdict.Status != Fail {

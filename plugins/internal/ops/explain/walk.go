@@ -193,7 +193,7 @@ func (s *ruleset) walkHook(hook trace.Hook, p packet) iter.Seq[rule] {
 
 // requestTo is the first packet from another machine, to an address of the namespace that gets it.
 func (m *mapping) requestTo(dest netip.AddrPort, in ...string) packet {
-	return packet{family: m.family(), protocol: m.Protocol, dest: dest, in: in, states: netfilter.StateNew, toLocal: true}
+	return packet{family: m.family, protocol: m.Protocol, dest: dest, in: in, states: netfilter.StateNew, toLocal: true}
 }
 
 // ownRequestTo is the node's own first packet to one of its addresses.
@@ -205,7 +205,7 @@ func (m *mapping) ownRequestTo(dest netip.AddrPort) packet {
 
 // translated is a request on its way to the pod.
 func (m *mapping) translated(p packet) packet {
-	p.dest, p.toLocal, p.out = m.target(), false, m.out
+	p.dest, p.toLocal, p.out = m.target, false, m.out
 	p.states |= netfilter.StateDNAT
 	return p
 }

@@ -84,5 +84,5 @@ func (m *mapping) checkHairpin(client netip.Addr) Step {
 }
 
 func (m *mapping) bridgesCallNetfilter() bool {
-	return sysctlIs("net.bridge.bridge-nf-call-"+m.family().Command(), "1")
+	return sysctlIs("net.bridge.bridge-nf-call-"+m.family.Command(), "1")
 }

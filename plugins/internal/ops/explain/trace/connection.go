@@ -33,7 +33,7 @@ func (p *Packet) Last() Event { return p.Checkpoints[len(p.Checkpoints)-1] }
 // Routed returns the packet as it was at the end of its first hook, which is after destination
 // NAT and before routing. If it did not come that far, it returns the first checkpoint and false.
 func (p *Packet) Routed() (Event, bool) {
-	i := slices.IndexFunc(p.Checkpoints, func(e Event) bool { return e.Checkpoint.Stage == Last })
+	i := slices.IndexFunc(p.Checkpoints, func(e Event) bool { return e.Stage == Last })
 	return p.Checkpoints[max(i, 0)], i >= 0
 }
 

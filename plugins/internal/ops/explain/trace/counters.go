@@ -4,37 +4,37 @@ import (
 	"context"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
-type tableID struct {
-	family netfilter.Family
-	name   string
+// LegacyTable names one of iptables-legacy's tables.
+type LegacyTable struct {
+	Family netfilter.Family
+	Name   string
 }
 
-// snapshot is every legacy table at one moment.
-type snapshot map[tableID]netfilter.LegacyCounters
+// Snapshot is every legacy table at one moment.
+type Snapshot map[LegacyTable]netfilter.LegacyCounters
 
-// takeSnapshot leaves out a table that cannot be read, whose rules then go unnamed.
-func takeSnapshot(ctx context.Context) snapshot {
-	s := snapshot{}
-	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+// TakeSnapshot has no rules for a table that cannot be read, which then go unnamed.
+func TakeSnapshot(ctx context.Context) Snapshot {
+	s := Snapshot{}
+	for _, family := range xtables.Families() {
 		names, _ := netfilter.LegacyTables(family)
 		for _, name := range names {
-			if counters, err := netfilter.ReadLegacyCounters(ctx, family, name); err == nil {
-				s[tableID{family, name}] = counters
-			}
+			s[LegacyTable{family, name}], _ = netfilter.ReadLegacyCounters(ctx, family, name)
 		}
 	}
 	return s
 }
 
 // Counters are iptables-legacy's, just before and just after a connection.
-type Counters struct{ before, after snapshot }
+type Counters struct{ before, after Snapshot }
 
 // Matched returns the rules of a legacy chain that counted a packet in between,
 // which need not be the traced one. The chain's policy comes last.
-func (c Counters) Matched(family netfilter.Family, table, chain string) (matched []netfilter.Detail) {
-	before, after := c.before[tableID{family, table}].Chain(chain), c.after[tableID{family, table}].Chain(chain)
+func (c Counters) Matched(table LegacyTable, chain string) (matched []netfilter.Detail) {
+	before, after := c.before[table].Chain(chain), c.after[table].Chain(chain)
 	if len(before) != len(after) {
 		return nil // the chain was changed meanwhile
 	}

@@ -53,7 +53,7 @@ type Event struct {
 	// Remarked is true if the mark is not that of the packet's last event.
 	Remarked bool
 	// Checkpoint is the last one that the packet has passed, which may be this chain.
-	Checkpoint Checkpoint
+	Checkpoint
 
 	// id is the same in a packet's events until a bridge hands the packet up to the node.
 	id uint32

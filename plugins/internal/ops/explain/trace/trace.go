@@ -49,12 +49,12 @@ type Tracer struct {
 	checkpoints map[string]Checkpoint
 	end         time.Time
 	// baseline is from before any packet that is yet to be read.
-	baseline snapshot
+	baseline Snapshot
 }
 
 // Start begins a trace that lasts for the duration. It must be stopped.
 func Start(ctx context.Context, selector Selector, duration time.Duration) (*Tracer, error) {
-	t := &Tracer{selector: selector, checkpoints: allCheckpoints(), baseline: takeSnapshot(ctx)}
+	t := &Tracer{selector: selector, checkpoints: allCheckpoints(), baseline: TakeSnapshot(ctx)}
 	var err error
 	if t.events, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)}); err != nil {
 		return nil, err
@@ -97,7 +97,7 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 		case !ok:
 			// No packet came since the latest snapshot, so that one is from before the next.
 			began := time.Now()
-			t.baseline, latest = latest, takeSnapshot(ctx)
+			t.baseline, latest = latest, TakeSnapshot(ctx)
 			pause = max(tick, 4*time.Since(began))
 		case e.Table == t.table && e.Handle != 0 && t.opens(e):
 			c := newConnection(e)
@@ -128,7 +128,7 @@ func (t *Tracer) follow(ctx context.Context, c *Connection) error {
 		case ok && time.Since(latest) < 2*replyTime:
 			continue // other packets' reports may be ahead of ours
 		case c.Counters.after == nil:
-			c.Counters.after = takeSnapshot(ctx)
+			c.Counters.after = TakeSnapshot(ctx)
 		}
 		if time.Since(latest) >= t.patience(c) {
 			return nil
