@@ -425,6 +425,16 @@ var podFaults = []change{
 		code: "unreachable", evidence: words("hairpin", "v-a"),
 	},
 	{
+		name: "hairpin mode off where only the bridge calls netfilter", prepare: fromItself,
+		script: bridgeSkips + "ip link set br0 type bridge nf_call_iptables 1 nf_call_ip6tables 1; ip link set v-a type bridge_slave hairpin off",
+		code:   "unreachable", evidence: words("hairpin", "v-a"),
+	},
+	{
+		name: "hairpin mode off on a promiscuous bridge", stores: testbed.Stores, prepare: fromItself,
+		script: bridgeCalls + "ip link set br0 promisc on; ip link set v-a type bridge_slave hairpin off",
+		code:   "unreachable", evidence: words("hairpin", "v-a"),
+	},
+	{
 		name: "a neighbour without snat", config: `"snat": false`, prepare: fromNeighbour, script: bridgeSkips,
 		code: "unreachable", evidence: words("not masqueraded"), manual: true,
 	},

@@ -26,6 +26,7 @@ func Server(conn *netfilter.Conn, protocol uint8, client, asked netip.AddrPort) 
 			netlink.Attribute{Type: nl.CTA_PROTO_NUM, Data: []byte{protocol}},
 			netlink.Attribute{Type: nl.CTA_PROTO_SRC_PORT, Data: binary.BigEndian.AppendUint16(nil, client.Port())},
 			netlink.Attribute{Type: nl.CTA_PROTO_DST_PORT, Data: binary.BigEndian.AppendUint16(nil, asked.Port())}))
-	flow, _ := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: family, Attributes: []netlink.Attribute{tuple}})
+	flow, _ := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: family,
+		Attributes: []netlink.Attribute{tuple}})
 	return tupleOf(flow.Get(nl.CTA_TUPLE_REPLY), family).Source
 }

@@ -139,13 +139,15 @@ func (t *Trace) TraceMasqueradedReplies(chain string) {
 // ReportKnownFlows adds a rule that a packet matches if conntrack had an entry for it.
 func (t *Trace) ReportKnownFlows(chain string) {
 	confirmed := hostOrder(1 << 3) // IPS_CONFIRMED
-	known := newClause("", &expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, bitwise(confirmed, hostOrder(0)), compare(expr.CmpOpEq, confirmed))
+	known := newClause("", &expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, bitwise(confirmed, hostOrder(0)),
+		compare(expr.CmpOpEq, confirmed))
 	t.batch.appendRule(chain, rule{clauses: []clause{known}})
 }
 
 // The trace is never printed, so its own clauses have no text.
 func (t *Trace) trace(chain string, matches ...clause) {
-	start := newClause("", &expr.Immediate{Register: 1, Data: []byte{1}}, &expr.Meta{Key: expr.MetaKeyNFTRACE, Register: 1, SourceRegister: true})
+	start := newClause("", &expr.Immediate{Register: 1, Data: []byte{1}},
+		&expr.Meta{Key: expr.MetaKeyNFTRACE, Register: 1, SourceRegister: true})
 	t.batch.appendRule(chain, rule{clauses: append(matches, start)})
 }
 

@@ -2,13 +2,13 @@ package doctor
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 const runRepair = "run `portmap-shim repair`"
@@ -27,19 +27,20 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		}
 	}
 	for _, a := range inv.Attachments {
-		owner := a.Owner
-		switch {
+		switch owner := a.Owner; {
 		case a.Busy && (a.Pending == nil || a.Pending.Value.Attempts == 0): // its call is under way
 		case a.Pending != nil:
-			e.findPending(owner, "the teardown", a.Pending.Value.Since, a.Pending.Value.Attempts, a.Pending.Value.Cause)
+			findPending(e, owner, "the teardown", a.Pending.Value)
 		case a.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair, missing[a]...)
 		case len(a.Entries) == 0 && a.Liveness.Life == pod.Unknown:
-			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s", owner, a.Liveness.Reason),
+			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s",
+				owner, a.Liveness.Reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
 		case len(a.Entries) == 0:
 		case a.Liveness.Life == pod.Dead:
-			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
+			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s",
+				owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
 		case a.Liveness.Life == pod.Unknown:
 			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
 		}
@@ -55,16 +56,18 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		e.findUnreadable(err)
 	}
 	for _, teardown := range inv.Wrapped {
-		e.findPending(teardown.Owner, "the teardown in "+teardown.Delegate, teardown.Value.Since, teardown.Value.Attempts, teardown.Value.Cause)
+		findPending(e, teardown.Owner, "the teardown in "+teardown.Delegate, teardown.Value)
 	}
 }
 
-func (e *examiner) findPending(owner inventory.Owner, what string, since time.Time, attempts int, failure *cause.Error) {
+func findPending[T any](e *examiner, owner inventory.Owner, what string, pending state.Pending[T]) {
 	why, remedy := "its DEL was killed", runRepair
-	if failure != nil {
-		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s", attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
+	if failure := pending.Cause; failure != nil {
+		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s",
+			pending.Attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
 	}
-	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s", what, owner, owner.Network, inventory.PendingFor(since), why), remedy,
+	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s",
+		what, owner, owner.Network, inventory.PendingFor(pending.Since), why), remedy,
 		inventory.Row{Owner: owner})
 }
 
@@ -87,5 +90,6 @@ func (e *examiner) checkShadow(row inventory.Row) {
 		verb = "may take, from another store,"
 	}
 	evidence := fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), row.Owner)
-	e.find(ShadowedPort, errorIf(row.Of.Liveness.Life == pod.Alive), evidence, explain.ShadowRemedy(explain.Step{}, row, winner).Remedy(), row)
+	e.find(ShadowedPort, errorIf(row.Of.Liveness.Life == pod.Alive), evidence,
+		explain.ShadowRemedy(explain.Step{}, row, winner).Remedy(), row)
 }

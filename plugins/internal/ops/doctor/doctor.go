@@ -5,6 +5,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -42,19 +43,13 @@ type examiner struct {
 	node   *node.Node
 	// binaries are the IPv4 candidates.
 	binaries []xtables.Verdict
-	// found has the index of each finding.
-	found map[findingKey]int
-}
-
-type findingKey struct {
-	code     Code
-	severity Severity
-	evidence string
+	// found has the index of each finding, by its code, severity and evidence.
+	found map[string]int
 }
 
 // Examine looks at the node.
 func Examine(ctx context.Context, s *inventory.Source) Report {
-	e := &examiner{source: s, node: s.Node, found: map[findingKey]int{}}
+	e := &examiner{source: s, node: s.Node, found: map[string]int{}}
 	e.Report = Report{Decision: e.node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()
 	e.checkIptables(ctx)
@@ -79,7 +74,7 @@ func Examine(ctx context.Context, s *inventory.Source) Report {
 
 // find adds a finding. One that is made again gains the ports.
 func (e *examiner) find(code Code, severity Severity, evidence, remedy string, ports ...inventory.Row) {
-	key := findingKey{code, severity, evidence}
+	key := fmt.Sprint(code, severity, evidence)
 	i, known := e.found[key]
 	if !known {
 		i = len(e.Findings)

@@ -111,13 +111,17 @@ func (e *examiner) checkHostSockets(checker *explain.Checker, rows []inventory.R
 	holders := explain.Holders(sockets...)
 	for _, socket := range sockets {
 		holder := holders[socket.Inode]
-		evidence := fmt.Sprintf("%s listens on %s on the node, but %s has that host port and takes its new connections", holder, socket, takers[socket].Owner)
+		evidence := fmt.Sprintf("%s listens on %s on the node, but %s has that host port and takes its new connections",
+			holder, socket, takers[socket].Owner)
 		switch {
 		case slices.Contains(portHolders(), holder.Name):
-		case strings.HasPrefix(holder.Name, "sshd") || holder.Name == "dropbear" || socket.Port() == 22 && socket.Protocol == hostport.TCP:
-			e.find(HostPortInUse, Error, "NEW SSH LOGINS GO TO A POD: "+evidence, "keep this session open, and delete the pod or give it another host port", takers[socket])
+		case strings.HasPrefix(holder.Name,
+			"sshd") || holder.Name == "dropbear" || socket.Port() == 22 && socket.Protocol == hostport.TCP:
+			e.find(HostPortInUse, Error, "NEW SSH LOGINS GO TO A POD: "+evidence,
+				"keep this session open, and delete the pod or give it another host port", takers[socket])
 		default:
-			e.find(HostPortInUse, Warning, evidence, "give the pod another host port, or a hostIP that the daemon does not use", takers[socket])
+			e.find(HostPortInUse, Warning, evidence, "give the pod another host port, or a hostIP that the daemon does not use",
+				takers[socket])
 		}
 	}
 }

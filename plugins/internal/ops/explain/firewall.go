@@ -32,7 +32,8 @@ func (m *mapping) checkChain(base chain, request packet) Step {
 		if !r.drops() || !way.sure {
 			continue
 		}
-		step := m.allow(suspect(Dropped, "%s drops new connections from other machines", r), r, crossing{request, trace.Forward, false})
+		step := m.allow(suspect(Dropped, "%s drops new connections from other machines", r), r,
+			crossing{request, trace.Forward, false})
 		if m.PodIP.IsValid() {
 			step = step.adding(" to %s at %s/%s", m.Owner, m.target, m.Protocol)
 		}

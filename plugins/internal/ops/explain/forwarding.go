@@ -54,7 +54,8 @@ func forwardingSysctl(family xtables.Family, link string) string {
 
 func (m *mapping) checkLocalhost() Step {
 	if m.Masquerades&hostport.FromLocalhost == 0 {
-		return fail(Unreachable, "%s cannot answer a client at %s, because its network does not masquerade that address", m.Owner, m.HostIP).
+		return fail(Unreachable, "%s cannot answer a client at %s, because its network does not masquerade that address",
+			m.Owner, m.HostIP).
 			advise(`connect to another address of the node, or set "snat" to true and recreate the pod`)
 	}
 	setting := linkSysctl(xtables.IPv4, m.out, "route_localnet")

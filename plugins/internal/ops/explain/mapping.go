@@ -68,13 +68,8 @@ func (m *mapping) failure() (first Step) {
 	return first
 }
 
-// host leaves out an address only if it stands for all of IPv4.
 func (m *mapping) host() HostPort {
-	port := HostPort{m.HostIP, hostport.Port{Protocol: m.Protocol, Number: m.HostPort}}
-	if m.HostIP == netip.IPv4Unspecified() {
-		port.Address = netip.Addr{}
-	}
-	return port
+	return HostPort{m.HostIP, hostport.Port{Protocol: m.Protocol, Number: m.HostPort}}
 }
 
 // ownUplinks returns those by which other machines may reach the mapping.

@@ -33,7 +33,8 @@ func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 			}
 		}
 		if passed.Stage == trace.Before {
-			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(at.hook)}, at.packet) {
+			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(at.hook)},
+				at.packet) {
 				keep(r, p.Checkpoints[min(i+1, len(p.Checkpoints)-1)])
 			}
 		}
@@ -50,7 +51,8 @@ func (o observation) lastMet(p *trace.Packet, did effect) (last meeting, found b
 
 func (o observation) crossingAt(p *trace.Packet, e trace.Event) crossing {
 	source, here := e.Source.Addr(), e.Checkpoint
-	at := packet{o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source), isLocal(e.Dest.Addr())}
+	at := packet{o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source),
+		isLocal(e.Dest.Addr())}
 	if p == &o.Request {
 		at.states = netfilter.StateNew
 	}

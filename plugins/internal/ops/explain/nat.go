@@ -115,14 +115,17 @@ func (r rule) sendsTo(to netip.AddrPort) bool {
 
 // diverted is the verdict on a rule that takes a connection before the pod's rules see it.
 func (m *mapping) diverted(r rule, what string, asked netip.AddrPort) Step {
-	step := m.quote(suspect(Diverted, "%s to %s/%s does not reach %s, because %s comes first", what, asked, m.Protocol, m.Owner, r), r).
+	step := m.quote(suspect(Diverted, "%s to %s/%s does not reach %s, because %s comes first",
+		what, asked, m.Protocol, m.Owner, r), r).
 		advise("give the pod another host port, or delete the rule, also from the configuration that it is loaded from")
 	zone, inZone := firewalldZone(r)
 	switch {
 	case strings.HasPrefix(r.name, "KUBE-") || r.table == "kube-proxy":
-		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service", m.HostPort)
+		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service",
+			m.HostPort)
 	case r.name == "DOCKER":
-		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it", m.HostPort)
+		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it",
+			m.HostPort)
 	case inZone:
 		const remove = `firewall-cmd --zone %s --remove-forward-port "$(firewall-cmd --zone %[1]s --list-forward-ports | grep ^port=%d:proto=%s:)"`
 		return step.run(remove+" --permanent", zone, m.HostPort, m.Protocol).run(remove, zone, m.HostPort, m.Protocol)

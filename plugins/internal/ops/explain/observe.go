@@ -24,8 +24,7 @@ type observation struct {
 	first  trace.Event
 	client netip.Addr
 	// in names the link by which it came; lo if it is from this node.
-	in       string
-	fromNode bool
+	in string
 }
 
 // follow adds the steps of the request to the pod and of the reply to the client, as far as they came.
@@ -43,7 +42,7 @@ func (o observation) follow() (steps []Step) {
 
 func observe(m *mapping, conn *trace.Connection) observation {
 	first := conn.Request.First()
-	return observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, loopbackIndex)), first.Hook == trace.Output}
+	return observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, loopbackIndex))}
 }
 
 func (o observation) nat() Step {
@@ -90,7 +89,7 @@ func (o observation) reply() Step {
 		return o.refusedByPod().proven()
 	case !p.KnownFlow && routed:
 		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
-	case p.Delivered() && o.fromNode:
+	case p.Delivered() && o.first.Hook == trace.Output:
 		return pass("came back to this node")
 	case !p.Left() || last.Source != o.first.Dest:
 		return o.stopped("reply", p)
@@ -98,7 +97,8 @@ func (o observation) reply() Step {
 	case last.Out != o.first.In && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.first.In):
 		return o.wrongUplink(route)
 	case silent && !o.Confirmation.Seen():
-		return fail(Unreachable, "the reply to %s must go to %s, and nobody on %s answers for that address", o.client, hop, o.name(last.Out)).
+		return fail(Unreachable, "the reply to %s must go to %s, and nobody on %s answers for that address",
+			o.client, hop, o.name(last.Out)).
 			advise("correct the node's route to the client, or its gateway")
 	}
 	return pass("left for the client by %s, from %s", o.name(last.Out), last.Source)
@@ -108,7 +108,8 @@ func (o observation) handshake() Step {
 	p := &o.Confirmation
 	switch {
 	case !p.Seen() || p.First().Refusal:
-		return suspect(Unknown, "the pod's reply left this node for %s, but the client did not complete the handshake", o.first.Source).
+		return suspect(Unknown, "the pod's reply left this node for %s, but the client did not complete the handshake",
+			o.first.Source).
 			advise("follow the way from this node to the client: its gateway, a firewall, a load balancer. The client may also have given up")
 	case !p.Left():
 		return o.stopped("client's second packet", p)
@@ -150,7 +151,8 @@ func (o observation) checkMasquerade() Step {
 		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit.rule), culprit.rule)
 	}
 	return step.advise(`set "backend" to "nftables", which needs no mark, and recreate the pod; or masquerade by conntrack`).
-		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE", o.subnetOf(client).Masked(), o.PodIP)
+		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE",
+			o.subnetOf(client).Masked(), o.PodIP)
 }
 
 func (o observation) iptablesOn(table string) string {
@@ -210,7 +212,7 @@ func (o observation) answered() Step {
 	if found && seen != o.client {
 		step = o.quote(step.adding(", because of %s", hider.rule), hider.rule)
 	}
-	if o.fromNode {
+	if o.first.Hook == trace.Output {
 		return step.adding(". That client is this node; traffic from outside was not observed")
 	}
 	return step

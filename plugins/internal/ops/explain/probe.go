@@ -26,8 +26,6 @@ const (
 	traceAdvice = "run explain with `--wait 60s`, and connect from the client meanwhile"
 )
 
-var errNoSCTP = errors.New("the kernel has not loaded SCTP")
-
 // probe connects from the node and closes; UDP gets an empty datagram. It returns where
 // conntrack sent the connection, which a TCP reset makes it forget.
 func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.AddrPort, err error) {
@@ -36,7 +34,7 @@ func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.Add
 	case protocol == hostport.UDP:
 		kind, wait = unix.SOCK_DGRAM, min(wait, datagramProbeTime)
 	case protocol == hostport.SCTP && !hasSCTP():
-		return server, errNoSCTP
+		return server, unix.EPROTONOSUPPORT
 	}
 	conn, err := socket.Socket(int(xtables.FamilyOf(to.Addr())), kind, int(protocol), "probe", nil)
 	if err != nil {
@@ -90,7 +88,8 @@ func (m *mapping) checkProbe(client netip.Addr) Step {
 	case m.Rules.Conditional && (server == to || !server.IsValid() && err != nil):
 		return unknown.adding(" seems not to meet the network's conditions; other clients were not observed")
 	case server.IsValid() && server != m.target:
-		return suspect(Diverted, "a connection from this node to %s went to %s, and not to %s", to, server, m.Owner).advise(traceAdvice)
+		return suspect(Diverted, "a connection from this node to %s went to %s, and not to %s",
+			to, server, m.Owner).advise(traceAdvice)
 	case neighbour.Code != "":
 		return neighbour
 	case errors.Is(err, unix.ECONNREFUSED) && !m.mayReject(to):

@@ -58,7 +58,8 @@ func (m *mapping) matches(r rule, at crossing) (iptables, nft string) {
 		return both("-p %s -m conntrack --ctstate DNAT --ctorigdstport %d",
 			"ct status dnat meta l4proto %s ct original proto-dst %d", m.Protocol, m.HostPort)
 	case at.source == m.PodIP && at.reply:
-		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d", nftFamily(m.family), m.PodIP, m.Protocol, m.ContainerPort)
+		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d",
+			nftFamily(m.family), m.PodIP, m.Protocol, m.ContainerPort)
 	case at.reply:
 		return "", fmt.Sprintf("%s sport %d", m.Protocol, m.HostPort) // only nftables sees a packet this late
 	}

@@ -121,7 +121,8 @@ func (m *mapping) checkNeighbour() Step {
 	neighbour, silent := m.neighbourAt(m.PodIP, m.out)
 	if silent {
 		return suspect(Unreachable, "nobody on %s answers the node's requests for the link address of %s", m.out, m.PodIP).
-			advise("if the pod runs, %s; if it is gone, run `%s --remove %s`", recreatePod, repairCommand, shellWord(m.ShortContainer()))
+			advise("if the pod runs, %s; if it is gone, run `%s --remove %s`",
+				recreatePod, repairCommand, shellWord(m.ShortContainer()))
 	}
 	if neighbour.IP == nil || m.own == nil || m.own.Type() != "bridge" {
 		return Step{}
@@ -137,7 +138,8 @@ func (m *mapping) checkNeighbour() Step {
 			m.PodIP, m.Owner, m.name(ports[i].LinkIndex), m.out).
 			advise("remove what has the address there, or " + recreatePod)
 	case i < 0 && m.seesStack() && !bytes.Equal(m.inside.link.HardwareAddr, neighbour.HardwareAddr):
-		return suspect(Unreachable, "the node sends the packets for %s to %s, which is not the pod's link address", m.PodIP, neighbour.HardwareAddr).
+		return suspect(Unreachable, "the node sends the packets for %s to %s, which is not the pod's link address",
+			m.PodIP, neighbour.HardwareAddr).
 			advise("delete that neighbour entry").
 			run("ip neighbour del %s dev %s", m.PodIP, m.out)
 	}

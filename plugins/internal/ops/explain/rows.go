@@ -72,7 +72,8 @@ func (e *explainer) checkRow(m *mapping) Step {
 	case m.State == inventory.Dead:
 		return whyGone(fail(Unreachable, "%s belongs to %s at %s", m.host(), m.Owner, m.target), m.Of.Decision)
 	case m.Rules == nil:
-		return fail(Unknown, "%s has a record for %s and no rules, and nothing shows whether it runs: %s", m.Owner, m.host(), m.Reason).
+		return fail(Unknown, "%s has a record for %s and no rules, and nothing shows whether it runs: %s",
+			m.Owner, m.host(), m.Reason).
 			advise("run `portmap-shim doctor`")
 	case !m.isShadowed():
 		return pass("in %s, with no other pod in front", m.Store)
@@ -109,6 +110,7 @@ func whyGone(step Step, dead *reconcile.Decision) Step {
 			run(repairCommand)
 	}
 	since, failure := dead.Pending.Value.Since, dead.Pending.Value.Cause
-	return step.adding("; that pod was deleted, and its teardown is %s because of %s: %s", inventory.PendingFor(since), failure.Kind, failure.Detail()).
+	return step.adding("; that pod was deleted, and its teardown is %s because of %s: %s",
+		inventory.PendingFor(since), failure.Kind, failure.Detail()).
 		advise("%s; then run `%s`", failure.Remedy, repairCommand)
 }

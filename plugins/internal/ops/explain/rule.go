@@ -118,7 +118,8 @@ func (c *Checker) list(of chain) {
 		}
 		return
 	}
-	result, _ := c.node.Finder.Run(c.ctx, of.mode(), of.family, xtables.Invocation{Tool: xtables.Save, Args: []string{"-t", of.table}})
+	result, _ := c.node.Finder.Run(c.ctx, of.mode(), of.family,
+		xtables.Invocation{Tool: xtables.Save, Args: []string{"-t", of.table}})
 	for line := range strings.SplitSeq(string(result.Stdout), "\n") {
 		switch name, _, _ := strings.Cut(strings.TrimPrefix(line, "-A "), " "); {
 		case strings.HasPrefix(line, ":"):

@@ -91,7 +91,8 @@ func parseSocket(protocol hostport.Protocol, message []byte) (sockets []Socket) 
 			ip = netip.AddrFrom4([4]byte(v4))
 		}
 		at := netip.AddrPortFrom(ip, binary.BigEndian.Uint16(message[portOffset:]))
-		sockets = append(sockets, Socket{protocol, at, binary.NativeEndian.Uint32(message[inodeOffset:]), attributes.Get(v6Only).Number() != 0})
+		sockets = append(sockets, Socket{protocol, at, binary.NativeEndian.Uint32(message[inodeOffset:]),
+			attributes.Get(v6Only).Number() != 0})
 	}
 	for rest := attributes.Get(locals); len(rest) >= sockaddrLength; rest = rest[sockaddrLength:] {
 		add(binary.NativeEndian.Uint16(rest), rest[4:], rest[8:])

@@ -24,7 +24,8 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 		if r.store != hostport.Legacy {
 			return at.Action == trace.Drop || at.Checkpoint == last.Checkpoint && (at.Action == trace.Queue || at.Action == trace.Stolen)
 		}
-		return !p.Dropped() && at.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY"))
+		return !p.Dropped() && at.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT",
+			"SYNPROXY"))
 	})
 	switch {
 	case enders == nil:
@@ -69,7 +70,8 @@ func (o observation) vanished(what string, p *trace.Packet) Step {
 	case last.Hook == trace.Prerouting && last.Stage == trace.Last:
 		return firstFault(o.unrouted(p).proven(), unknown)
 	case last.Hook == trace.Input && rules != "":
-		return fail(Diverted, "%s was routed to this node itself%s", what, rules).advise("exempt the pods' traffic from that routing rule")
+		return fail(Diverted, "%s was routed to this node itself%s",
+			what, rules).advise("exempt the pods' traffic from that routing rule")
 	case last.Table == "raw" && conntrackSysctl("count") >= conntrackSysctl("max")*99/100:
 		return fail(Dropped, "%s was dropped by conntrack, whose table has reached net.netfilter.nf_conntrack_max", what).
 			advise("raise that limit, or find what opens so many connections")
@@ -120,7 +122,8 @@ func (o observation) unrouted(p *trace.Packet) Step {
 func (o observation) untracked(outcome string) Step {
 	for _, p := range []*trace.Packet{&o.Reply, &o.Request} {
 		if culprit, found := o.lastMet(p, func(r rule, _ trace.Event) bool { return r.SetsConntrack }); found {
-			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit.rule), culprit.rule, culprit.at)
+			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit.rule),
+				culprit.rule, culprit.at)
 		}
 	}
 	return suspect(Unknown, "%s, and no rule is known to be the cause", outcome).
@@ -147,12 +150,14 @@ func (o observation) misdirected(to netip.AddrPort) Step {
 		return o.diverted(skipper.rule, what, o.first.Dest).proven()
 	case untracked.certain && !o.Request.KnownFlow:
 	case unchanged && o.Rules.Conditional:
-		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s on %s did not meet them", o.host(), what, o.in).
+		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s on %s did not meet them",
+			o.host(), what, o.in).
 			advise(`change "conditionsV4" or "conditionsV6" in the network's configuration, and recreate the pod`)
 	case o.Request.KnownFlow:
 		// The rule that began the flow may still be there.
-		return firstFault(*o.step(conflictsStep), suspect(Diverted, "%s, because conntrack has an old entry for that flow", outcome).
-			advise("delete the port's conntrack entries")).
+		return firstFault(*o.step(conflictsStep),
+			suspect(Diverted, "%s, because conntrack has an old entry for that flow", outcome).
+				advise("delete the port's conntrack entries")).
 			run("conntrack -D -f ipv%c -p %s --orig-port-dst %d", o.version(), o.Protocol, o.HostPort).
 			proven()
 	}

@@ -47,10 +47,11 @@ func (e *explainer) traced() (report Report, err error) {
 			tries++
 		} else if tries == 0 {
 			// The node may have a daemon of its own at that address, so a better connection is waited for.
-			report = endingIn(e.paths[0].steps, suspect(NoMapping, "the client %s connected to %s, but the port is mapped only at %s",
-				first.Source.Addr(), first.Dest, some(e.paths[0].taken)).
-				advise("connect to that address, or change the pod's hostIP or address families and recreate it").
-				named("arrival"))
+			report = endingIn(e.paths[0].steps,
+				suspect(NoMapping, "the client %s connected to %s, but the port is mapped only at %s",
+					first.Source.Addr(), first.Dest, some(e.paths[0].taken)).
+					advise("connect to that address, or change the pod's hostIP or address families and recreate it").
+					named("arrival"))
 		}
 	}
 	return report, nil

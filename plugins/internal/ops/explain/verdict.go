@@ -137,13 +137,13 @@ func (s Step) run(format string, args ...any) Step {
 }
 
 // firstFault returns the first of the steps that has found one, or else the last.
-func firstFault(steps ...Step) Step {
-	for _, step := range steps {
+func firstFault(steps ...Step) (step Step) {
+	for _, step = range steps {
 		if step.Code != "" {
-			return step
+			break
 		}
 	}
-	return steps[len(steps)-1]
+	return step
 }
 
 // shellWord quotes a name that anybody may have chosen, for a command that root will paste.

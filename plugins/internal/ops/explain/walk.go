@@ -110,7 +110,7 @@ func (s *ruleset) all(c chain, _ packet) []rule { return s.rules(c) }
 // walker follows one packet through the chains of one table.
 type walker struct {
 	packet
-	source  ruleSource
+	rules   ruleSource
 	yield   func(rule, reach) bool
 	visited map[visit]bool
 	// marked is true once a rule may have marked the packet, as Calico does before it accepts.
@@ -130,7 +130,7 @@ const serviceMark = 0x4000
 // ends with the first that is sure to decide its fate. That may be a policy that drops.
 func walk(source ruleSource, base chain, p packet) iter.Seq2[rule, reach] {
 	return func(yield func(rule, reach) bool) {
-		w := walker{packet: p, source: source, yield: yield, visited: map[visit]bool{}}
+		w := walker{packet: p, rules: source, yield: yield, visited: map[visit]bool{}}
 		if w.enter(base, reach{sure: true}) {
 			return
 		}
@@ -142,16 +142,22 @@ func walk(source ruleSource, base chain, p packet) iter.Seq2[rule, reach] {
 
 // enter reports whether the walk has ended.
 func (w *walker) enter(c chain, way reach) bool {
-	if w.visited[visit{c.name, way, w.marked}] {
+	this := visit{c.name, way, w.marked}
+	if w.visited[this] {
 		return false
 	}
-	w.visited[visit{c.name, way, w.marked}] = true
-	for _, r := range w.source(c, w.packet) {
+	w.visited[this] = true
+	for _, r := range w.rules(c, w.packet) {
 		met, unmarked := w.matches(&r), r.MarkBits != 0 && !w.marked
-		if met == no || r.Number == 0 || r.Target == "" || unmarked && r.MarkBits == serviceMark && !w.packet.source.IsValid() {
+		forServices := unmarked && r.MarkBits == serviceMark && !w.source.IsValid()
+		if met == no || r.Number == 0 || r.Target == "" || forServices {
 			continue
 		}
-		here := reach{way.sure && met == yes, way.byPort || r.LastPort+r.Multiport[0] != 0, way.few || r.fewClients || unmarked}
+		here := reach{
+			way.sure && met == yes,
+			way.byPort || r.LastPort+r.Multiport[0] != 0,
+			way.few || r.fewClients || unmarked,
+		}
 		w.marked = w.marked || r.Target == netfilter.Mark
 		if !w.yield(r, here) || r.decides() && here.sure || !r.decides() && w.enter(c.named(r.Target), here) {
 			return true

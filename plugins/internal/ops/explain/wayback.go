@@ -12,7 +12,8 @@ import (
 // checkWayBack follows the reply to a client. If none is named, the node's own address stands for one.
 func (m *mapping) checkWayBack(client netip.Addr) Step {
 	sample := cmp.Or(client, m.sampleAddress())
-	if step := m.checkHairpin(sample); step.Code != "" && m.bridgesCallNetfilter() {
+	// On some kernels a promiscuous bridge does without hairpin mode.
+	if step := m.checkHairpin(sample); step.Code != "" && m.bridgesCallNetfilter() && m.own.Promisc == 0 {
 		return step
 	}
 	if m.masquerades(sample) {
@@ -72,13 +73,14 @@ func (m *mapping) needsSNAT(client netip.Addr) Step {
 
 // checkHairpin matters if the pod's packet to its own host port is bridged, and would leave by the port that it came in by.
 func (m *mapping) checkHairpin(client netip.Addr) Step {
-	if client != m.PodIP || m.own == nil || m.own == m.peer || m.own.Promisc != 0 {
+	if client != m.PodIP || m.own == nil || m.own == m.peer {
 		return Step{}
 	}
 	if port, err := netlink.LinkGetProtinfo(m.peer); err != nil || port.Hairpin {
 		return Step{}
 	}
-	return suspect(Unreachable, "hairpin mode is off on %s, so the bridge does not send the packets of %s back to it", m.peer.Name, m.Owner).
+	return suspect(Unreachable, "hairpin mode is off on %s, so the bridge does not send the packets of %s back to it",
+		m.peer.Name, m.Owner).
 		advise(`set "hairpinMode" in the bridge plugin's configuration; until the pod is recreated`).
 		run("ip link set %s type bridge_slave hairpin on", m.peer.Name)
 }

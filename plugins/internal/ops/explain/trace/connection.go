@@ -18,7 +18,9 @@ type Packet struct {
 
 	// repeated is true once the sender's next packet has come, which is not recorded.
 	repeated bool
-	mark     uint32
+	// header and mark are as the kernel last reported them.
+	header Header
+	mark   uint32
 }
 
 // Seen reports whether the packet reached the node.
@@ -61,11 +63,10 @@ type Connection struct {
 	// sources are the client's address, and any that it was masqueraded to.
 	sources []netip.AddrPort
 	byID    map[uint32]*Packet
-	headers map[uint32]Header
 }
 
 func newConnection(first Event) *Connection {
-	return &Connection{sources: []netip.AddrPort{first.Source}, byID: map[uint32]*Packet{}, headers: map[uint32]Header{}}
+	return &Connection{sources: []netip.AddrPort{first.Source}, byID: map[uint32]*Packet{}}
 }
 
 // Latest returns the last of the packets that was seen.
@@ -102,9 +103,9 @@ func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoin
 		return false
 	}
 	if !e.Source.IsValid() {
-		e.Header = c.headers[e.id]
+		e.Header = p.header
 	}
-	c.headers[e.id] = e.Header
+	p.header = e.Header
 	if p == &c.Request && !slices.Contains(c.sources, e.Source) {
 		c.sources = append(c.sources, e.Source)
 	}

@@ -10,14 +10,12 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 )
 
-// Action is what a rule or a policy did with a packet. A reject shows as Drop,
-// and a NAT rule as Accept.
+// Action is what a rule or a policy did with a packet. A reject shows as Drop.
 type Action int32
 
-// The actions that end a packet's way through a chain.
+// The actions that take a packet out of its hook.
 const (
 	Drop   Action = 0
-	Accept Action = 1
 	Stolen Action = 2
 	Queue  Action = 3
 )
