@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"strconv"
 
@@ -14,13 +15,19 @@ import (
 // with conditions, which only iptables can.
 func (t *transaction) splitOld() (plain, conditional []ownedChain) {
 	for _, owned := range t.old {
-		if slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return !isPlain(jump) }) {
+		if slices.ContainsFunc(owned.jumps, needsListing) {
 			conditional = append(conditional, owned)
 		} else {
 			plain = append(plain, owned)
 		}
 	}
 	return plain, conditional
+}
+
+// needsListing reports whether a jump has a match that only iptables can put into words. A source is none.
+func needsListing(jump netfilter.Rule) bool {
+	jump.Source = netip.Prefix{}
+	return !isPlain(jump)
 }
 
 // removeByText deletes the jumps to the plain chains, and then every old chain.

@@ -67,6 +67,11 @@ func RunsIptables(plugin string, request []byte) bool {
 	return Knows(plugin) && keys.IPMasq && keys.IPMasqBackend != string(hostport.EngineNftables)
 }
 
+// ChoosesMasqueradeBackend reports whether a plugin masquerades, and its request does not say with what.
+func ChoosesMasqueradeBackend(plugin string, request []byte) bool {
+	return Knows(plugin) && keysIn(request) == Keys{IPMasq: true}
+}
+
 func (k Keys) isolates() bool {
 	return k.IngressPolicy == "same-bridge" || k.IngressPolicy == "isolated"
 }

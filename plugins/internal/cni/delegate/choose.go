@@ -41,6 +41,12 @@ func (m Manager) chooseCommands(ctx context.Context, e *execution) {
 			e.commands[family] = file
 		}
 	}
+	// Left to choose, bridge and ptp run iptables twice to learn what the node's rules already show.
+	if e.commands[xtables.IPv4] != "" && chained.ChoosesMasqueradeBackend(e.call.Type, e.call.Request) {
+		if works, _ := xtables.HasRules(ctx, e.mode); works {
+			e.call = e.call.with("ipMasqBackend", "iptables")
+		}
+	}
 }
 
 // diagnose looks for the cause of a delegate's failure in an iptables that did not report to the wrapper.

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -54,6 +55,14 @@ func (c Call) program() (string, error) {
 			WithRemedy(`install it, or correct the delegate's "type"`)
 	}
 	return path, nil
+}
+
+// with sets a key of the request.
+func (c Call) with(key string, value any) Call {
+	if conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: c.Request}, map[string]any{key: value}); err == nil {
+		c.Request = conf.Bytes
+	}
+	return c
 }
 
 func (c Call) mayHaveIPv6() bool {
@@ -97,7 +106,7 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 		notFound = place.Do(func() error {
 			program, notFound := call.program()
 			if notFound == nil {
-				err = invoke.ExecPluginWithoutResult(ctx, program, call.Request, args, e) // a result passes through as it was printed
+				err = invoke.ExecPluginWithoutResult(ctx, program, e.call.Request, args, e) // a result passes through as it was printed
 			}
 			return notFound
 		})

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -76,9 +75,7 @@ func (m Manager) withoutMasquerade(ctx context.Context, key state.Key, record Re
 	}
 	missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
 	if err == nil && !missing[0] {
-		if conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: call.Request}, map[string]any{"ipMasq": false}); err == nil {
-			call.Request = conf.Bytes
-		}
+		return call.with("ipMasq", false)
 	}
 	return call
 }

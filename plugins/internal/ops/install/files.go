@@ -88,12 +88,6 @@ func overwrite(path string, old, text []byte) error {
 	return cmp.Or(file.Truncate(int64(len(text))), file.Sync())
 }
 
-func isSameFile(a, b string) bool {
-	first, _ := os.Stat(a)
-	second, _ := os.Stat(b)
-	return os.SameFile(first, second)
-}
-
 func isAbsent(path string) bool {
 	_, err := os.Lstat(path)
 	return errors.Is(err, fs.ErrNotExist)

@@ -57,7 +57,7 @@ func (f *folder) taken() names {
 // linksElsewhere reports whether a name leads to another folder, and so follows what is done there.
 func (f *folder) linksElsewhere(name string) bool {
 	target, err := filepath.EvalSymlinks(f.plugin(name))
-	return err == nil && !isSameFile(filepath.Dir(target), f.path)
+	return err == nil && !layout.SameDir(filepath.Dir(target), f.path)
 }
 
 func (n names) sorted() []string { return slices.Sorted(maps.Keys(n)) }

@@ -115,9 +115,9 @@ func (n *Node) findLayouts(given string) {
 	for _, dir := range confDirs {
 		l := Layout{ConfDir: dir}
 		l.Lists, l.Err = netconf.Load(dir)
-		l.Runtimes = filter(n.Runtimes, func(r Runtime) bool { return sameDir(r.ConfDir, dir) })
+		l.Runtimes = filter(n.Runtimes, func(r Runtime) bool { return SameDir(r.ConfDir, dir) })
 		named := l.NamedBinDirs()
-		l.BinDirs = addPaths(filter(n.BinDirs, func(dir string) bool { return Contains(named, dir) }), n.BinDirs...)
+		l.BinDirs = addPaths(filter(n.BinDirs, func(dir string) bool { return contains(named, dir) }), n.BinDirs...)
 		n.All = append(n.All, l)
 		n.WatchDirs = addPaths(n.WatchDirs, append(netconf.Subfolders(dir), dir)...)
 	}
@@ -128,7 +128,7 @@ func (n *Node) findLayouts(given string) {
 }
 
 // IsKnownBinDir reports whether a later Find would look in the folder without being told.
-func (n Node) IsKnownBinDir(dir string) bool { return Contains(n.knownBinDirs, dir) }
+func (n Node) IsKnownBinDir(dir string) bool { return contains(n.knownBinDirs, dir) }
 
 // Installs returns the folders of plugins in which install was run.
 func (n Node) Installs() []string { return filter(n.BinDirs, hasInstall) }
@@ -146,21 +146,22 @@ func hasFiles(dir string) bool {
 	return len(entries) > 0
 }
 
-func sameDir(a, b string) bool {
+// SameDir reports whether two paths lead to one folder.
+func SameDir(a, b string) bool {
 	first, _ := os.Stat(a)
 	second, _ := os.Stat(b)
 	return filepath.Clean(a) == filepath.Clean(b) || os.SameFile(first, second)
 }
 
-// Contains reports whether one of the paths leads to the same file as path.
-func Contains(paths []string, path string) bool {
-	return slices.ContainsFunc(paths, func(other string) bool { return sameDir(other, path) })
+// contains reports whether one of the paths leads to the same file as path.
+func contains(paths []string, path string) bool {
+	return slices.ContainsFunc(paths, func(other string) bool { return SameDir(other, path) })
 }
 
 // addPaths appends the paths that the list does not have yet, under any name.
 func addPaths(list []string, paths ...string) []string {
 	for _, path := range paths {
-		if !Contains(list, path) {
+		if !contains(list, path) {
 			list = append(list, filepath.Clean(path))
 		}
 	}

@@ -46,7 +46,7 @@ func (s *settings) readFiles(patterns ...string) {
 		inside, _ := filepath.Glob(pattern + "/*")
 		for _, path := range append(matches, inside...) {
 			info, err := os.Stat(path)
-			if pattern == "" || err != nil || !info.Mode().IsRegular() || Contains(s.files, path) {
+			if pattern == "" || err != nil || !info.Mode().IsRegular() || contains(s.files, path) {
 				continue
 			}
 			text, err := os.ReadFile(path)
