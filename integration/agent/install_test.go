@@ -41,6 +41,7 @@ func TestReinstallsAfterEachLapse(t *testing.T) {
 		},
 		"binary": {
 			"rm " + binDir + "/portmap-shim",
+			"rm " + binDir + "/portmap-shim",
 			"cp --remove-destination /bin/true " + binDir + "/portmap-shim",
 			"chmod -x " + binDir + "/portmap-shim",
 			"mv " + binDir + " /opt/cni/old; cp -aT /opt/stock/bin " + binDir,

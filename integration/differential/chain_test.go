@@ -152,7 +152,8 @@ func (r *chainRun) require(holds bool, format string, values ...any) {
 func (r *chainRun) command(line string) {
 	r.story = append(r.story, line)
 	r.ours.node.Do(func() {
-		reply := r.Command(strings.Fields(line)...)
+		// A twin's network is not PID 1's, so the command must be told that it is the node's.
+		reply := r.Command(append(strings.Fields(line), "--host-root", "/")...)
 		r.require(reply.Exit == 0, "%s", reply)
 	})
 }

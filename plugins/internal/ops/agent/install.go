@@ -97,6 +97,9 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 	if l.check(ctx); l.settled {
 		return l.every, nil
 	}
+	if changed {
+		return lookInterval, nil // the stamp is from before this change, so it cannot show that it was undone
+	}
 	return retryInterval, nil
 }
 
