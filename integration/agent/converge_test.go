@@ -66,7 +66,7 @@ func TestATeardownIsReportedWhileTheAgentTriesIt(t *testing.T) {
 		pod := n.Pod("a")
 		n.Add(pod, web)
 		defer n.HoldLock()()
-		n.Del(pod, web, testbed.Config(`"teardownTimeout": "2s"`))
+		n.Del(pod, web, testbed.Config(`"teardownTimeout": "5s"`))
 		a := n.StartAgent()
 		a.Await("its try", func() bool { return n.Running("--noflush") })
 

@@ -89,7 +89,7 @@ func TestADamagedPendingTeardownIsFinishedByItsName(t *testing.T) {
 func TestFilesOfANewerReleaseAreLeftAloneAndReported(t *testing.T) {
 	table(t, IptablesNFT, map[string]string{"record": recordsDir, "pending": pendingDir}, func(n *Node, dir string) {
 		const newer = `{"format": 2, "value": ["of another shape"]}`
-		web := n.Ghost("web")
+		web := n.Pod("web")
 		n.WriteFile(fileOf(dir, web), newer, 0o600)
 
 		n.Add(web, port80)

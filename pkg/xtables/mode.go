@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -114,7 +115,9 @@ func (f *Finder) lookFor(ctx context.Context, c indicator, conn *netfilter.Conn,
 
 func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen lookup) {
 	for _, family := range Families() {
-		for _, name := range c.tables {
+		names, err := c.tablesIn(mode, family)
+		seen.err = cmp.Or(seen.err, err)
+		for _, name := range names {
 			table, err := openTable(ctx, conn, mode, family, name)
 			if err == nil {
 				seen.found, err = c.isIn(table)
@@ -122,12 +125,19 @@ func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (s
 			if seen.found {
 				return lookup{found: true}
 			}
-			if seen.err == nil {
-				seen.err = err
-			}
+			seen.err = cmp.Or(seen.err, err)
 		}
 	}
 	return seen
+}
+
+// tablesIn leaves out the legacy tables that are not known to exist, since asking for one creates it.
+func (c indicator) tablesIn(mode Mode, family Family) ([]string, error) {
+	if mode == NFT {
+		return c.tables, nil
+	}
+	names, err := netfilter.LegacyTables(family)
+	return slices.DeleteFunc(names, func(name string) bool { return !slices.Contains(c.tables, name) }), err
 }
 
 func (c indicator) isIn(table netfilter.Table) (bool, error) {
@@ -148,10 +158,6 @@ func (c indicator) isIn(table netfilter.Table) (bool, error) {
 func openTable(ctx context.Context, conn *netfilter.Conn, mode Mode, family netfilter.Family, name string) (netfilter.Table, error) {
 	if mode == NFT {
 		return netfilter.NFT{Conn: conn, Family: family, Name: name}, nil
-	}
-	// With no list of the legacy tables, asking for one might create it.
-	if _, err := netfilter.LegacyTables(family); err != nil {
-		return nil, err
 	}
 	return netfilter.Legacy(ctx, family, name)
 }

@@ -89,9 +89,17 @@ func (d *Decision) Missing() (missing []hostport.Forward) {
 }
 
 // LocalhostLinks returns the interfaces that must route 127.0.0.0/8 for the running pods.
-func (p *Plan) LocalhostLinks() (links []string) {
+func (p *Plan) LocalhostLinks() []string {
+	var all []hostport.Plan
 	for _, d := range p.with(Ensure) {
-		if desired := d.desiredIn(xtables.IPv4); desired != nil && desired.ServesLocalhost() {
+		all = append(all, d.Desired...)
+	}
+	return localhostLinks(all)
+}
+
+func localhostLinks(all []hostport.Plan) (links []string) {
+	for _, desired := range all {
+		if desired.ServesLocalhost() {
 			route, err := pod.RouteTo(desired.Address.Addr())
 			if err == nil && !route.Local && !slices.Contains(links, route.Link) {
 				links = append(links, route.Link)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -32,6 +33,9 @@ func (r *Reconciler) syncOwn(ctx context.Context, in Intent) Result {
 // Add makes the node forward the attachment's ports, in place of any that it had. It tries the
 // given store first, and returns the one that has the rules. If it fails, it leaves no new rule.
 func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.Attachment, identity pod.Identity) (hostport.Store, error) {
+	localhost := sync.OnceValue(func() loopback.State { return loopback.Observe(localhostLinks(a.Plans())) })
+	go localhost() // while the rules are written
+
 	// This ADD cancels only the DELs that came before it.
 	earlierDels := r.State.Teardowns().Overlapping(a.ID)
 	unlock, err := r.State.Lock(ctx, state.LockOf(a.ID))
@@ -51,7 +55,7 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	result := r.syncOwn(ctx, Intent{Own: a.ID, Record: &record, Unrecorded: unrecorded})
 	own := result.Of(a.ID)
 	if err = own.WriteErr; err == nil {
-		err = cmp.Or(r.checkSafe(result, a), r.ServeLocalhost(result.LocalhostLinks()))
+		err = cmp.Or(r.checkSafe(result, a), r.serveLocalhost(localhost()))
 	}
 	if err != nil {
 		r.undo(ctx, a, earlier, result)
@@ -130,10 +134,10 @@ func tryAgain(format string, values ...any) error {
 	return failure
 }
 
-// ServeLocalhost lets the node, and nobody else, reach the pods on the links at 127.0.0.1.
+// serveLocalhost lets the node, and nobody else, reach the pods at 127.0.0.1.
 // Their other addresses work without it, so only a shortage, which passes, is an error.
-func (r *Reconciler) ServeLocalhost(links []string) error {
-	err := loopback.Observe(links).Apply(r.Node.Host)
+func (r *Reconciler) serveLocalhost(localhost loopback.State) error {
+	err := localhost.Apply(r.Node.Host)
 	if err == nil || cause.Is(err, cause.ResourceExhausted) {
 		return err
 	}
@@ -147,7 +151,7 @@ func (r *Reconciler) AddWithoutPorts(ctx context.Context, a hostport.Attachment,
 		r.State.Teardowns().Enqueue(a.ID, state.Teardown{Request: a})
 	}
 	_, err := r.clearAddresses(xtables.WithoutWaiting(ctx), a, sandbox)
-	return cmp.Or(err, r.ServeLocalhost(nil))
+	return cmp.Or(err, r.serveLocalhost(loopback.Observe(nil)))
 }
 
 // CleanUpBeforeDelegateAdd comes before stock portmap's ADD of the attachment. That
@@ -262,7 +266,7 @@ func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
 		}
 	}
 	if fault == "" {
-		return r.ServeLocalhost(plan.LocalhostLinks())
+		return r.serveLocalhost(loopback.Observe(plan.LocalhostLinks()))
 	}
 	return cmp.Or(plan.Err(), error(cause.New(cause.StaleState, fmt.Sprintf("container %s on network %s: %s", a.ID.Container, a.ID.Network, fault)).
 		WithRemedy("run `portmap-shim repair`, or restart the pod")))

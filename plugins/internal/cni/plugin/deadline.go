@@ -52,9 +52,9 @@ func (d *deadline) limits(settings config.Settings) (work, exit time.Duration) {
 	if d.verb != Del {
 		return settings.Timeout, max(settings.Timeout, settings.Timeout+rollbackTime) // the sum may overflow
 	}
-	// The end of a DEL's time is kept for killing a child and saying why.
-	reserve := min(settings.TeardownTimeout/5, 500*time.Millisecond)
-	return settings.TeardownTimeout - reserve, max(settings.TeardownTimeout-reserve/2, shortestDel)
+	// The end of a DEL's time is kept for killing a child, raising the fence and saying why, even on a busy node.
+	limit := settings.TeardownTimeout
+	return limit - min(limit/4, 1500*time.Millisecond), max(limit-min(limit/10, 250*time.Millisecond), shortestDel)
 }
 
 // defaultLog is for a failure outside the call's own log.
