@@ -4,7 +4,7 @@
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 [ $# -gt 0 ] || set -- xtables-nft-multi:iptables nft:nftables conntrack:conntrack ip:iproute2 \
-	unshare:util-linux ps:procps socat:socat git:git strace:strace systemd-analyze:systemd
+	unshare:util-linux ps:procps socat:socat git:git strace:strace systemd-analyze:systemd /usr/lib/podman/netavark:netavark
 
 missing=
 for need; do

@@ -21,6 +21,7 @@ type row struct {
 
 var rows = []row{
 	{"one-port", testbed.Stores, onePort},
+	{"whole-chain", []testbed.Store{testbed.Legacy, testbed.IptablesNFT}, wholeChain},
 	{"busy-node", []testbed.Store{testbed.Legacy, testbed.IptablesNFT}, busyNode},
 	{"burst", testbed.Stores, burst},
 	{"many-ports", testbed.Stores, manyPorts},
@@ -103,9 +104,16 @@ func (b *bench) print(l line) {
 // compare prints a line for each verb.
 func (b *bench) compare(work string, times samples) {
 	for _, verb := range verbs {
-		ours, stock := times.median(testbed.Shim, verb), times.median(testbed.StockPortmap, verb)
-		b.print(line{work + ", " + string(verb), show(ours), "stock: " + show(stock), fmt.Sprintf("%.1f times faster", float64(stock)/float64(ours))})
+		b.versus(work+", "+string(verb), times.median(testbed.Shim, verb), "stock", times.median(testbed.StockPortmap, verb))
 	}
+}
+
+func (b *bench) versus(work string, ours time.Duration, peer string, theirs time.Duration) {
+	result := fmt.Sprintf("%.1f times faster", float64(theirs)/float64(ours))
+	if ours > theirs {
+		result = fmt.Sprintf("%.1f times slower", float64(ours)/float64(theirs))
+	}
+	b.print(line{work, show(ours), peer + ": " + show(theirs), result})
 }
 
 // grew prints how our own time grew from a lighter load.

@@ -46,10 +46,11 @@ func manyPods(b *bench) {
 		}
 		return f
 	}
-	few, many := beside(b.size(250, 1)), beside(b.size(2500, 3))
+	one, few, many := beside(1), beside(b.size(250, 2)), beside(b.size(2500, 3))
 	b.grew("list, 2,500 pods", many.list, "250 pods", few.list)
 	b.grew("doctor, 2,500 pods", many.doctor, "250 pods", few.doctor)
 	for _, verb := range verbs {
+		b.grew("one port beside 250 pods, "+string(verb), few.calls.median(testbed.Shim, verb), "one pod", one.calls.median(testbed.Shim, verb))
 		b.grew("one port beside 2,500 pods, "+string(verb), many.calls.median(testbed.Shim, verb), "250 pods", few.calls.median(testbed.Shim, verb))
 	}
 }
