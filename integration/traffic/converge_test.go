@@ -13,18 +13,18 @@ import (
 var inNftables = Config(`"backend": "nftables"`)
 
 // stopAtFirstWrite starts a call, and holds the xtables lock so that it stands there until finish.
-func stopAtFirstWrite(n *Node, start func() *Process) (finish func()) {
+func stopAtFirstWrite(n *Node, start func() *Process) (call *Process, finish func() Reply) {
 	n.Helper()
 	release := n.HoldLock()
-	call := start()
+	call = start()
 	for deadline := time.Now().Add(time.Minute); !n.Running("-restore -w"); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			n.Fatal("the call did not come to the lock")
 		}
 	}
-	return func() {
+	return call, func() Reply {
 		release()
-		call.Wait().OK()
+		return call.Wait()
 	}
 }
 
@@ -32,11 +32,11 @@ func TestNewPodGetsAPortWhoseDelIsUnderWayInAnotherStore(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		old := n.Pod("old")
 		n.Add(old, web)
-		finish := stopAtFirstWrite(n, func() *Process { return n.Start(Del, old, web, Config(`"teardownTimeout": "2m"`)) })
+		_, finish := stopAtFirstWrite(n, func() *Process { return n.Start(Del, old, web, Config(`"teardownTimeout": "2m"`)) })
 
 		n.Add(n.Pod("new"), web, inNftables)
 		n.Client.Expect(TCP(8080), "new:80")
-		finish()
+		finish().OK()
 		n.Client.Expect(TCP(8080), "new:80")
 	})
 }
@@ -104,10 +104,10 @@ func TestRepairRevivesNoPodThatLeavesTheCacheWhileItRuns(t *testing.T) {
 		n.Add(n.Pod("flushed"), Map(8081, 80), DualStack)
 		// Making the shared rules of IPv6 has repair read every store again.
 		n.Sh("iptables-legacy -t nat -F CNI-HOSTPORT-DNAT; ip6tables-legacy -t nat -F")
-		finish := stopAtFirstWrite(n, func() *Process { return n.Spawn([]string{Shim, "repair"}) })
+		_, finish := stopAtFirstWrite(n, func() *Process { return n.Spawn([]string{Shim, "repair"}) })
 
 		d.Retire(leaving, 8080)
-		finish()
+		finish().OK()
 		n.Lacks(n.Rules(), "dport 8080")
 		n.Client.Expect(TCP(8081), "flushed:80")
 	})
@@ -154,5 +154,45 @@ func TestOlderPodThatCannotMoveToNftablesStillYieldsToANewerOneThere(t *testing.
 
 		n.Del(gone, Map(8081, 80), Config(`"teardownTimeout": "1ms"`))
 		expectWeb(n, "newer:80")
+	})
+}
+
+func TestLateAddOfAnOldInterfaceMakesNoOtherPodNewer(t *testing.T) {
+	Run(t, func(n *Node) {
+		d, bystander := deployStock(n), n.Pod("bystander")
+		d.Launch("older", 8080)
+		n.Add(n.Pod("newer"), web)
+		n.Add(bystander, Map(9090, 80)) // as when its first ADD was killed, or its record is lost
+
+		repair(n, deployed...)
+		n.Client.Expect(TCP(8080), "newer:80")
+	})
+}
+
+func TestPodThatStockAddedIsNewerThanAContainerThatHasLeftItsFirstNetwork(t *testing.T) {
+	Run(t, func(n *Node) {
+		d, older := deployStock(n), n.Pod("older", 80, 81)
+		n.Add(older, web)
+		d.Launch("newer", 8080)
+		n.Add(older, joinBack(n, older, "")...)
+		n.Del(older, web)
+
+		repair(n, deployed...)
+		n.Client.Expect(TCP(8080), "newer")
+	})
+}
+
+func TestKilledJoinDoesNotMakeItsContainerTheNewest(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		older := n.Pod("older", 80, 81)
+		n.Add(older, web)
+		n.Add(n.Pod("newer"), web)
+		back := joinBack(n, older, "")
+		join, finish := stopAtFirstWrite(n, func() *Process { return n.Start(Add, older, back...) })
+		join.SendKill()
+		finish()
+
+		n.Del(older, web)
+		n.Client.Expect(TCP(8080), "newer:80")
 	})
 }

@@ -2,7 +2,6 @@ package pod
 
 import (
 	"cmp"
-	"net"
 	"net/netip"
 	"os"
 
@@ -118,10 +117,14 @@ func addressesIn(netnsID int) (map[netip.Addr]int, error) {
 }
 
 // LastLink returns the highest index among the node's interfaces. A later pod's veth gets a higher one.
+// It lists their IPv4 settings, which are far shorter than the links themselves.
 func LastLink() (index int) {
-	links, _ := net.Interfaces() // without it, such a pod counts as older
-	for _, link := range links {
-		index = max(index, link.Index)
+	const indexAt = 8 // behind the message's header and that of its first attribute, NETCONFA_IFINDEX
+	request := nl.NewNetlinkRequest(unix.RTM_GETNETCONF, unix.NLM_F_DUMP)
+	request.AddData(nl.NewIfAddrmsg(unix.AF_INET))
+	answers, _ := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNETCONF) // without them, the pod's own veth stands in
+	for _, answer := range answers {
+		index = max(index, int(int32(nl.NativeEndian().Uint32(answer[indexAt:]))))
 	}
 	return index
 }

@@ -22,3 +22,10 @@ func TestRouteNamesTheInterfaceAndKnowsTheNodesAddresses(t *testing.T) {
 		testbed.Equal(n, "an address with no route fails", err != nil, true)
 	})
 }
+
+func TestLastLinkIsTheHighestIndex(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		n.Sh("ip link add high index 70000 type bridge; ip link add low index 600 type bridge")
+		testbed.Equal(n, "index", pod.LastLink(), 70000)
+	})
+}

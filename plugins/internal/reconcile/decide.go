@@ -7,7 +7,6 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
-	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
@@ -88,16 +87,18 @@ func (d *Decision) isStale(rules Installed) bool {
 
 // rankContainers says how new each container is: as its last repeated ADD, or else as its first network.
 func (p *Plan) rankContainers() {
-	renewed, joined := map[string]state.Age{}, map[string]time.Duration{}
+	renewed, joined := map[string]state.Age{}, map[string]state.Age{}
 	for _, d := range p.with(Ensure) {
 		container := d.ID.Container
 		if d.Record.Rank > renewed[container].Rank {
 			renewed[container] = d.Record.Age
 		}
-		joined[container] = min(cmp.Or(joined[container], d.Record.Joined), d.Record.Joined)
+		if first, isKnown := joined[container]; !isKnown || d.Record.Joined < first.Rank {
+			joined[container] = state.Age{Rank: d.Record.Joined, LastLink: d.Record.LastLink}
+		}
 	}
 	for _, d := range p.with(Ensure) {
-		d.Age = cmp.Or(renewed[d.ID.Container], state.Age{Rank: joined[d.ID.Container]})
+		d.Age = cmp.Or(renewed[d.ID.Container], joined[d.ID.Container])
 	}
 }
 

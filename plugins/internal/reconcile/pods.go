@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -81,6 +82,7 @@ func (f *files) loadCache() (found bool) {
 		joined := f.facts.joinedAt(identity.Link)
 		f.cached[id] = &state.Record{
 			Request: a, Netns: identity, Time: cached.Added.UTC(), Uptime: joined, Joined: joined, Outcome: state.Added, FromCache: true,
+			Age: state.Age{LastLink: identity.Link.Peer},
 		}
 		f.addRequest(a)
 		found = true
@@ -104,12 +106,8 @@ func (p *podFacts) joinedAt(link *pod.Link) (joined time.Duration) {
 		p.allRecords = p.State.Records().List(nil)
 	}
 	for _, file := range p.allRecords {
-		switch r := file.Value; {
-		case r.Netns.IsEarlierBoot() || r.Netns.Link == nil || r.Netns.Link.Peer == 0:
-		case r.LastLink != 0 && r.LastLink < link.Peer:
-			joined = max(joined, r.Rank, r.Joined)
-		case r.Netns.Link.Peer < link.Peer:
-			joined = max(joined, r.Joined)
+		if r := file.Value; r.LastLink != 0 && r.LastLink < link.Peer && !r.Netns.IsEarlierBoot() {
+			joined = max(joined, cmp.Or(r.Rank, r.Joined))
 		}
 	}
 	return joined + time.Duration(1+link.Peer)

@@ -48,7 +48,15 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	now, earlier := pod.Uptime(), r.State.Records().Get(a.ID)
 	record := state.Record{Request: a, Netns: identity, Time: time.Now().UTC(), Uptime: now, Joined: now, Outcome: state.Adding, Store: store}
 	if earlier != nil && earlier.Err == nil && len(earlierDels) == 0 && earlier.Value.Netns.IsSame(identity) {
-		record.Joined, record.Age = earlier.Value.Joined, state.Age{Rank: now, LastLink: pod.LastLink()}
+		record.Joined, record.Rank = earlier.Value.Joined, now
+	}
+	record.LastLink = pod.LastLink()
+	for _, sibling := range r.State.Records().Of(a.ID.Container) {
+		// A join has its container's age from the start, since it may be killed.
+		isNewer := sibling.Key != a.ID && sibling.Value.Rank > record.Rank
+		if isNewer && r.State.Teardowns().Get(sibling.Key) == nil && sibling.Value.Netns.Liveness(r.Node.Host).Life == pod.Alive {
+			record.Age = sibling.Value.Age
+		}
 	}
 	unrecorded := r.State.Records().Put(a.ID, record) != nil
 

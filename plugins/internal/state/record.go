@@ -40,7 +40,7 @@ type Record struct {
 type Age struct {
 	// Rank is the uptime then.
 	Rank time.Duration `json:"rank,omitempty"`
-	// LastLink is set by a repeated ADD. It is the node's highest interface index then, which dates pods that have no record.
+	// LastLink is the node's highest interface index then, which dates pods that have no record.
 	LastLink int `json:"lastLink,omitempty"`
 }
 
@@ -52,6 +52,9 @@ func (d *Dir) Records() Folder[Record] {
 	folder.loaded = func(key Key, r *Record) {
 		r.Request.ID = key
 		r.Joined = cmp.Or(r.Joined, r.Uptime)
+		if r.LastLink == 0 && r.Netns.Link != nil {
+			r.LastLink = r.Netns.Link.Peer
+		}
 		if r.Outcome == Added {
 			r.Rank = cmp.Or(r.Rank, r.Uptime)
 		}
