@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -41,8 +42,11 @@ type events struct {
 // portsByPod has each pod's ports as text, such as 8080/tcp.
 type portsByPod map[corev1.ObjectReference][]string
 
-// add leaves out what is no Kubernetes pod.
-func (p portsByPod) add(rows []inventory.Row) portsByPod {
+// with adds rows as append does. It leaves out what is no Kubernetes pod.
+func (p portsByPod) with(rows []inventory.Row) portsByPod {
+	if p == nil {
+		p = portsByPod{}
+	}
 	for _, row := range rows {
 		port := fmt.Sprintf("%d/%s", row.HostPort, row.Protocol)
 		if row.Count > 1 {
@@ -70,36 +74,42 @@ func (e *events) report(report doctor.Report) {
 	e.mutex.Lock()
 	defer e.mutex.Unlock()
 	wasDead, warnedAt := e.deadPorts, e.warnedAt
-	e.deadPorts, e.warnedAt = portsByPod{}, map[string]time.Time{}
+	e.deadPorts, e.warnedAt = nil, map[string]time.Time{}
 
-	for _, finding := range report.Findings {
-		warn := func(object corev1.ObjectReference, reason, prefix string) {
-			key := fmt.Sprint(object, prefix, keyOf(finding))
-			e.warnedAt[key] = warnedAt[key]
-			if time.Since(warnedAt[key]) >= repeatInterval {
+	// doctor has a finding for each port. A pod gets one event for all that share a code.
+	failures := report.Findings[:report.Count(doctor.Error)] // these come first
+	podsByCode := map[doctor.Code]portsByPod{}
+	for _, finding := range failures {
+		podsByCode[finding.Code] = podsByCode[finding.Code].with(finding.Ports)
+	}
+	for _, finding := range failures {
+		warn := func(object corev1.ObjectReference, reason, prefix, subject string) {
+			key := fmt.Sprint(object, finding.Code, prefix, subject)
+			e.warnedAt[key] = cmp.Or(e.warnedAt[key], warnedAt[key])
+			if time.Since(e.warnedAt[key]) >= repeatInterval {
 				e.warnedAt[key] = time.Now()
 				e.findings.Event(&object, corev1.EventTypeWarning, reason, prefix+describe(finding))
 			}
 		}
+		pods, allPods := portsByPod{}.with(finding.Ports), podsByCode[finding.Code]
 		switch {
-		case finding.Severity != doctor.Error:
 		case finding.Code == doctor.PendingTeardown:
-			warn(e.node, teardownPending, "")
-		default:
-			pods := portsByPod{}.add(finding.Ports)
-			if len(pods) != 1 {
-				warn(e.node, hostPortsUnhealthy, "")
-			}
-			for pod, ports := range pods {
-				warn(pod, hostPortDead, "Host port "+inventory.Some(ports)+" is dead: ")
-			}
-			e.deadPorts.add(finding.Ports)
+			warn(e.node, teardownPending, "", keyOf(finding))
+			continue
+		case len(pods) == 0:
+			warn(e.node, hostPortsUnhealthy, "", keyOf(finding))
+		case len(allPods) > 1:
+			warn(e.node, hostPortsUnhealthy, "", "")
 		}
+		for pod := range pods {
+			warn(pod, hostPortDead, "Host port "+inventory.Some(allPods[pod])+" is dead: ", "")
+		}
+		e.deadPorts = e.deadPorts.with(finding.Ports)
 	}
 
 	// A finding also goes when its pod is deleted, or when the rules cannot be read.
 	liveRows := slices.DeleteFunc(report.Rows, func(row inventory.Row) bool { return row.State != inventory.Live })
-	served := portsByPod{}.add(liveRows)
+	served := portsByPod{}.with(liveRows)
 	for pod, ports := range wasDead {
 		back := slices.DeleteFunc(ports, func(port string) bool { return slices.Contains(e.deadPorts[pod], port) })
 		if len(back) > 0 && served[pod] != nil {

@@ -67,9 +67,9 @@ func TestAPodHearsOnceOfEachPortThatDiesAndComesBack(t *testing.T) {
 	web, admin := livePort("a", 80), livePort("a", 81)
 	rows := []inventory.Row{web, admin}
 
-	e.report(reportOf(rows, errorAbout(doctor.ForwardDrop, "dropped", web, web, admin)))
+	e.report(reportOf(rows, errorAbout(doctor.ForwardDrop, "dropped", web, web), errorAbout(doctor.ForwardDrop, "too", admin)))
 	log.expect(t, "a Warning HostPortDead: Host port 80/tcp; 81/tcp is dead: forward-drop: dropped. Remedy: fix it")
-	e.report(reportOf(rows, errorAbout(doctor.ForwardDrop, "dropped", web, web, admin)))
+	e.report(reportOf(rows, errorAbout(doctor.ForwardDrop, "dropped", web, web), errorAbout(doctor.ForwardDrop, "too", admin)))
 	e.rulesRestored(repair.Action{Owner: web.Owner})
 	log.expect(t)
 
@@ -88,10 +88,11 @@ func TestAPodHearsOnceOfEachPortThatDiesAndComesBack(t *testing.T) {
 func TestTroubleOfSeveralPodsIsOnTheNodeTooAndADeletedPodIsNotRestored(t *testing.T) {
 	e, log := loggedEvents()
 	stays, goes := livePort("a", 80), livePort("b", 81)
-	e.report(reportOf([]inventory.Row{stays, goes}, errorAbout(doctor.ForwardingOff, "off", stays, goes)))
+	e.report(reportOf([]inventory.Row{stays, goes},
+		errorAbout(doctor.ForwardingOff, "off", stays), errorAbout(doctor.ForwardingOff, "off for b", goes)))
 	log.expect(t,
 		"a Warning HostPortDead: Host port 80/tcp is dead: forwarding-off: off. Remedy: fix it",
-		"b Warning HostPortDead: Host port 81/tcp is dead: forwarding-off: off. Remedy: fix it",
+		"b Warning HostPortDead: Host port 81/tcp is dead: forwarding-off: off for b. Remedy: fix it",
 		"node Warning HostPortsUnhealthy: forwarding-off: off. Remedy: fix it")
 	e.report(reportOf([]inventory.Row{stays}))
 	log.expect(t, "a Normal HostPortRestored: Host port 80/tcp is back")
