@@ -21,8 +21,9 @@ type attachment struct {
 	sim.Attachment
 	config network
 	stage  stage
-	// firstTurn and lastTurn order its first and its last ADD among all.
-	firstTurn, lastTurn int
+	// joined is the turn of its first ADD, and age is its container's.
+	joined int
+	age    sim.Age
 }
 
 // asksFor returns the container ports to which the attachment maps the packet.
@@ -86,8 +87,16 @@ func (m *model) reached(o wire.Outcome) *attachment {
 // added follows an ADD, which must end the flows of dead pods on its ports.
 func (m *model) added(a *attachment) {
 	m.turn++
-	if a.lastTurn = m.turn; a.firstTurn == 0 {
-		a.firstTurn = m.turn
+	siblings := slices.DeleteFunc(m.linksOf(a.Container), func(other *attachment) bool { return other == a })
+	age := sim.At(m.turn)
+	if a.joined == 0 {
+		a.joined = m.turn
+		if len(siblings) > 0 {
+			age = siblings[0].age
+		}
+	}
+	for _, link := range m.linksOf(a.Container) {
+		link.age = age
 	}
 	for _, f := range m.flows {
 		f.contested = f.contested || slices.ContainsFunc(m.attachments, func(other *attachment) bool {
@@ -104,7 +113,7 @@ func (m *model) added(a *attachment) {
 func (m *model) looksAlive(f *flow, adding *attachment) bool {
 	return slices.ContainsFunc(m.attachments, func(heir *attachment) bool {
 		return heir.stage == running && clash(heir.Attachment, f.begunBy.Attachment) && heir.Link.Reach(f.reply.To.Addr()) != wire.NoAddress &&
-			(heir != adding || heir.firstTurn != m.turn)
+			(heir != adding || heir.joined != m.turn)
 	})
 }
 
@@ -128,27 +137,17 @@ func (m *model) flowOf(p sim.Packet) *flow {
 	return nil
 }
 
-// holders returns the attachments that may get a packet to a host port.
-//
-// Within a container, the earlier attachment keeps the port unless a later one
-// has the default route. Between containers the newer wins, and if their ADDs
-// took turns, either is the newer.
-func (m *model) holders(p sim.Packet) []*attachment {
-	asking := m.those(func(a *attachment) bool { return a.stage != removed && a.asksFor(p) != nil })
-	holder, lastTurn := map[string]*attachment{}, map[string]int{}
-	for _, a := range asking {
-		if holder[a.Container] == nil || a.Link.Reach(p.To.Addr()) == wire.DefaultRoute {
-			holder[a.Container] = a
-		}
-		lastTurn[a.Container] = max(lastTurn[a.Container], a.lastTurn)
-	}
-	return m.those(func(a *attachment) bool {
-		return holder[a.Container] == a && !slices.ContainsFunc(asking, func(other *attachment) bool {
-			return other.stage == running && m.started(other.Container) > lastTurn[a.Container]
-		})
-	})
+func (a *attachment) claim() sim.Claim {
+	return sim.Claim{Attachment: a.Attachment, Age: a.age, Joined: a.joined}
 }
 
-func (m *model) started(container string) (turn int) {
-	return m.those(func(a *attachment) bool { return a.Container == container })[0].firstTurn
+// holders returns the attachments that may get a packet to a host port: the
+// winner among those that run, and any lost one whose rules may be ahead of it.
+func (m *model) holders(p sim.Packet) []*attachment {
+	asking := m.those(func(a *attachment) bool { return a.stage != removed && a.asksFor(p) != nil })
+	return slices.DeleteFunc(slices.Clone(asking), func(a *attachment) bool {
+		return slices.ContainsFunc(asking, func(other *attachment) bool {
+			return other.stage == running && other.claim().Outranks(a.claim(), p.To.Addr())
+		})
+	})
 }

@@ -13,6 +13,7 @@ type faultKind string
 
 const (
 	callFailed     faultKind = "a call failed"
+	planLeft       faultKind = "repair has left work"
 	strayed        faultKind = "a packet reached a pod that did not ask for it"
 	wrongHolder    faultKind = "the port's holder did not get the packet"
 	worseThanStock faultKind = "what works under stock does not work"

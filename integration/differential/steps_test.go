@@ -192,6 +192,9 @@ func (repair) take(r *run) bool {
 		r.WriteFile(confDir+"/"+n.name+".conf", `{"type": "portmap-shim", `+n.request().Members()+"}", 0o644)
 	}
 	r.mustSucceed(r.ours.StartCommand("repair", "--conf-dir", confDir).Wait())
+	if plan := r.ours.Plan("--conf-dir", confDir); len(plan) > 0 {
+		r.fail(planLeft, "%+v", plan)
+	}
 	for _, a := range r.those(func(a *attachment) bool { return a.stage == lost }) {
 		r.removed(a)
 	}

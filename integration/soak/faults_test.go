@@ -55,32 +55,105 @@ func (c conditions) canRemove() bool { return !c.hurried && (!c.broken || c.stor
 // ideal leaves a call no reason to pass over any work.
 func (c conditions) ideal() bool { return c.alone && !c.hurried && !c.broken }
 
-// run starts the calls together, and applies their ends to the model.
+// run starts the calls together, applies their ends to the model, and verifies the node.
 func (s *soak) run(w weather, calls ...*call) {
-	under := conditions{store: s.Store, alone: len(calls) == 1, hurried: w == stuckLock || w == deadlines || w == hang, broken: s.broken != "" || w == upgrade || w == hang}
 	s.tally[string(w)]++
+	under := conditions{
+		store:   s.Store,
+		alone:   len(calls) == 1,
+		hurried: w == stuckLock || w == hang || w == deadlines && slices.ContainsFunc(calls, takesDeadline),
+		broken:  s.broken != "" || w == upgrade || w == hang,
+	}
+	doomed := make([]bool, len(calls))
+	for i, c := range calls {
+		doomed[i] = w == kills && (under.alone || s.dice.OneIn(2)) || w == stuckLock && !takesDeadline(c)
+	}
+	killed := slices.Index(doomed, true)
+	unhindered := under.ideal() && killed < 0
+	if unhindered && calls[0].before != nil {
+		calls[0].before()
+	}
+
+	replies := s.play(w, calls, doomed)
+	for i, c := range calls {
+		s.count(string(c.kind), "%s (%s, one of %d): %s", c.detail, w, len(calls), summary(c, replies[i], doomed[i]))
+	}
+	if killed < 0 {
+		s.reapOrphans()
+	}
+	for i, c := range calls {
+		// A call that ended before its kill counts as killed, so that timing does not steer the run.
+		if !doomed[i] {
+			c.ended(replies[i], under)
+		} else if replies[i].Exit < 0 {
+			s.tally["killed in flight"]++
+		}
+		if w == calm && under.alone {
+			s.usual[c.kind] = (3*s.usual[c.kind] + replies[i].Took) / 4
+		}
+	}
+	if !under.alone {
+		s.ranAtOnce = append(s.ranAtOnce, calls...)
+	}
+	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
+	if killed >= 0 && calls[killed].subject != nil && s.dice.OneIn(2) {
+		s.turn++
+		s.run(calm, s.del(calls[killed].subject))
+		return
+	}
+	s.reapOrphans()
+	s.endTurn()
+	if unhindered && calls[0].after != nil {
+		calls[0].after()
+	}
+}
+
+// allowForBusyPods follows calls that ran at once. One may have put a pod into nftables, while another
+// had the lock of a newer pod in iptables. Only a later call can move that one, so that it goes first.
+func (s *soak) allowForBusyPods() {
+	calls := s.ranAtOnce
+	s.ranAtOnce = nil
+	inIptables, inNftables := s.listedRules(s.Store), s.listedRules(testbed.Nftables)
+	for _, c := range calls {
+		if c.subject == nil {
+			continue
+		}
+		for _, a := range s.ofContainer(c.subject.name) {
+			for rival := range inNftables {
+				isContested := func(r rule) bool { return inIptables[r] > 0 && inNftables[r] == 0 && r.contests(rival) }
+				a.unranked = a.unranked || slices.ContainsFunc(a.rulesFor(a.versions...), isContested)
+			}
+		}
+	}
+}
+
+// takesDeadline is false of repair, which goes by the conflists, and would outwait a stuck lock.
+func takesDeadline(c *call) bool { return c.kind != repairKind }
+
+// play runs the calls in the weather, which strikes at a random moment of their usual time.
+func (s *soak) play(w weather, calls []*call, doomed []bool) (replies []testbed.Reply) {
 	var span time.Duration
 	for _, c := range calls {
 		span += max(s.usual[c.kind], time.Millisecond)
 	}
 	moment := time.Duration(s.dice.Float64() * float64(span))
 	var keys []string
-	if w == hang {
+	switch w {
+	case hang:
 		keys = append(keys, timeouts(hangTimeout))
 		defer s.hangBinaries()()
-	} else if under.hurried {
+	case stuckLock, deadlines:
 		keys = append(keys, timeouts(moment+time.Millisecond))
 	}
 	release := func() {}
 	if w == briefLock || w == stuckLock {
 		release = s.HoldLock()
+		defer release()
 	}
 
-	running, doomed := make([]*sim.Call, len(calls)), make([]bool, len(calls))
+	var running []*sim.Call
 	for i, c := range calls {
-		// Repair takes no deadline from its caller, so it would outwait a stuck lock.
-		doomed[i] = w == kills && (under.alone || s.dice.OneIn(2)) || w == stuckLock && c.kind == repairKind
-		running[i] = c.start(keys...)
+		running = append(running, c.start(keys...))
 		// Repair looks long before it writes, so a call that starts with it is over by then.
 		if lead := s.dice.Float64(); c.kind == repairKind && i < len(calls)-1 {
 			time.Sleep(time.Duration(lead * float64(s.usual[repairKind])))
@@ -95,88 +168,30 @@ func (s *soak) run(w weather, calls ...*call) {
 	case upgrade:
 		s.flipBinaries()
 	}
-	replies := make([]testbed.Reply, len(calls))
-	for i := range calls {
+	for i, c := range running {
 		if doomed[i] {
-			running[i].Abandon()
+			c.Abandon()
 		}
 	}
-	for i, c := range calls {
-		replies[i] = running[i].Wait()
-		s.count(c.kind, "%s (%s, one of %d): exit %d %s", c.detail, w, len(calls), replies[i].Exit, oneLine(replies[i], c))
+	for _, c := range running {
+		replies = append(replies, c.Wait())
 	}
-	release()
-	s.turn++
-	if !slices.Contains(doomed, true) {
-		s.reapOrphans()
-	}
-
-	for i, c := range calls {
-		// A call that ended before its kill counts as killed, so that timing does not steer the run.
-		if !doomed[i] {
-			c.ended(replies[i], under)
-		} else if replies[i].Exit < 0 {
-			s.tally["killed in flight"]++
-		}
-		if w == calm && under.alone {
-			s.usual[c.kind] = (3*s.usual[c.kind] + replies[i].Took) / 4
-		}
-	}
-	for i, c := range calls {
-		if c.kind == repairKind && (doomed[i] || !under.ideal()) {
-			s.allowForHalfARepair(doomed[i] || under.broken)
-		}
-		if c.kind == string(testbed.Add) && (doomed[i] || !under.ideal()) {
-			s.allowForHalfAMove(c.subject)
-		}
-	}
-	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
-	if i := slices.Index(doomed, true); i >= 0 && calls[i].subject != nil && s.dice.OneIn(2) {
-		s.run(calm, s.del(calls[i].subject))
-	}
-	s.reapOrphans()
+	return replies
 }
 
 func timeouts(limit time.Duration) string {
 	return fmt.Sprintf(`"timeout": "%dms", "teardownTimeout": "%[1]dms"`, limit.Milliseconds())
 }
 
-// allowForHalfARepair follows a repair that was killed, or had to leave some pods
-// to other calls. It may have stopped between two stores, or between two of the
-// pods that it was sending behind one that is out of order.
-func (s *soak) allowForHalfARepair(cutShort bool) {
-	s.halfRepaired = true
-	for _, a := range s.attachments {
-		a.doubled = a.doubled || cutShort
+func summary(c *call, reply testbed.Reply, doomed bool) string {
+	text := fmt.Sprint("exit ", reply.Exit)
+	if doomed {
+		text = "killed, " + text
 	}
-	outOfOrder := s.those(func(a *attachment) bool {
-		// The records of ADDs that ran together need not be in the order of their rules.
-		return a.unranked || slices.ContainsFunc(s.attachments, func(b *attachment) bool { return b != a && b.turn == a.turn && a.contests(b) })
-	})
-	for _, a := range s.attachments {
-		a.strays = a.strays || a.flushed && cutShort
-		a.unranked = slices.ContainsFunc(outOfOrder, func(newer *attachment) bool { return newer.turn >= a.turn })
+	if reply.Exit != 0 || c.kind == repairKind {
+		text += " " + strings.Join(strings.Fields(reply.Stdout), " ")
 	}
-}
-
-// allowForHalfAMove follows an ADD that may have copied its container's other
-// networks to its own store, and had no chance to remove them from theirs.
-func (s *soak) allowForHalfAMove(added *attachment) {
-	for _, sibling := range s.ofContainer(added.id) {
-		isIn := func(store testbed.Store) bool {
-			return slices.ContainsFunc(s.list(store).Forwards, func(f testbed.ListedForward) bool { return s.owner(f.Of) == sibling })
-		}
-		if sibling != added && s.Store != testbed.Nftables && isIn(testbed.Nftables) && isIn(s.Store) {
-			sibling.strays = true
-		}
-	}
-}
-
-func oneLine(reply testbed.Reply, c *call) string {
-	if reply.Exit == 0 && c.kind != repairKind {
-		return ""
-	}
-	return strings.Join(strings.Fields(reply.Stdout), " ")
+	return text
 }
 
 // reapOrphans waits for the programs that outlive a call, which fall to PID 1.
@@ -189,12 +204,6 @@ func (s *soak) reapOrphans() {
 		}
 	}
 	s.Fatalf("a program still runs a minute after its call ended:\n%s", s.Sh(`cat /proc/[0-9]*/cmdline | tr '\0' ' '`))
-}
-
-// count notes an event, and counts it for the summary.
-func (s *soak) count(kind, format string, values ...any) {
-	s.tally[kind]++
-	s.note("%s %s", kind, fmt.Sprintf(format, values...))
 }
 
 func (s *soak) unusableSbins() []testbed.Sbin {
@@ -215,7 +224,8 @@ func (s *soak) prepareFaults() {
 		s.Must(unix.Unmount("/usr/sbin", 0))
 	}
 	// Repair takes its deadlines from the conflists.
-	s.WriteFile(confDir(testbed.Hung)+"/pods.conf", `{"cniVersion": "1.1.0", "name": "pods", "type": "portmap-shim", `+timeouts(hangTimeout)+"}", 0o644)
+	network := networkNamed(testbed.Network).With(`"type": "portmap-shim"`, timeouts(hangTimeout))
+	s.WriteFile(confDir(testbed.Hung)+"/pods.conf", "{"+network.Members()+"}", 0o644)
 	s.startKubelet()
 }
 
@@ -256,9 +266,14 @@ func (s *soak) damageFile() {
 	if a == nil {
 		return
 	}
-	a.recorded, a.muddled = false, true
-	// Only the record names the earlier rules that an ADD could not remove.
-	a.unannounced = a.unannounced || a.isLive() && a.strays
+	a.recorded = false
+	// Only a record says that an ADD was repeated, or was a join. Without one, the pod is as old as its interface.
+	if a.runs() {
+		a.age = sim.Age{Earliest: a.started, Latest: max(a.age.Latest, a.joined)}
+	}
+	for r, stale := range s.stale {
+		stale.onFile = stale.onFile && !a.owns(r)
+	}
 	// Either file may be absent.
 	if _ = os.Truncate(a.file("pending"), length); s.dice.OneIn(2) {
 		s.count("delete record", "%s", a)

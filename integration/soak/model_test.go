@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
@@ -25,9 +26,11 @@ var (
 	secondNetwork = role{"storage", "net2", 3, 3}
 )
 
-func (r role) has(address netip.Addr) bool {
+func (r role) subnetHas(address netip.Addr) bool {
 	return slices.ContainsFunc(r.bridge.Addresses(0), func(subnet netip.Prefix) bool { return subnet.Contains(address) })
 }
+
+func networkNamed(name string) sim.Network { return sim.Network{Name: name, Version: "1.1.0"} }
 
 // stage is how far an attachment has come, as its runtime sees it.
 type stage string
@@ -37,154 +40,120 @@ const (
 	live stage = "live"
 	// unsure had a call killed or a repeated ADD fail, so the runtime owes it a DEL.
 	unsure stage = "unsure"
-	// deleted had a DEL, or a first ADD that failed.
-	deleted stage = "deleted"
-	// crashed lost its interface, and gets no DEL.
-	crashed stage = "crashed"
+	// ended had a DEL or a first ADD that failed, or lost its interface.
+	ended stage = "ended"
 )
 
 type container struct {
-	id string
+	name string
+	age  sim.Age
+	// started is the turn of its first ADD.
+	started int
+	// byStock is true if stock added it.
+	byStock bool
 	// pathless is true if the namespace's path was unmounted under the running container.
 	pathless bool
 	// twoLinks is true once it has had two interfaces on one network.
 	twoLinks bool
-	// lastTurn is that of the last ADD of any of its attachments.
-	lastTurn int
-	// muddled is true once the node may have lost track of which of its attachments came first.
-	muddled bool
-	// moved is true once an ADD may have brought its other attachments' rules to another store.
-	moved bool
-	// stuckBehind are older pods that stood ahead of a newer one which those rules could not pass.
-	stuckBehind []string
 }
 
 type attachment struct {
+	// Attachment has the ports of the last request.
+	sim.Attachment
 	role
 	*container
-	link wire.Link
-	// seeks is the host number that it takes if that is free; zero for any.
-	seeks int
-	// plugged is true while the link exists. It may outlast the DEL.
+	stage stage
+	// plugged is true while the interface exists. It may outlast the DEL.
 	plugged bool
-	ports   []testbed.Port
-	stage   stage
-	// turn orders the ADDs, and joined is that of the first. Those that ran together have the same.
-	turn, joined int
-	// endedAt is the turn of its crash or its last DEL.
-	endedAt int
-	// rank is turn, unless it shared a port with an earlier attachment of its container, whose age it then has.
-	rank int
-	// byStock is true while the rules may be stock's.
-	byStock bool
-	// recorded is true if the last ADD's record is whole.
+	// joined is the turn in which it was plugged in, and added that of the last ADD of ours that succeeded since.
+	joined, added int
+	// versions has each set of ports that the node may take to be the attachment's; nil stands
+	// for none. A live attachment has one. A killed call may or may not have counted, and adds its own.
+	versions [][]testbed.Port
+	// recorded is true if the record of a successful ADD is whole.
 	recorded bool
-	// unhindered is true if an ADD at this address had no reason to pass over any work.
-	unhindered bool
-	// repaired is true if repair has seen its record since it arrived, and since the last reload.
-	repaired bool
 
-	// The rest say what the kernel may differ in, each until something has had to mend it.
-
-	// lingers is true while the rules of an attachment that has ended may be there.
-	lingers bool
-	// flushed is true from a firewall reload until the rules are back.
+	// flushed is true from a firewall's reload until its rules are seen again.
 	flushed bool
-	// unranked is true while repair may not have put the rules in their order.
+	// unranked is true while its rules may be out of place, until an ADD of ours or a repair: stock has
+	// appended them, a saved ruleset was loaded, or it was busy when another call would have moved them.
 	unranked bool
-	// doubled is true if a repair may have stopped, in nft mode, between adding its new jumps and removing the old.
-	doubled bool
-	// strays is true while earlier rules may be left.
-	strays bool
-	// unannounced is true while it may have left rules that no DEL has named.
-	unannounced bool
-	// revenant is true while it may have rules that a saved ruleset brought back.
-	revenant bool
-	// disguised is true if repair found such rules leading to a pod with no record. Without
-	// libcni's cache, which the soak does not keep, they look like that pod's own.
-	disguised bool
 }
 
-func (a *attachment) String() string { return a.id + "/" + a.ifName }
+func newAttachment(r role, c *container, ports []testbed.Port) *attachment {
+	return &attachment{
+		Attachment: sim.Attachment{Container: c.name, Network: networkNamed(r.network), Ports: ports},
+		role:       r, container: c, stage: ended,
+	}
+}
 
 func (a *attachment) isLive() bool { return a.stage == live }
 
-func (a *attachment) hasEnded() bool { return a.stage == deleted || a.stage == crashed }
+func (a *attachment) runs() bool { return a.stage != ended }
 
-// provablyGone reports whether the node itself can tell that the attachment has ended.
-func (a *attachment) provablyGone() bool {
-	return !a.revenant && (a.stage == deleted && !a.unannounced || a.stage == crashed && a.recorded)
+func (a *attachment) hasEnded() bool { return a.stage == ended }
+
+func (a *attachment) claim() sim.Claim {
+	return sim.Claim{Attachment: a.Attachment, Age: a.age, Joined: a.joined}
 }
-
-func (a *attachment) isAt(address netip.Addr) bool {
-	return a.plugged && a.sim().Has(address)
-}
-
-func contest(a, b testbed.Port) bool {
-	return a.Host == b.Host && a.Protocol == b.Protocol && (a.HostIP == "" || b.HostIP == "" || a.HostIP == b.HostIP)
-}
-
-func (a *attachment) contests(b *attachment) bool {
-	return slices.ContainsFunc(a.ports, func(p testbed.Port) bool {
-		return slices.ContainsFunc(b.ports, func(q testbed.Port) bool { return contest(p, q) })
-	})
-}
-
-// outranks reports whether the live attachment has the better right to a port that both map.
-// Between pods the newer has. Within a container the earlier attachment has, unless the later
-// one has the default route.
-func (a *attachment) outranks(b *attachment, family netip.Addr) bool {
-	switch {
-	case b.disguised && (b.revenant || b.hasEnded()): // a DEL that cannot remove them leaves them in their place
-		return false
-	case a.container != b.container:
-		return a.rank > b.lastTurn
-	case b.provablyGone() && a.unhindered && a.joined > b.endedAt:
-		return true
-	case a.muddled || !b.isLive() || b.unranked || b.strays:
-		return false
-	case a.joined > b.joined:
-		return a.link.Reach(family) == wire.DefaultRoute
-	}
-	return a.joined < b.joined && b.link.Reach(family) != wire.DefaultRoute
-}
-
-// sim is the attachment as the harness takes it.
-func (a *attachment) sim() sim.Attachment {
-	return sim.Attachment{Container: a.id, Network: networkNamed(a.network), Link: a.link, Ports: a.ports}
-}
-
-func networkNamed(name string) sim.Network { return sim.Network{Name: name, Version: "1.1.0"} }
 
 // file is the attachment's in one of the data folder's folders.
 func (a *attachment) file(folder string) string {
-	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.sim().ContainerID(), a.ifName)
+	return fmt.Sprintf("%s/%s/%s,%s,%s.json", testbed.DataDir, folder, a.network, a.ContainerID(), a.ifName)
 }
 
-// wanted returns the ports that each of the attachment's addresses must get.
-func (a *attachment) wanted() map[netip.Addr][]testbed.Port {
-	wanted := map[netip.Addr][]testbed.Port{}
-	for _, p := range a.link.Addresses() {
-		for _, port := range a.ports {
-			if port.HostIP == "" || p.Addr().Is4() {
-				wanted[p.Addr()] = append(wanted[p.Addr()], port)
+// rule is one port that the kernel forwards to one address, in whichever store.
+type rule struct {
+	container string
+	to        netip.Addr
+	port      testbed.Port
+}
+
+func (r rule) String() string {
+	return fmt.Sprintf("%s's rule%s at %s", r.container, brief([]testbed.Port{r.port}), r.to)
+}
+
+func (r rule) covers(probe wire.Probe) bool {
+	return r.to.Is4() == probe.To.Addr().Is4() && sim.Covers(r.port, probe)
+}
+
+func (r rule) target() netip.AddrPort { return netip.AddrPortFrom(r.to, uint16(r.port.Container)) }
+
+// owns is also true of a rule for an address that the attachment had before.
+func (a *attachment) owns(r rule) bool { return r.container == a.name && a.subnetHas(r.to) }
+
+// rulesFor returns the rules for the versions of its ports. Every hostIP here is IPv4.
+func (a *attachment) rulesFor(versions ...[]testbed.Port) (rules []rule) {
+	for _, address := range a.Link.Addresses() {
+		for _, port := range slices.Concat(versions...) {
+			if port.HostIP == "" || address.Addr().Is4() {
+				rules = append(rules, rule{a.name, address.Addr(), port})
 			}
 		}
 	}
-	return wanted
+	return rules
+}
+
+// staleRule is one that no attachment wants any more, and that no call has had the chance to remove.
+type staleRule struct {
+	// since is the last turn in which it was wanted, or that in which a saved ruleset brought it back.
+	since int
+	// age is the latest that its place among the other rules may stand for.
+	age int
+	// onFile is true if a record or a pending teardown tells the node that it is stale.
+	onFile bool
+	// fenced is true once a DEL has had the time to make it harmless.
+	fenced bool
 }
 
 // model is what the runtime knows.
 type model struct {
 	// attachments has all since the last sweep, which forgets those that have ended.
 	attachments []*attachment
-	// turn counts the steps that may have changed a rule.
+	stale       map[rule]*staleRule
+	// turn counts the changes. Calls that run at once have the same.
 	turn  int
 	names int
-	// halfRepaired is true if a repair since the last reload may have left work.
-	halfRepaired bool
-	// hasTwoStores is true if ADD falls back from one store to another.
-	hasTwoStores bool
 }
 
 func (m *model) those(wanted func(*attachment) bool) []*attachment {
@@ -199,34 +168,79 @@ func (m *model) first(wanted func(*attachment) bool) *attachment {
 	return nil
 }
 
-func (m *model) ofContainer(id string) []*attachment {
-	return m.those(func(a *attachment) bool { return a.id == id })
+func (m *model) ofContainer(name string) []*attachment {
+	return m.those(func(a *attachment) bool { return a.name == name })
 }
 
-// owner returns nil if the rule is not, or cannot be told to be, a known attachment's.
-func (m *model) owner(trace testbed.ListedTrace) *attachment {
-	return m.first(func(a *attachment) bool { return a.id == trace.Container && a.has(trace.Address) })
-}
-
-// resident returns nil if nobody has the address.
+// resident returns nil if no interface has the address.
 func (m *model) resident(address netip.Addr) *attachment {
-	return m.first(func(a *attachment) bool { return a.isAt(address) })
+	return m.first(func(a *attachment) bool { return a.plugged && a.Has(address) })
 }
 
-// adding notes that an ADD of the attachment starts.
+// adding notes that an ADD is to come.
 func (m *model) adding(a *attachment) {
-	a.stage, a.recorded = unsure, false
-	a.turn, a.rank, a.lastTurn = m.turn, m.turn, m.turn
-	for _, sibling := range m.ofContainer(a.id) {
-		a.moved = a.moved || sibling != a && m.hasTwoStores
-		switch {
-		case sibling == a || sibling.hasEnded() && !sibling.lingers:
-		case sibling.strays || sibling.unranked || !sibling.isLive():
-			a.rank = 0 // the sibling's rules may be of any age, and for any port
-		case a.contests(sibling) && !slices.Equal(a.ports, sibling.ports):
-			a.rank = 0 // its other ports go behind the sibling too, wherever that stands
-		case a.contests(sibling):
-			a.rank = min(a.rank, sibling.rank)
+	if len(m.siblingsOf(a)) == 0 && a.joined == m.turn {
+		a.age, a.started = sim.At(m.turn), m.turn
+	}
+	a.stage, a.versions = unsure, append(a.versions, a.Ports)
+}
+
+func (m *model) siblingsOf(a *attachment) []*attachment {
+	return m.those(func(b *attachment) bool { return b != a && b.container == a.container && b.runs() })
+}
+
+// ageAfterAdd returns the container's, should the ADD that is starting succeed.
+func (m *model) ageAfterAdd(a *attachment) sim.Age {
+	siblings, isRepeated := m.siblingsOf(a), a.joined != m.turn
+	switch {
+	case len(siblings) == 0, isRepeated && a.recorded:
+		return sim.At(m.turn)
+	case !isRepeated && slices.ContainsFunc(siblings, func(b *attachment) bool { return b.recorded }):
+		return a.age
+	}
+	// With no record, the node cannot tell a repeated ADD from a join, or how old the container is.
+	return sim.Age{Earliest: a.age.Earliest, Latest: m.turn}
+}
+
+// retire makes the attachment's rules stale, and gives it other versions.
+func (m *model) retire(a *attachment, stale staleRule, versions ...[]testbed.Port) {
+	for _, r := range a.rulesFor(a.versions...) {
+		m.stale[r] = new(stale)
+	}
+	a.versions = versions
+	for _, r := range a.rulesFor(versions...) {
+		delete(m.stale, r)
+	}
+}
+
+// end follows a DEL or the loss of the interface.
+func (m *model) end(a *attachment, onFile bool) {
+	m.retire(a, staleRule{since: m.turn, age: a.age.Latest, onFile: onFile})
+	a.stage, a.recorded = ended, false
+}
+
+// mustBeGone takes the excuse from stale rules.
+func (m *model) mustBeGone(those func(rule, *staleRule) bool) {
+	for r, stale := range m.stale {
+		if those(r, stale) {
+			delete(m.stale, r)
 		}
 	}
+}
+
+func (m *model) describe() string {
+	var lines []string
+	for _, a := range m.those(func(a *attachment) bool { return a.runs() || a.plugged }) {
+		line := fmt.Sprintf("%s is %s at %v: age %v, joined %d, recorded %v, unranked %v",
+			a, a.stage, a.Link.Addresses(), a.age, a.joined, a.recorded, a.unranked)
+		for _, ports := range a.versions {
+			line += " [" + brief(ports) + " ]"
+		}
+		lines = append(lines, line)
+	}
+	for r, stale := range m.stale {
+		lines = append(lines, fmt.Sprintf("stale: %s %+v", r, *stale))
+	}
+	slices.Sort(lines)
+	return strings.Join(lines, "\n")
 }

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
@@ -12,18 +13,14 @@ func (s *soak) reloadFirewall() {
 	s.ReloadFirewall()
 	s.startKubelet()
 	for _, a := range s.attachments {
-		a.strays, a.revenant = false, false
+		a.flushed, a.unranked = true, false
 	}
 	s.afterReload()
 }
 
 // afterReload runs repair at once, beside other calls, or leaves it to a later step.
 func (s *soak) afterReload() {
-	s.turn, s.halfRepaired = s.turn+1, false
-	for _, a := range s.attachments {
-		a.flushed, a.unranked, a.repaired = true, true, false
-	}
-	s.verify()
+	s.endTurn()
 	if beside := s.dice.IntN(6); !s.dice.OneIn(3) {
 		s.run(s.anyWeather(), s.moreCalls([]*call{s.repair()}, 1+beside)...)
 	}
@@ -31,26 +28,28 @@ func (s *soak) afterReload() {
 
 // saveOrLoad does in turn what iptables-persistent and nftables.service do.
 func (s *soak) saveOrLoad() {
-	save := strings.ReplaceAll("iptables-MODE-save >/run/soak/v4; ip6tables-MODE-save >/run/soak/v6", "MODE", strings.TrimPrefix(string(s.Store), "iptables-"))
-	load := strings.NewReplacer("-save >", "-restore <").Replace(save)
+	mode := strings.TrimPrefix(string(s.Store), "iptables-")
+	save := strings.ReplaceAll("iptables-MODE-save >/run/soak/v4; ip6tables-MODE-save >/run/soak/v6", "MODE", mode)
+	load := strings.ReplaceAll(save, "-save >", "-restore <")
 	if s.Store == testbed.Nftables {
 		save, load = "(echo flush ruleset; nft list ruleset) >/run/soak/ruleset", "nft -f /run/soak/ruleset"
 	}
 	if s.saved == nil {
 		s.count("save", "the ruleset")
 		s.Sh(save)
-		s.saved = map[*attachment]attachment{}
-		for _, trace := range s.kernel.Traces {
-			for _, a := range s.mayOwn(trace) {
-				s.saved[a] = *a
-			}
-		}
+		s.saved = s.listedRules(s.Store)
 		return
 	}
 	s.count("load", "the saved ruleset")
 	s.Sh(load)
-	for a, then := range s.saved {
-		a.revenant, a.disguised, a.strays, a.lingers, a.byStock = true, false, true, true, a.byStock || then.byStock
+	wanted := s.wantedRules()
+	for r := range s.saved {
+		if !slices.Contains(wanted, r) {
+			s.stale[r] = &staleRule{since: s.turn, age: s.turn}
+		}
+	}
+	for _, a := range s.attachments {
+		a.flushed, a.unranked = true, true
 	}
 	s.saved = nil
 	s.afterReload()

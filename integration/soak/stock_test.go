@@ -1,12 +1,11 @@
 package soak
 
 import (
-	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
 	"github.com/portmap-shim/portmap-shim/integration/testbed/sim"
-	"github.com/portmap-shim/portmap-shim/integration/testbed/wire"
 )
 
 // stockCalls has stock portmap add or delete a pod, alone or beside our own calls.
@@ -15,7 +14,8 @@ func (s *soak) stockCalls() {
 	if s.broken != "" {
 		s.flipBinaries()
 	}
-	if c := (sim.Urn[func() *call]{}).With(4, s.stockAdd).With(3, s.stockDel).Pick(s.dice)(); c != nil {
+	urn := sim.Urn[func() *call]{}.With(4, s.stockAdd).With(3, s.stockDel)
+	if c := urn.Pick(s.dice)(); c != nil {
 		calls = append(calls, c)
 	}
 	// Stock takes none of our locks, so it doubles a shared jump that another call is making.
@@ -26,31 +26,25 @@ func (s *soak) stockCalls() {
 }
 
 func (s *soak) hasSharedRules() bool {
-	in := func(ipv4 bool) bool {
-		return slices.ContainsFunc(s.kernel.Forwards, func(f testbed.ListedForward) bool { return f.Of.Store == s.Store && f.Of.Address.Is4() == ipv4 })
-	}
-	return in(true) && in(false)
+	rules := slices.Collect(maps.Keys(s.listedRules(s.Store)))
+	return slices.ContainsFunc(rules, func(r rule) bool { return r.to.Is4() }) &&
+		slices.ContainsFunc(rules, func(r rule) bool { return r.to.Is6() })
 }
 
 func (s *soak) stockAdd() *call {
 	a := s.newPod()
-	if a.byStock = true; a.ports == nil || !s.arrive(a) {
+	a.byStock = true
+	if a.Ports == nil || !s.arrive(a, s.anyHost(a)) {
 		return nil
 	}
-	if s.Store == testbed.Legacy {
-		// Stock asks `ip6tables-legacy -C`, which in 1.8.9 ignores ports, and so writes only the first.
-		a.link.IPv6 = wire.NoAddress
-		s.host.Unplug(a.sim())
-		s.host.Plug(a.sim())
-	}
 	s.adding(a)
+	a.unranked = true // stock appends
 	c := s.cni(a, sim.Request{Verb: testbed.Add, Stock: true})
-	c.kind, c.detail = "stock ADD", fmt.Sprint(a, " ", a.describe())
+	c.kind, c.detail = stockAddKind, a.describe()
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if under.alone || reply.Exit == 0 {
 			reply.OK()
-			// It knows nothing of pending teardowns, so it may inherit any rule to its address.
-			a.stage = live
+			a.stage, a.versions = live, [][]testbed.Port{a.Ports}
 		}
 	}
 	return c
@@ -59,21 +53,25 @@ func (s *soak) stockAdd() *call {
 // stockDel picks a pod that stock can remove: one with a single attachment. Of two
 // interfaces on one network, whichever was written second keeps a chain with a name of our own.
 func (s *soak) stockDel() *call {
-	a := sim.OneOf(s.dice, s.those(func(a *attachment) bool { return a.isLive() && !a.twoLinks && len(s.ofContainer(a.id)) == 1 })...)
+	a := s.anyOf(func(a *attachment) bool { return a.isLive() && !a.twoLinks && len(s.ofContainer(a.name)) == 1 })
 	if a == nil {
 		return nil
 	}
 	c := s.cni(a, sim.Request{Verb: testbed.Del, Stock: true})
-	c.kind, a.stage = "stock DEL", unsure
+	c.kind = stockDelKind
+	recorded := a.recorded
+	a.deleting()
 	c.ended = func(reply testbed.Reply, under conditions) {
 		if !under.alone && reply.Exit != 0 {
 			return
 		}
 		reply.OK()
+		// Stock leaves our record, and our rules in other stores, as a crash would. A call beside it may undo it.
+		s.end(a, recorded)
 		s.leave(a)
-		// Stock leaves our record, and our rules in other stores, as a crash would. A repair beside it may undo it.
-		a.stage, a.unannounced = crashed, true
-		a.lingers = !under.alone || slices.ContainsFunc(s.kernel.Traces, func(t testbed.ListedTrace) bool { return t.Container == a.id && t.Store != s.Store })
+	}
+	if elsewhere := s.Store != testbed.Nftables; !elsewhere || len(s.listedRules(testbed.Nftables)) == 0 {
+		c.after = func() { s.verifyNoTraceOf(a) }
 	}
 	return c
 }

@@ -15,112 +15,170 @@ import (
 // patience is how long a silence lasts before it counts as a fault.
 const patience = 10 * time.Second
 
-// probeOf returns a probe to a port, at its hostIP if it has one.
-func probeOf(port testbed.Port, address string) wire.Probe {
-	return wire.Probe{Protocol: port.Protocol, To: netip.AddrPortFrom(netip.MustParseAddr(cmp.Or(port.HostIP, address)), uint16(port.Host))}
+// The ceilings, in percent of all probes. A run that is shorter than fewestProbes can be over them by chance.
+const (
+	mostSkipped  = 30
+	mostOpen     = 15
+	fewestProbes = 5000
+)
+
+// probeCounts says how much the model had to leave unjudged, of the probes to a live pod's ports.
+type probeCounts struct {
+	all int
+	// skipped did not have to reach a pod, and open could reach one of several. Neither could stray.
+	skipped, open int
 }
 
-// verifyTraffic sends to one of the attachment's ports from the LAN, in each family, and from the node.
-func (s *soak) verifyTraffic(a *attachment) {
-	if len(a.ports) == 0 || a.flushed {
+func (c probeCounts) String() string {
+	return fmt.Sprintf("of %d probes to live pods, %d were skipped and %d had several right answers",
+		c.all, c.skipped, c.open)
+}
+
+func (s *soak) countProbe(probe wire.Probe, allowed *answers) {
+	if s.first(func(a *attachment) bool { return a.isLive() && a.Maps(probe) != nil }) == nil {
 		return
 	}
-	port := sim.OneOf(s.dice, a.ports...)
-	s.expectAnswer(sim.TheLAN, probeOf(port, testbed.NodeV4))
-	s.expectAnswer(sim.TheNode, probeOf(port, "127.0.0.1"))
-	if a.link.IPv6 != wire.NoAddress {
-		s.expectAnswer(sim.TheLAN, probeOf(port, testbed.NodeV6))
+	s.probes.all++
+	if allowed.silence || slices.Contains(allowed.targets, probe.To) {
+		s.probes.skipped++
+	} else if len(allowed.targets) > 1 {
+		s.probes.open++
 	}
 }
 
-// firstRules returns the first rule that matches in each store. The kernel sets the order between those.
-func (s *soak) firstRules(probe wire.Probe) (rules []testbed.ListedForward) {
-	asked := testbed.Port{Host: int(probe.To.Port()), Protocol: probe.Protocol, HostIP: probe.To.Addr().String()}
-	for _, f := range s.kernel.Forwards {
-		if f.Of.Address.Is4() == probe.To.Addr().Is4() && contest(f.Port, asked) &&
-			!slices.ContainsFunc(rules, func(first testbed.ListedForward) bool { return first.Of.Store == f.Of.Store }) {
-			rules = append(rules, f)
+func (s *soak) verifyEnoughWasJudged() {
+	all := max(s.probes.all, fewestProbes)
+	if s.probes.skipped*100 > all*mostSkipped || s.probes.open*100 > all*mostOpen {
+		s.Errorf("%s; the ceilings are %d%% and %d%%", s.probes, mostSkipped, mostOpen)
+	}
+}
+
+// prepareTraffic has the node answer on each host port that no rule takes, so that a silence always means something.
+func (s *soak) prepareTraffic() {
+	s.host.Prober.Serve(s.host.Self, sim.TheNode, portRange(firstHostPort, hostPorts+longestRange)...)
+	// Ended flows would slow every call that reads conntrack, and meet a later probe with their source port.
+	for name, seconds := range map[string]string{"tcp_timeout_close": "0", "tcp_timeout_syn_sent": "2", "udp_timeout": "2"} {
+		s.host.Self.Sysctl("net.netfilter.nf_conntrack_"+name, seconds)
+	}
+}
+
+// packetsFor returns one from the LAN that the rule covers, and one to the node's loopback if it covers that.
+func packetsFor(r rule) []sim.Packet {
+	to := func(from, address string) sim.Packet {
+		at := netip.AddrPortFrom(netip.MustParseAddr(address), uint16(r.port.Host))
+		return sim.Packet{From: from, Probe: wire.Probe{Protocol: r.port.Protocol, To: at}}
+	}
+	switch {
+	case r.to.Is6():
+		return []sim.Packet{to(sim.TheLAN, testbed.NodeV6)}
+	case r.port.HostIP != "":
+		return []sim.Packet{to(sim.TheLAN, r.port.HostIP), to(sim.TheNode, r.port.HostIP)}
+	}
+	return []sim.Packet{to(sim.TheLAN, testbed.NodeV4), to(sim.TheNode, "127.0.0.1")}
+}
+
+// verifyTraffic sends to one port of each attachment, to every port that two rules contest, and to every stale rule.
+func (s *soak) verifyTraffic() {
+	var packets []sim.Packet
+	rules := s.wantedRules()
+	for _, r := range rules {
+		if slices.ContainsFunc(rules, func(other rule) bool { return other != r && other.contests(r) }) {
+			packets = append(packets, packetsFor(r)[0])
 		}
+	}
+	for _, a := range s.those((*attachment).runs) {
+		for _, r := range a.rulesFor([]testbed.Port{sim.OneOf(s.packetDice, a.Ports...)}) {
+			if a.Ports != nil {
+				packets = append(packets, packetsFor(r)...)
+			}
+		}
+	}
+	for r := range s.stale {
+		packets = append(packets, packetsFor(r)[0])
+		s.verifyHeirIsReachable(r)
+	}
+	s.expectAll(packets)
+}
+
+// verifyEveryPort follows a repair.
+func (s *soak) verifyEveryPort() {
+	var packets []sim.Packet
+	for _, r := range s.wantedRules() {
+		packets = append(packets, packetsFor(r)...)
+	}
+	s.expectAll(packets)
+}
+
+func (m *model) wantedRules() (rules []rule) {
+	for _, a := range m.those((*attachment).runs) {
+		rules = append(rules, a.rulesFor(a.versions...)...)
 	}
 	return rules
 }
 
-// isCurrent reports whether a rule is one that a live attachment has asked for.
-func (s *soak) isCurrent(f testbed.ListedForward) bool {
-	a := s.owner(f.Of)
-	return a.isLive() && !a.flushed && slices.Contains(a.wanted()[f.Of.Address], f.Port)
-}
-
-// expectAnswer wants the pod of a first rule. A rule whose teardown is pending
-// must give way to a newer pod's in another store. Other leftovers may take the
-// packet until something has had to remove them.
-func (s *soak) expectAnswer(from string, probe wire.Probe) {
-	var want []netip.AddrPort
-	rules := s.firstRules(probe)
-	for _, f := range rules {
-		switch owner := s.owner(f.Of); {
-		case owner.byStock && s.isFenced(f.Of.Address):
-			return // stock lifts no fence, and its pod may have the very ports of the address's last owner
-		case s.isCurrent(f) && (probe.Protocol == "udp" || s.hasWayBack(owner, probe)):
-			want = append(want, netip.AddrPortFrom(f.Of.Address, uint16(f.Container)))
-		case owner.stage != deleted || !owner.provablyGone():
-			return
-		case !slices.ContainsFunc(rules, func(newer testbed.ListedForward) bool {
-			a := s.owner(newer.Of)
-			return s.isCurrent(newer) && !a.byStock && a.turn > owner.endedAt
-		}):
-			return
-		default:
-			s.tally["packets past a pending teardown"]++
-		}
-	}
-	arrived := func(o wire.Outcome) bool {
-		return slices.Contains(want, o.At) && (o.Answered || !s.hasWayBack(s.resident(o.At.Addr()), probe))
-	}
-	packet := sim.Packet{From: from, Probe: probe}
-	if outcome := s.host.SendUntil(packet, patience, arrived); !arrived(outcome) {
-		s.Fatalf("%s %s; want an answer from one of %v", packet, outcome, want)
-	}
-}
-
-func (s *soak) isFenced(address netip.Addr) bool {
-	family := map[bool]string{true: "ip", false: "ip6"}[address.Is4()]
-	return s.TrySh(fmt.Sprintf("nft get element %s portmap_shim_fence pods { %s }", family, address)).Exit == 0
-}
-
-func (s *soak) hasWayBack(a *attachment, probe wire.Probe) bool {
-	return probe.To.Addr().IsLoopback() || slices.ContainsFunc(s.ofContainer(a.id), func(other *attachment) bool {
-		return other.plugged && other.link.Reach(probe.To.Addr()) == wire.DefaultRoute
+func (s *soak) expectAll(packets []sim.Packet) {
+	slices.SortFunc(packets, func(a, b sim.Packet) int {
+		return cmp.Or(cmp.Compare(a.From, b.From), a.To.Compare(b.To), cmp.Compare(a.Protocol, b.Protocol))
 	})
+	for _, p := range slices.Compact(packets) {
+		s.expect(p)
+	}
 }
 
-// verifyNobodyInherits sends to each leftover rule whose address has a new
-// owner. That pod must not get the packet, and must still be reachable itself.
-func (s *soak) verifyNobodyInherits() {
-	for _, f := range s.kernel.Forwards {
-		owner, heir := s.owner(f.Of), s.resident(f.Of.Address)
-		switch {
-		case heir == nil || heir == owner || !heir.isLive() || heir.byStock:
-			continue
-		// A pod with no record, which includes one with no ports, is known only from libcni's cache, and the soak has none.
-		case owner.revenant && !heir.repaired, owner.unannounced && (!heir.unhindered || !owner.recorded):
-			continue
+// expect sends a packet to a host port, and wants one of the answers that the model allows.
+func (s *soak) expect(p sim.Packet) {
+	allowed := s.answersTo(p.Probe)
+	s.countProbe(p.Probe, allowed)
+	isAllowed := func(o wire.Outcome) bool {
+		if o.Server == "" {
+			return allowed.silence
 		}
-		s.tally["packets to a leftover rule"]++
-		probe := probeOf(f.Port, map[bool]string{true: testbed.NodeV4, false: testbed.NodeV6}[f.Of.Address.Is4()])
-		asked := slices.ContainsFunc(heir.ports, func(p testbed.Port) bool {
-			return p.Container == f.Container && contest(p, testbed.Port{Host: f.Host, Protocol: f.Protocol, HostIP: probe.To.Addr().String()})
-		})
-		// An earlier ADD of its own may have asked.
-		asked = asked || slices.ContainsFunc(s.kernel.Forwards, func(own testbed.ListedForward) bool {
-			return s.owner(own.Of) == heir && own.Container == f.Container && contest(own.Port, f.Port)
-		})
-		target := netip.AddrPortFrom(f.Of.Address, uint16(f.Container))
-		if outcome := s.host.Send(sim.Packet{From: sim.TheLAN, Probe: probe}, 0); outcome.At == target && !asked {
-			s.Fatalf("a packet to %s %s, by a rule that %s left in %s", probe, outcome, owner, f.Of.Store)
+		mayLoseReply := allowed.silence || o.Server != sim.TheNode && !s.hasWayBack(o.Server, p.Probe)
+		return slices.Contains(allowed.targets, o.At) && (o.Answered || mayLoseReply)
+	}
+	isFinal := func(o wire.Outcome) bool {
+		return isAllowed(o) || o.Server != "" && !slices.Contains(allowed.targets, o.At)
+	}
+	if outcome := s.host.SendUntil(p, patience, isFinal); !isAllowed(outcome) {
+		s.Fatalf("%s %s; the model allows %v, and silence: %v", p, outcome, allowed.targets, allowed.silence)
+	}
+}
+
+// verifyHeirIsReachable makes sure that a fence has not closed the port to the address's next owner.
+func (s *soak) verifyHeirIsReachable(r rule) {
+	if s.resident(r.to) == nil {
+		return
+	}
+	s.tally["stale rules to an address in use"]++
+	p := sim.Packet{From: sim.TheNode, Probe: wire.Probe{Protocol: r.port.Protocol, To: r.target()}}
+	if outcome := s.host.SendUntil(p, patience, func(wire.Outcome) bool { return false }); !outcome.Answered {
+		s.Fatalf("%s %s, beside %s", p, outcome, r)
+	}
+}
+
+// steadyPackets belong to one UDP flow for each of the attachment's ports.
+func steadyPackets(a *attachment) (packets []sim.Packet) {
+	for _, r := range a.rulesFor(a.Ports) {
+		if p := packetsFor(r)[0]; p.Protocol == "udp" {
+			p.SourcePort = 5000
+			packets = append(packets, p)
 		}
-		if probe.To = target; !s.host.Send(sim.Packet{From: sim.TheNode, Probe: probe}, patience).Answered {
-			s.Fatalf("%s does not answer at its own address, %s", heir, probe)
+	}
+	return packets
+}
+
+// beginFlows comes before an ADD, and ties the flows to whoever has the ports now.
+func (s *soak) beginFlows(a *attachment) {
+	for _, p := range steadyPackets(a) {
+		s.host.Send(p, 0)
+	}
+}
+
+// verifyFlowsTurned follows that ADD, for the ports that it is sure to have won.
+func (s *soak) verifyFlowsTurned(a *attachment) {
+	for _, p := range steadyPackets(a) {
+		if s.answersTo(p.Probe).areOnly(a) {
+			s.expect(p)
 		}
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // NATListing is the host ports in the kernel, read from what the system's tools
@@ -32,25 +34,36 @@ type ListedForward struct {
 	Port
 }
 
+// ipFamily has the name that nft and the iptables commands begin with, and netfilter's number.
+type ipFamily struct {
+	name   string
+	number byte
+}
+
+var ipFamilies = []ipFamily{{"ip", unix.NFPROTO_IPV4}, {"ip6", unix.NFPROTO_IPV6}}
+
 // ListNAT reads both families of the stores.
 func (n *Node) ListNAT(stores ...Store) (listing NATListing) {
 	n.Helper()
 	for _, store := range stores {
-		if store == Nftables {
-			for _, family := range []string{"ip", "ip6"} {
-				reply := n.Exec([]string{ToolDir + "/nft", "list", "table", family, "cni_hostport"})
-				if !strings.Contains(reply.Stderr, "No such file") {
-					listing.readNft(reply.OK().Stdout)
-				}
-			}
-			continue
-		}
-		for _, command := range []string{"iptables", "ip6tables"} {
-			save := strings.Replace(string(store), "iptables", command, 1) + "-save"
-			listing.readSave(store, n.Exec([]string{ToolDir + "/" + save}).OK().Stdout)
+		for _, family := range ipFamilies {
+			listing.read(n, store, family)
 		}
 	}
 	return listing
+}
+
+func (l *NATListing) read(n *Node, store Store, family ipFamily) {
+	n.Helper()
+	if store != Nftables {
+		save := strings.Replace(string(store), "ip", family.name, 1) + "-save"
+		l.readSave(store, n.Exec([]string{ToolDir + "/" + save}).OK().Stdout)
+		return
+	}
+	reply := n.Exec([]string{ToolDir + "/nft", "list", "table", family.name, "cni_hostport"})
+	if !strings.Contains(reply.Stderr, "No such file") {
+		l.readNft(reply.OK().Stdout)
+	}
 }
 
 // wordAfter returns the word that follows a flag; empty if there is none.

@@ -48,7 +48,7 @@ type attachmentKey struct{ container, ifName string }
 func (a Attachment) key() attachmentKey { return attachmentKey{a.Container, a.Link.Name} }
 
 // plugged is what the runtime remembers of an interface, also after it has gone.
-type plugged struct{ netns, result string }
+type plugged struct{ netns, veth, result string }
 
 // NewHost returns a host with no container. The namespaces stay the caller's.
 func NewHost(n *testbed.Node, self, lan *wire.Netns, options Options) *Host {
@@ -64,9 +64,10 @@ func (h *Host) Plug(a Attachment) {
 	if c == nil {
 		c = h.start(a.Container)
 	}
+	a.Link.Veth = "veth" + rand.Text()[:8] // as with bridge, an address's next owner gets another name
 	h.Self.Plug(c.netns, a.Link)
 	c.links++
-	h.plugged[a.key()] = plugged{netns: c.netns.Path, result: a.Link.Result(c.netns, a.Network.Version)}
+	h.plugged[a.key()] = plugged{netns: c.netns.Path, veth: a.Link.Veth, result: a.Link.Result(c.netns, a.Network.Version)}
 }
 
 func (h *Host) start(name string) *container {
@@ -84,6 +85,7 @@ func (h *Host) start(name string) *container {
 
 // Unplug takes the attachment's interface away, and ends the container with its last one.
 func (h *Host) Unplug(a Attachment) {
+	a.Link.Veth = h.plugged[a.key()].veth
 	h.Self.Unplug(a.Link)
 	c := h.containers[a.Container]
 	c.links--

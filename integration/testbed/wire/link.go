@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -24,8 +25,8 @@ func (b Bridge) Name() string { return fmt.Sprint("cni", int(b)) }
 // Addresses are those of a host on the bridge, IPv4 first.
 func (b Bridge) Addresses(host int) []netip.Prefix {
 	return []netip.Prefix{
-		netip.MustParsePrefix(fmt.Sprintf("10.%d.0.%d/24", b, host)),
-		netip.MustParsePrefix(fmt.Sprintf("fd00:%d::%d/64", b, host)),
+		netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(b), 0, byte(host)}), 24),
+		netip.PrefixFrom(netip.AddrFrom16([16]byte{0: 0xfd, 3: byte(b), 15: byte(host)}), 64),
 	}
 }
 
@@ -101,6 +102,8 @@ type Link struct {
 	// Name is the interface's in the pod.
 	Name       string
 	IPv4, IPv6 Reach
+	// Veth is the name of its peer on the node; empty for one that goes with the addresses.
+	Veth string
 }
 
 // Reach is how far a link leads in one family.
@@ -131,7 +134,7 @@ func (l Link) Addresses() (addresses []netip.Prefix) {
 	return addresses
 }
 
-func (l Link) veth() string { return fmt.Sprintf("veth%d-%d", l.Bridge, l.Host) }
+func (l Link) veth() string { return cmp.Or(l.Veth, fmt.Sprintf("veth%d-%d", l.Bridge, l.Host)) }
 
 // Plug does an interface plugin's ADD. Of a pod's default routes, the latest counts.
 func (n *Netns) Plug(pod *Netns, l Link) {
