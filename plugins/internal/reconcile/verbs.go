@@ -45,19 +45,8 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	defer unlock()
 
 	// The record comes first, so that the rules of a killed ADD have an owner.
-	now, earlier := pod.Uptime(), r.State.Records().Get(a.ID)
-	record := state.Record{Request: a, Netns: identity, Time: time.Now().UTC(), Uptime: now, Joined: now, Outcome: state.Adding, Store: store}
-	if earlier != nil && earlier.Err == nil && len(earlierDels) == 0 && earlier.Value.Netns.IsSame(identity) {
-		record.Joined, record.Rank = earlier.Value.Joined, now
-	}
-	record.LastLink = pod.LastLink()
-	for _, sibling := range r.State.Records().Of(a.ID.Container) {
-		// A join has its container's age from the start, since it may be killed.
-		isNewer := sibling.Key != a.ID && sibling.Value.Rank > record.Rank
-		if isNewer && r.State.Teardowns().Get(sibling.Key) == nil && sibling.Value.Netns.Liveness(r.Node.Host).Life == pod.Alive {
-			record.Age = sibling.Value.Age
-		}
-	}
+	earlier := r.State.Records().Get(a.ID)
+	record := r.newRecord(a, identity, store)
 	unrecorded := r.State.Records().Put(a.ID, record) != nil
 
 	result := r.syncOwn(ctx, Intent{Own: a.ID, Record: &record, Unrecorded: unrecorded})
@@ -71,6 +60,25 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	}
 	r.State.Teardowns().Cancel(earlierDels)
 	return own.Store, nil
+}
+
+// newRecord dates an ADD. A repeated one makes its container the newest. One that joins a network takes the container's age.
+func (r *Reconciler) newRecord(a hostport.Attachment, identity pod.Identity, store hostport.Store) state.Record {
+	now := pod.Uptime()
+	record := state.Record{
+		Request: a, Netns: identity, Store: store, Outcome: state.Adding,
+		Time: time.Now().UTC(), Uptime: now, Joined: now, Age: state.Age{LastLink: pod.LastLink()},
+	}
+	for _, file := range r.State.Records().Of(a.ID.Container) {
+		switch other := file.Value; {
+		case file.Err != nil || len(r.State.Teardowns().Overlapping(file.Key)) > 0:
+		case file.Key == a.ID && other.Netns.IsSame(identity):
+			record.Joined, record.Age = other.Joined, state.Age{Rank: now, LastLink: pod.LastLink()}
+		case file.Key != a.ID && other.Rank > record.Rank && other.Netns.Liveness(r.Node.Host).Life == pod.Alive:
+			record.Age = other.Age
+		}
+	}
+	return record
 }
 
 // undo puts back what there was before a failed ADD.

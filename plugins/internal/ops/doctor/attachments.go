@@ -33,11 +33,11 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 			findPending(e, owner, "the teardown", a.Pending.Value)
 		case a.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair, missing[a]...)
-		case len(a.Entries) == 0 && a.Liveness.Life == pod.Unknown:
+		case len(a.Installed) == 0 && a.Liveness.Life == pod.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s",
 				owner, a.Liveness.Reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
-		case len(a.Entries) == 0:
+		case len(a.Installed) == 0:
 		case a.Liveness.Life == pod.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s",
 				owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)

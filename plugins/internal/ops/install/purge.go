@@ -7,10 +7,10 @@ import (
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
 // binaries has portmap-shim last, so that it is there to finish a killed purge.
@@ -57,7 +57,7 @@ func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
 	}
 	for _, a := range inv.Attachments {
 		owner := a.Owner.String()
-		hasOurRules := slices.ContainsFunc(a.Entries, func(entry hostport.Entry) bool { return !entry.IsStock() })
+		hasOurRules := slices.ContainsFunc(a.Installed, func(rules reconcile.Installed) bool { return !rules.IsStock() })
 		switch dead := a.Liveness.Life == pod.Dead; {
 		case a.Pending != nil, dead && hasOurRules:
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")

@@ -24,7 +24,7 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	}
 	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
 	for _, a := range inv.Attachments {
-		for _, entry := range a.Entries {
+		for _, entry := range a.Installed {
 			if entry.IsStock() {
 				continue
 			}

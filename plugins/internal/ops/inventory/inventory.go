@@ -8,9 +8,6 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -37,8 +34,6 @@ type Inventory struct {
 type AttachmentState struct {
 	*reconcile.Decision
 	Owner Owner
-	// Entries are its rules in the kernel.
-	Entries []hostport.Entry
 	// Outranked is true if rules that should come after its own are ahead of them.
 	Outranked bool
 }
@@ -71,11 +66,7 @@ func (s *Source) InventoryOf(plan *reconcile.Plan) *Inventory {
 		outranked[shadow.Of] = outranked[shadow.Of] || shadow.IsWrong()
 	}
 	for _, d := range plan.Decisions {
-		a := &AttachmentState{Decision: d, Owner: s.OwnerOf(d.Attachment), Outranked: outranked[d]}
-		for _, rules := range d.Installed {
-			a.Entries = append(a.Entries, rules.Entry)
-		}
-		inv.Attachments = append(inv.Attachments, a)
+		inv.Attachments = append(inv.Attachments, &AttachmentState{Decision: d, Owner: s.OwnerOf(d.Attachment), Outranked: outranked[d]})
 	}
 
 	noteUnreadable(inv, s.Ports.State.Records(), plan.BadRecords...)
@@ -95,10 +86,4 @@ func noteUnreadable[T any](inv *Inventory, folder state.Folder[T], files ...*sta
 	for _, file := range files {
 		inv.Unreadable = append(inv.Unreadable, Unreadable{file.Path, file.Err, func() { folder.Discard(file) }})
 	}
-}
-
-// RunningPod returns the identity of a cached attachment's pod, if it runs and no DEL has come for it.
-func (inv *Inventory) RunningPod(cached netconf.CachedAttachment) (identity pod.Identity, runs bool) {
-	link := inv.source.cache().Link(cached)
-	return pod.Identity{Node: pod.ThisNode(), Sandbox: pod.Sandbox{Netns: cached.Netns}, Link: link}, link != nil
 }

@@ -84,18 +84,22 @@ func (inv *Inventory) Rows() []Row {
 
 func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Installed, shadows []reconcile.Shadow) []Row {
 	row.Rules, row.Store = rules, rules.Store
-	rest := rules.Forwards
+	isShown := map[hostport.Forward]bool{}
+	remaining := func(forwards []hostport.Forward) []hostport.Forward {
+		return slices.DeleteFunc(slices.Clone(forwards), func(f hostport.Forward) bool { return isShown[f] })
+	}
 	for i := 0; i < len(shadows) && row.State != Dead; i++ {
 		behind := row
 		behind.Shadow, behind.Standby = &shadows[i], shadows[i].IsStandby()
 		if !behind.Standby {
 			behind.State, behind.Reason = Shadowed, inv.source.OwnerOf(shadows[i].By.Attachment).String()+" has the port too"
 		}
-		var lost []hostport.Forward
-		lost, rest = part(rest, shadows[i].Forwards)
-		rows = behind.appendTo(rows, lost)
+		rows = behind.appendTo(rows, remaining(shadows[i].Forwards))
+		for _, f := range shadows[i].Forwards {
+			isShown[f] = true
+		}
 	}
-	return row.appendTo(rows, rest)
+	return row.appendTo(rows, remaining(rules.Forwards))
 }
 
 func (row Row) appendTo(rows []Row, forwards []hostport.Forward) []Row {
@@ -112,20 +116,4 @@ func unspecified(like netip.Addr) netip.Addr {
 		return netip.IPv6Unspecified()
 	}
 	return netip.IPv4Unspecified()
-}
-
-// part splits forwards into those that are among some others, and the rest.
-func part(forwards, some []hostport.Forward) (among, rest []hostport.Forward) {
-	set := map[hostport.Forward]bool{}
-	for _, f := range some {
-		set[f] = true
-	}
-	for _, f := range forwards {
-		if set[f] {
-			among = append(among, f)
-		} else {
-			rest = append(rest, f)
-		}
-	}
-	return among, rest
 }

@@ -80,13 +80,10 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Source {
 	s.Ports = plugin.Open(first, access, log)
 	s.Node, s.cache = s.Ports.Node, sync.OnceValue(s.Ports.ReadCache)
 	for _, settings := range all {
-		s.AddDataDir(settings.DataDir)
+		s.Ports.State.AddFolder(settings.DataDir)
 	}
 	return s
 }
-
-// AddDataDir adds a data folder to those that are looked at.
-func (s *Source) AddDataDir(path string) { s.Ports.State.AddFolder(path) }
 
 // SettingsOf returns a plugin's settings as they hold for this process. Even with
 // an error they are usable.
