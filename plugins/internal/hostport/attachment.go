@@ -58,50 +58,50 @@ func (a Attachment) Has(address netip.Addr) bool {
 	return slices.ContainsFunc(a.Addresses, func(p netip.Prefix) bool { return p.Addr() == address })
 }
 
-// Plan is an attachment's part in one family.
-type Plan struct {
+// DesiredRules are an attachment's part in one family.
+type DesiredRules struct {
 	Attachment
 	Family xtables.Family
 	// Address is the pod's, with the length of its subnet.
 	Address netip.Prefix
-	// Forwards are in the order in which they must match.
-	Forwards []Forward
+	// DNATRules are in the order in which they must match.
+	DNATRules []DNATRule
 	// Unrecorded is stamped on the rules if the ADD could not write its record.
 	Unrecorded bool
 }
 
-// Plans returns one plan for each of the pod's addresses.
-func (a Attachment) Plans() (plans []Plan) {
+// Desired returns the rules for each of the pod's addresses.
+func (a Attachment) Desired() (allDesired []DesiredRules) {
 	for _, address := range a.Addresses {
-		plan := Plan{Attachment: a, Family: xtables.FamilyOf(address.Addr()), Address: address}
+		desired := DesiredRules{Attachment: a, Family: xtables.FamilyOf(address.Addr()), Address: address}
 		var masquerades Sources
-		for _, source := range plan.MasqueradedSources() {
+		for _, source := range desired.MasqueradedSources() {
 			masquerades |= SourcesIn(source)
 		}
-		plan.Forwards = make([]Forward, 0, len(a.Mappings))
+		desired.DNATRules = make([]DNATRule, 0, len(a.Mappings))
 		// A mapping for one address goes first, or one for all would hide it.
 		for _, specific := range []bool{true, false} {
 			for _, m := range a.Mappings {
-				forward := Forward{Port{m.Protocol, m.HostPort}, m.HostIP, netip.AddrPortFrom(address.Addr(), m.ContainerPort), masquerades}
+				dnat := DNATRule{Port{m.Protocol, m.HostPort}, m.HostIP, netip.AddrPortFrom(address.Addr(), m.ContainerPort), masquerades}
 				if m.HostIP.IsUnspecified() {
-					forward.HostIP = netip.Addr{}
+					dnat.HostIP = netip.Addr{}
 				}
-				if m.In(plan.Family) && forward.HostIP.IsValid() == specific {
-					plan.Forwards = append(plan.Forwards, forward)
+				if m.In(desired.Family) && dnat.HostIP.IsValid() == specific {
+					desired.DNATRules = append(desired.DNATRules, dnat)
 				}
 			}
 		}
-		plans = append(plans, plan)
+		allDesired = append(allDesired, desired)
 	}
-	return plans
+	return allDesired
 }
 
-// Forwards returns those of all its plans.
-func (a Attachment) Forwards() (forwards []Forward) {
-	for _, plan := range a.Plans() {
-		forwards = append(forwards, plan.Forwards...)
+// DNATRules returns those of all its families.
+func (a Attachment) DNATRules() (dnats []DNATRule) {
+	for _, desired := range a.Desired() {
+		dnats = append(dnats, desired.DNATRules...)
 	}
-	return forwards
+	return dnats
 }
 
 // HasDefaultRoute reports whether the attachment's result has the family's default route.
@@ -120,7 +120,7 @@ func AddressesOf(prefixes []netip.Prefix) (addresses []netip.Addr) {
 }
 
 // Conditions returns the network's conditions for the family, and their key.
-func (p Plan) Conditions() (words []string, key string) {
+func (p DesiredRules) Conditions() (words []string, key string) {
 	if p.Family == xtables.IPv6 {
 		return p.Options.ConditionsV6, "conditionsV6"
 	}
@@ -128,11 +128,11 @@ func (p Plan) Conditions() (words []string, key string) {
 }
 
 // Mark is the packet mark that asks for masquerading.
-func (p Plan) Mark() uint32 { return 1 << p.Options.MarkBit }
+func (p DesiredRules) Mark() uint32 { return 1 << p.Options.MarkBit }
 
 // MasqueradedSources lists the clients whose replies would not come back
 // through the node otherwise. The zero prefix means all.
-func (p Plan) MasqueradedSources() []netip.Prefix {
+func (p DesiredRules) MasqueradedSources() []netip.Prefix {
 	switch {
 	case !p.Options.SNAT:
 		return nil
@@ -145,8 +145,8 @@ func (p Plan) MasqueradedSources() []netip.Prefix {
 }
 
 // ServesLocalhost reports whether the node reaches the pod at 127.0.0.0/8.
-func (p Plan) ServesLocalhost() bool {
-	return p.Family == xtables.IPv4 && p.Options.SNAT && slices.ContainsFunc(p.Forwards, func(f Forward) bool {
+func (p DesiredRules) ServesLocalhost() bool {
+	return p.Family == xtables.IPv4 && p.Options.SNAT && slices.ContainsFunc(p.DNATRules, func(f DNATRule) bool {
 		return cmp.Or(f.HostIP, localhost).IsLoopback()
 	})
 }

@@ -28,26 +28,26 @@ type Backend interface {
 // Ruleset is one family of a store at one moment. Its transactions are made for
 // that moment, and fail or do no harm if it has passed.
 type Ruleset interface {
-	// Entries are those that the query asked for, in the order in which they match.
-	Entries() []Entry
-	// MissingShared names the shared chains and rules that the plan needs and Prepare would add.
-	MissingShared(plan Plan) ([]string, error)
+	// Installed are the rules that the query asked for, in the order in which they match.
+	Installed() []InstalledRules
+	// MissingShared names the shared chains and rules that the desired ones need and Prepare would add.
+	MissingShared(desired DesiredRules) ([]string, error)
 	// Prepare turns a change into one transaction.
 	Prepare(change Change) (Transaction, error)
 }
 
-// Change is a set of entries to remove and of plans to write, in one family of one store.
+// Change is the rules to remove and those to write, in one family of one store.
 type Change struct {
-	Remove []Entry
-	// Insert keeps its order among the plans that go to the same place.
+	Remove []InstalledRules
+	// Insert keeps its order among the rules that go to the same place.
 	Insert []Insertion
 }
 
-// Insertion is a plan, and its place among other pods' rules: by default ahead of them all.
+// Insertion is a pod's rules, and their place among other pods': by default ahead of them all.
 type Insertion struct {
-	Plan
-	// Behind is the entry that the plan's rules follow directly. The change must not remove it.
-	Behind *Entry
+	DesiredRules
+	// Behind are the rules that they follow directly. The change must not remove those.
+	Behind *InstalledRules
 	// Last puts them behind all others, whatever Behind says.
 	Last bool
 }
@@ -58,34 +58,34 @@ type Transaction interface {
 	Commit(ctx context.Context) error
 }
 
-// Query selects entries, so that a Read can pass over other pods' large ones.
+// Query selects pods' rules, so that a Read can pass over other pods' large ones.
 type Query struct {
-	// ID selects the entries that may be its container's on its network.
+	// ID selects the rules that may be its container's on its network.
 	ID ID
-	// Ports selects entries that may have one of these ports.
+	// Ports selects rules that may have one of these ports.
 	Ports *PortSet
-	// Recorded, if set, selects the entries of the containers that it lacks, since nothing else says where those lead.
+	// Recorded, if set, selects the rules of the containers that it lacks, since nothing else says where those lead.
 	Recorded map[RuleID]bool
 	All      bool
-	// Adding lets Read leave out entries that take no port, if it finds no others.
+	// Adding lets Read leave out rules that take no port, if it finds no others.
 	Adding bool
-	// UpToID lets Read leave out the entries behind the one that has exactly that ID.
+	// UpToID lets Read leave out the rules behind those that have exactly that ID.
 	UpToID bool
 }
 
-// Selects reports whether the query wants an owner's entries, whatever their ports.
+// Selects reports whether the query wants an owner's rules, whatever their ports.
 func (q Query) Selects(owner Owner) bool {
 	anyInterface := ID{Network: q.ID.Network, Container: q.ID.Container}
 	return q.All || q.Recorded != nil && !q.Recorded[owner.Container] || q.ID.Container != "" && owner.MayBe(anyInterface)
 }
 
-// Entry is one owner's rules in one family of one store, whoever wrote them.
-type Entry struct {
+// InstalledRules are one owner's rules in one family of one store, whoever wrote them.
+type InstalledRules struct {
 	Store  Store
 	Family xtables.Family
 	Owner  Owner
-	// Forwards are those that a packet can reach, in the order in which they match.
-	Forwards []Forward
+	// DNATRules are those that a packet can reach, in the order in which they match.
+	DNATRules []DNATRule
 	// Conditional is true if the rules carry a network's conditions.
 	Conditional bool
 	// Unrecorded is true if the ADD could not write its record, so that any record is outdated.
@@ -97,30 +97,30 @@ type Entry struct {
 }
 
 // IsStock reports whether stock portmap wrote the rules. Ours name their interface.
-func (e Entry) IsStock() bool { return e.Owner.Interface == "" }
+func (e InstalledRules) IsStock() bool { return e.Owner.Interface == "" }
 
-// Owns reports whether the entry is the attachment's. Stock's rules do not name
+// Owns reports whether the rules are the attachment's. Stock's rules do not name
 // their interface, nor in nftables their network, so they are spared if the
 // request shows them to be for another address of the container's.
-func (a Attachment) Owns(e Entry) bool {
+func (a Attachment) Owns(e InstalledRules) bool {
 	switch {
 	case !e.Owner.MayBe(a.ID):
 		return false
-	case !e.IsStock() || len(a.Addresses) == 0 || len(e.Forwards) == 0:
+	case !e.IsStock() || len(a.Addresses) == 0 || len(e.DNATRules) == 0:
 		return true
 	case e.Store != Nftables && len(a.Mappings) > 0:
 		return true // stock itself keeps one chain for all of a network's interfaces
 	}
-	return slices.ContainsFunc(e.Forwards, func(f Forward) bool { return a.Has(f.Target.Addr()) })
+	return slices.ContainsFunc(e.DNATRules, func(f DNATRule) bool { return a.Has(f.Target.Addr()) })
 }
 
-// ForwardsOf returns the entries' forwards, in order. The caller must not change them.
-func ForwardsOf(entries []Entry) (forwards []Forward) {
-	if len(entries) == 1 {
-		return entries[0].Forwards
+// DNATRulesOf returns those of several owners, in order. The caller must not change them.
+func DNATRulesOf(allInstalled []InstalledRules) (dnats []DNATRule) {
+	if len(allInstalled) == 1 {
+		return allInstalled[0].DNATRules
 	}
-	for _, entry := range entries {
-		forwards = append(forwards, entry.Forwards...)
+	for _, installed := range allInstalled {
+		dnats = append(dnats, installed.DNATRules...)
 	}
-	return forwards
+	return dnats
 }

@@ -6,14 +6,14 @@ import (
 	"strings"
 )
 
-// Difference says how an entry falls short of the plan, if it does.
-func (p Plan) Difference(own Entry) string {
-	want, have := IndexOf(p.Forwards), IndexOf(own.Forwards)
-	for _, f := range p.Forwards {
+// Difference says how installed rules fall short of the desired ones, if they do.
+func (p DesiredRules) Difference(own InstalledRules) string {
+	want, have := IndexOf(p.DNATRules), IndexOf(own.DNATRules)
+	for _, f := range p.DNATRules {
 		wanted, _ := want.Match(f.Port, f.HostIP)
 		found, ok := have.Match(f.Port, f.HostIP)
 		// Stock does not put a mapping for one address ahead of one for all.
-		if i := slices.IndexFunc(have[f.Port], func(h Forward) bool { return h.HostIP == f.HostIP }); i >= 0 && own.IsStock() {
+		if i := slices.IndexFunc(have[f.Port], func(h DNATRule) bool { return h.HostIP == f.HostIP }); i >= 0 && own.IsStock() {
 			found = have[f.Port][i]
 		}
 		switch {
@@ -27,7 +27,7 @@ func (p Plan) Difference(own Entry) string {
 			return fmt.Sprintf("%s is not masqueraded", f)
 		}
 	}
-	for _, f := range own.Forwards {
+	for _, f := range own.DNATRules {
 		if want[f.Port] == nil {
 			return fmt.Sprintf("%s is not in the request", f)
 		}
@@ -35,13 +35,15 @@ func (p Plan) Difference(own Entry) string {
 	return ""
 }
 
-// IsDoubledBy reports whether the entry has its rules twice, as after a kill between the two transactions of a rewrite.
-func (p Plan) IsDoubledBy(own Entry) bool { return !own.IsStock() && own.Admitted > len(p.Mappings) }
+// IsDoubledBy reports whether the rules are installed twice, as after a kill between the two transactions of a rewrite.
+func (p DesiredRules) IsDoubledBy(own InstalledRules) bool {
+	return !own.IsStock() && own.Admitted > len(p.Mappings)
+}
 
 // LacksConditions compares only their presence, since they can be any match. Stock keeps its nftables ones in shared chains.
-func (p Plan) LacksConditions(own Entry) bool {
+func (p DesiredRules) LacksConditions(own InstalledRules) bool {
 	conditions, _ := p.Conditions()
-	traceless := own.Store == Nftables && own.IsStock() || len(p.Forwards) == 0 || mayLeaveNoMatch(conditions)
+	traceless := own.Store == Nftables && own.IsStock() || len(p.DNATRules) == 0 || mayLeaveNoMatch(conditions)
 	return !own.Conditional && !traceless
 }
 

@@ -14,8 +14,8 @@ import (
 type Fence struct {
 	Address netip.Addr
 	// Stale rules have their traffic dropped, unless the address's present owner has the same among its Wanted.
-	Stale  []Entry
-	Wanted []Forward
+	Stale  []InstalledRules
+	Wanted []DNATRule
 }
 
 // Digest changes whenever the fence's rules do.
@@ -23,13 +23,13 @@ func (f Fence) Digest() string {
 	hash := sha256.New()
 	fmt.Fprint(hash, Runs(f.Wanted))
 	for _, stale := range f.Stale {
-		fmt.Fprint(hash, stale.Label(), Runs(stale.Forwards))
+		fmt.Fprint(hash, stale.Label(), Runs(stale.DNATRules))
 	}
 	return fmt.Sprintf("%.8x", hash.Sum(nil))
 }
 
-// Label names an entry in the fence that stops it, so that it is known to be stale whatever becomes of our files.
-func (e Entry) Label() string {
+// Label names rules in the fence that stops them, so that they are known to be stale whatever becomes of our files.
+func (e InstalledRules) Label() string {
 	return fmt.Sprint(e.Store, " ", Digest(fmt.Sprintf("%q", []RuleID{e.Owner.Network, e.Owner.Container, e.Owner.Interface}), 8))
 }
 
@@ -37,7 +37,7 @@ func (e Entry) Label() string {
 type InstalledFence struct {
 	// Digest is empty if the fence is not whole.
 	Digest string
-	// Labels are those of the entries that it stops.
+	// Labels are those of the rules that it stops.
 	Labels []string
 }
 

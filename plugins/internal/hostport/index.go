@@ -6,43 +6,43 @@ import (
 	"slices"
 )
 
-// Index finds the forwards of a port, in the order in which they match.
-type Index map[Port][]Forward
+// Index finds the DNAT rules of a port, in the order in which they match.
+type Index map[Port][]DNATRule
 
-// IndexOf indexes forwards.
-func IndexOf(forwards []Forward) Index {
-	ix := make(Index, len(forwards))
-	for _, f := range forwards {
+// IndexOf indexes DNAT rules.
+func IndexOf(dnats []DNATRule) Index {
+	ix := make(Index, len(dnats))
+	for _, f := range dnats {
 		ix[f.Port] = append(ix[f.Port], f)
 	}
 	return ix
 }
 
-// Match returns the forward that takes traffic to a port of a local address.
-// The zero address stands for one that no forward names.
-func (ix Index) Match(port Port, address netip.Addr) (Forward, bool) {
+// Match returns the DNAT rule that takes traffic to a port of a local address.
+// The zero address stands for one that no DNAT rule names.
+func (ix Index) Match(port Port, address netip.Addr) (DNATRule, bool) {
 	for _, f := range ix[port] {
 		if !f.HostIP.IsValid() || f.HostIP == address {
 			return f, true
 		}
 	}
-	return Forward{}, false
+	return DNATRule{}, false
 }
 
-// Overlapping returns those of the forwards that match a packet which the index matches too.
-func (ix Index) Overlapping(forwards []Forward) (overlapping []Forward) {
-	for _, f := range forwards {
-		if slices.ContainsFunc(ix[f.Port], func(other Forward) bool { return hostIPsOverlap(f.HostIP, other.HostIP) }) {
+// Overlapping returns those of the DNAT rules that match a packet which the index matches too.
+func (ix Index) Overlapping(dnats []DNATRule) (overlapping []DNATRule) {
+	for _, f := range dnats {
+		if slices.ContainsFunc(ix[f.Port], func(other DNATRule) bool { return hostIPsOverlap(f.HostIP, other.HostIP) }) {
 			overlapping = append(overlapping, f)
 		}
 	}
 	return overlapping
 }
 
-// Unmatched returns those of the forwards that the index would deliver elsewhere, or not at all.
-func (ix Index) Unmatched(forwards []Forward) []Forward {
-	return slices.DeleteFunc(slices.Clone(forwards), func(f Forward) bool {
-		return slices.ContainsFunc(ix[f.Port], func(other Forward) bool {
+// Unmatched returns those of the DNAT rules that the index would deliver elsewhere, or not at all.
+func (ix Index) Unmatched(dnats []DNATRule) []DNATRule {
+	return slices.DeleteFunc(slices.Clone(dnats), func(f DNATRule) bool {
+		return slices.ContainsFunc(ix[f.Port], func(other DNATRule) bool {
 			return other.Target == f.Target && (other.HostIP == f.HostIP || !other.HostIP.IsValid())
 		})
 	})
@@ -50,9 +50,9 @@ func (ix Index) Unmatched(forwards []Forward) []Forward {
 
 func hostIPsOverlap(a, b netip.Addr) bool { return !a.IsValid() || !b.IsValid() || a == b }
 
-// Overlaps returns, for each list, its forwards that match a packet of another list's, by that list's position.
-func Overlaps(lists [][]Forward) []map[int][]Forward {
-	overlaps := make([]map[int][]Forward, len(lists))
+// Overlaps returns, for each list, its DNAT rules that match a packet of another list's, by that list's position.
+func Overlaps(lists [][]DNATRule) []map[int][]DNATRule {
+	overlaps := make([]map[int][]DNATRule, len(lists))
 	if len(lists) < 2 {
 		return overlaps
 	}
@@ -61,14 +61,14 @@ func Overlaps(lists [][]Forward) []map[int][]Forward {
 		list   int
 	}
 	byPort := map[Port][]indexed{}
-	for i, forwards := range lists {
-		for _, f := range forwards {
+	for i, dnats := range lists {
+		for _, f := range dnats {
 			byPort[f.Port] = append(byPort[f.Port], indexed{f.HostIP, i})
 		}
 	}
-	for i, forwards := range lists {
-		overlaps[i] = map[int][]Forward{}
-		for _, f := range forwards {
+	for i, dnats := range lists {
+		overlaps[i] = map[int][]DNATRule{}
+		for _, f := range dnats {
 			last := i
 			for _, other := range byPort[f.Port] {
 				if other.list != i && other.list != last && hostIPsOverlap(f.HostIP, other.hostIP) {

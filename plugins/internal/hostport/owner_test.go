@@ -52,7 +52,7 @@ func TestEntryBelongsToTheAttachmentThatItsRulesAllow(t *testing.T) {
 		{"stock's one chain for the network", Legacy, stock, at("10.88.0.9/16", port), true},
 		{"stock's chain, to an interface without ports", Legacy, stock, at("10.88.0.9/16"), false},
 	} {
-		if got := c.a.Owns(Entry{Store: c.store, Owner: c.owner, Forwards: []Forward{tcp(80, web)}}); got != c.want {
+		if got := c.a.Owns(InstalledRules{Store: c.store, Owner: c.owner, DNATRules: []DNATRule{tcp(80, web)}}); got != c.want {
 			t.Errorf("%s: got %v", c.name, got)
 		}
 	}

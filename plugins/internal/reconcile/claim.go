@@ -11,14 +11,14 @@ import (
 // claim is an attachment's ports in one family: a running pod's that can be written, or else rules as they are installed.
 type claim struct {
 	*Decision
-	family   xtables.Family
-	forwards []hostport.Forward
+	family xtables.Family
+	dnats  []hostport.DNATRule
 	// desired is nil for rules that stay where they are, or go. installed is nil if a running pod has none in its store.
-	desired   *hostport.Plan
+	desired   *hostport.DesiredRules
 	installed *Installed
-	// rivals are the other claims to one of its ports, and contested has its forwards that each of them overlaps.
-	rivals    []*claim
-	contested [][]hostport.Forward
+	// conflicts are the other claims to one of its ports, and contested has its DNAT rules that each of them overlaps.
+	conflicts []*claim
+	contested [][]hostport.DNATRule
 }
 
 func (c *claim) store() hostport.Store {
@@ -47,28 +47,28 @@ func (p *Plan) claims() (all []*claim) {
 				case isWritable && rules.Store == d.Store:
 					own.installed = &d.Installed[i]
 				default:
-					others = append(others, &claim{Decision: d, family: family, forwards: rules.Forwards, installed: &d.Installed[i]})
+					others = append(others, &claim{Decision: d, family: family, dnats: rules.DNATRules, installed: &d.Installed[i]})
 				}
 			}
 			if isWritable {
-				own.forwards = desired.Forwards
+				own.dnats = desired.DNATRules
 				running = append(running, own)
 			}
 		}
 		slices.SortStableFunc(running, func(a, b *claim) int { return compare(a.Decision, b.Decision, family) })
-		all = append(all, withRivals(append(running, others...))...)
+		all = append(all, withConflicts(append(running, others...))...)
 	}
 	return all
 }
 
-func withRivals(claims []*claim) []*claim {
-	lists := make([][]hostport.Forward, len(claims))
+func withConflicts(claims []*claim) []*claim {
+	lists := make([][]hostport.DNATRule, len(claims))
 	for i, c := range claims {
-		lists[i] = c.forwards
+		lists[i] = c.dnats
 	}
 	for i, overlaps := range hostport.Overlaps(lists) {
 		for _, j := range slices.Sorted(maps.Keys(overlaps)) {
-			claims[i].rivals, claims[i].contested = append(claims[i].rivals, claims[j]), append(claims[i].contested, overlaps[j])
+			claims[i].conflicts, claims[i].contested = append(claims[i].conflicts, claims[j]), append(claims[i].contested, overlaps[j])
 		}
 	}
 	return claims

@@ -119,30 +119,30 @@ func compare(a, b *Decision, family xtables.Family) int {
 	return cmp.Or(cmp.Compare(b.Rank, a.Rank), cmp.Compare(a.ID.Container, b.ID.Container), joined)
 }
 
-// beats reports whether a rival's rules go ahead of a running pod's.
-func (rival *claim) beats(c *claim) bool {
+// beats reports whether conflicting rules go ahead of a running pod's.
+func (conflict *claim) beats(c *claim) bool {
 	switch {
-	case rival.isStale():
+	case conflict.isStale():
 		return false
-	case rival.Fate == Ensure:
-		return compare(rival.Decision, c.Decision, c.family) < 0
-	// The other rivals are of unknown age. They go behind a new pod, and behind any if their own was not seen.
-	case rival.Absence == NotSeen, c.Adding && !rival.isOf(c.ID):
+	case conflict.Fate == Ensure:
+		return compare(conflict.Decision, c.Decision, c.family) < 0
+	// The others are of unknown age. They go behind a new pod, and behind any if their own was not seen.
+	case conflict.Absence == NotSeen, c.Adding && !conflict.isOf(c.ID):
 		return false
-	case c.installed != nil && c.store() == rival.store():
-		return rival.installed.Position < c.installed.Position // they keep their place
+	case c.installed != nil && c.store() == conflict.store():
+		return conflict.installed.Position < c.installed.Position // they keep their place
 	case c.Adding:
 		return !c.Record.Request.HasDefaultRoute(c.family) // they are its container's earlier network
 	}
 	return true // they may be a newer pod's
 }
 
-// rivalInAnotherStore returns rules that a running pod must beat, and that are not about to be removed. The
+// conflictInAnotherStore returns rules that a running pod must beat, and that are not about to be removed. The
 // kernel orders the stores as it likes, but a fence puts nftables first, so such a pod belongs there.
-func (c *claim) rivalInAnotherStore() *claim {
-	for _, rival := range c.rivals {
-		if c.desired != nil && rival.store() != c.store() && rival.stays() && !rival.beats(c) {
-			return rival
+func (c *claim) conflictInAnotherStore() *claim {
+	for _, conflict := range c.conflicts {
+		if c.desired != nil && conflict.store() != c.store() && conflict.stays() && !conflict.beats(c) {
+			return conflict
 		}
 	}
 	return nil

@@ -15,26 +15,26 @@ func (p *Plan) planFences(claims []*claim) {
 	p.Needed = map[netip.Addr]*hostport.Fence{}
 	for _, c := range claims {
 		switch {
-		case len(c.forwards) == 0:
+		case len(c.dnats) == 0:
 		case c.isStale() && p.isStuck(c):
-			p.fence(c.installed.Entry)
+			p.fence(c.installed.InstalledRules)
 		case c.stays() && p.mustYield(c):
-			p.fenceAt(c.forwards[0].Target.Addr())
+			p.fenceAt(c.dnats[0].Target.Addr())
 		}
 	}
 	for _, table := range p.Tables {
 		for _, d := range p.Decisions {
 			if p.Unreadable[table] != nil && d.Pending != nil {
-				p.fence(hostport.Entry{Store: table.Store, Family: table.Family, Forwards: d.formerForwards(table.Family)})
+				p.fence(hostport.InstalledRules{Store: table.Store, Family: table.Family, DNATRules: d.formerDNATRules(table.Family)})
 			}
 		}
 	}
 	for _, c := range claims {
-		if len(c.forwards) == 0 || c.isStale() {
+		if len(c.dnats) == 0 || c.isStale() {
 			continue
 		}
-		if fence := p.Needed[c.forwards[0].Target.Addr()]; fence != nil {
-			fence.Wanted = append(fence.Wanted, hostport.IndexOf(hostport.ForwardsOf(fence.Stale)).Overlapping(c.forwards)...)
+		if fence := p.Needed[c.dnats[0].Target.Addr()]; fence != nil {
+			fence.Wanted = append(fence.Wanted, hostport.IndexOf(hostport.DNATRulesOf(fence.Stale)).Overlapping(c.dnats)...)
 		}
 	}
 	for _, family := range xtables.Families() {
@@ -47,22 +47,22 @@ func (p *Plan) planFences(claims []*claim) {
 // isStuck reports whether stale rules need a fence. Those of a DEL that is under way do only if their address is in use.
 func (p *Plan) isStuck(c *claim) bool {
 	hasFailed := c.Refused[Operation{RemoveRules, c.installed.Table()}] != nil || c.Pending != nil && c.Pending.Value.Attempts > 0
-	address := c.forwards[0].Target.Addr()
+	address := c.dnats[0].Target.Addr()
 	_, isFenced := p.Fences[address]
 	return hasFailed || isFenced || c.Busy && c.Fate == Remove && len(p.podsByAddress[address]) > 0
 }
 
 // mustYield goes by the fence that there is if the age of the rules in nftables is not known.
 func (p *Plan) mustYield(c *claim) bool {
-	_, isFenced := p.Fences[c.forwards[0].Target.Addr()]
-	return c.store() != hostport.Nftables && slices.ContainsFunc(c.rivals, func(rival *claim) bool {
+	_, isFenced := p.Fences[c.dnats[0].Target.Addr()]
+	return c.store() != hostport.Nftables && slices.ContainsFunc(c.conflicts, func(conflict *claim) bool {
 		switch {
-		case rival.store() != hostport.Nftables || rival.isStale():
+		case conflict.store() != hostport.Nftables || conflict.isStale():
 			return false
-		case rival.Fate != Ensure:
+		case conflict.Fate != Ensure:
 			return isFenced
 		}
-		return c.Fate != Ensure || c.isStale() || rival.beats(c)
+		return c.Fate != Ensure || c.isStale() || conflict.beats(c)
 	})
 }
 
@@ -73,38 +73,38 @@ func (p *Plan) fenceAt(address netip.Addr) *hostport.Fence {
 	return p.Needed[address]
 }
 
-func (p *Plan) fence(stale hostport.Entry) {
-	byAddress := map[netip.Addr][]hostport.Forward{}
-	for _, f := range stale.Forwards {
+func (p *Plan) fence(stale hostport.InstalledRules) {
+	byAddress := map[netip.Addr][]hostport.DNATRule{}
+	for _, f := range stale.DNATRules {
 		byAddress[f.Target.Addr()] = append(byAddress[f.Target.Addr()], f)
 	}
-	for address, forwards := range byAddress {
+	for address, dnats := range byAddress {
 		fence := p.fenceAt(address)
-		stale.Forwards = forwards
+		stale.DNATRules = dnats
 		fence.Stale = append(fence.Stale, stale)
 	}
 }
 
-// formerForwards are those that the files of an attachment speak of.
-func (d *Decision) formerForwards(family xtables.Family) (forwards []hostport.Forward) {
-	var plans []hostport.Plan
+// formerDNATRules are those that the files of an attachment speak of.
+func (d *Decision) formerDNATRules(family xtables.Family) (dnats []hostport.DNATRule) {
+	var plans []hostport.DesiredRules
 	if d.Pending != nil {
-		plans = d.Pending.Value.Teardown.Request.Plans()
+		plans = d.Pending.Value.Teardown.Request.Desired()
 	}
 	if d.Fate == Remove {
 		plans = append(plans, d.Desired...)
 	}
 	for _, plan := range plans {
 		if plan.Family == family {
-			forwards = append(forwards, plan.Forwards...)
+			dnats = append(dnats, plan.DNATRules...)
 		}
 	}
-	return forwards
+	return dnats
 }
 
 func (p *Plan) isFenced(a *Attachment) bool {
 	return slices.ContainsFunc(a.Installed, func(rules Installed) bool {
-		return len(rules.Forwards) > 0 && slices.Contains(p.Fences[rules.Forwards[0].Target.Addr()].Labels, rules.Label())
+		return len(rules.DNATRules) > 0 && slices.Contains(p.Fences[rules.DNATRules[0].Target.Addr()].Labels, rules.Label())
 	})
 }
 

@@ -64,11 +64,11 @@ func (f *files) addRequest(request hostport.Attachment) {
 	}
 }
 
-func (f *files) addRules(entry hostport.Entry) {
-	f.containers.AddOwner(entry.Owner, struct{}{})
-	for _, forward := range entry.Forwards {
-		f.ports.Add(forward.Port)
-		f.addAddresses(forward.Target.Addr())
+func (f *files) addRules(found hostport.InstalledRules) {
+	f.containers.AddOwner(found.Owner, struct{}{})
+	for _, dnat := range found.DNATRules {
+		f.ports.Add(dnat.Port)
+		f.addAddresses(dnat.Target.Addr())
 	}
 }
 
@@ -148,15 +148,17 @@ func (f *files) areOnlyOf(id hostport.ID) bool {
 
 func (f *files) hasAddress(address netip.Addr) bool { return f.scope.All || f.isAddress[address] }
 
-func (f *files) reaches(entry hostport.Entry) bool {
-	return f.scope.All || f.containers.Find(entry.Owner) != nil || slices.ContainsFunc(entry.Forwards, func(forward hostport.Forward) bool {
-		return f.ports.Has(forward.Port) || f.isAddress[forward.Target.Addr()]
+func (f *files) reaches(found hostport.InstalledRules) bool {
+	return f.scope.All || f.containers.Find(found.Owner) != nil || slices.ContainsFunc(found.DNATRules, func(dnat hostport.DNATRule) bool {
+		return f.ports.Has(dnat.Port) || f.isAddress[dnat.Target.Addr()]
 	})
 }
 
 func (f *files) hasOrphans(all []Installed) bool {
 	attachments := f.attachments()
-	return slices.ContainsFunc(all, func(rules Installed) bool { return attachments.ownerOf(rules.Entry).RuleOwner != hostport.Owner{} })
+	return slices.ContainsFunc(all, func(rules Installed) bool {
+		return attachments.ownerOf(rules.InstalledRules).RuleOwner != hostport.Owner{}
+	})
 }
 
 // attachmentSet finds the attachment that rules belong to.
@@ -199,42 +201,42 @@ func (f *files) teardownOf(id hostport.ID) *state.PendingTeardown {
 }
 
 // ownerOf makes an attachment for rules that have none. A record says more than a teardown, so it goes first.
-func (set *attachmentSet) ownerOf(entry hostport.Entry) *Attachment {
-	candidates := set.byOwner.Find(entry.Owner)
-	for _, owns := range []func(*Attachment, hostport.Entry) bool{set.ownsByRecord, ownsByTeardown} {
+func (set *attachmentSet) ownerOf(found hostport.InstalledRules) *Attachment {
+	candidates := set.byOwner.Find(found.Owner)
+	for _, owns := range []func(*Attachment, hostport.InstalledRules) bool{set.ownsByRecord, ownsByTeardown} {
 		for _, a := range candidates {
-			if owns(a, entry) {
+			if owns(a, found) {
 				return a
 			}
 		}
 	}
-	if i := slices.IndexFunc(candidates, func(a *Attachment) bool { return a.RuleOwner == entry.Owner }); i >= 0 {
+	if i := slices.IndexFunc(candidates, func(a *Attachment) bool { return a.RuleOwner == found.Owner }); i >= 0 {
 		return candidates[i]
 	}
-	a := &Attachment{ID: entry.Owner.ID(), RuleOwner: entry.Owner, Liveness: pod.Liveness{Reason: "there is no record of it"}}
+	a := &Attachment{ID: found.Owner.ID(), RuleOwner: found.Owner, Liveness: pod.Liveness{Reason: "there is no record of it"}}
 	a.Pod.ID = a.ID
 	set.all = append(set.all, a)
-	set.byOwner.AddOwner(entry.Owner, a)
+	set.byOwner.AddOwner(found.Owner, a)
 	return a
 }
 
 // ownsByRecord leaves out the rules that stock has written for the container since its pod died.
-func (set *attachmentSet) ownsByRecord(a *Attachment, entry hostport.Entry) bool {
-	if a.Record == nil || !a.Record.Request.Owns(entry) {
+func (set *attachmentSet) ownsByRecord(a *Attachment, found hostport.InstalledRules) bool {
+	if a.Record == nil || !a.Record.Request.Owns(found) {
 		return false
 	}
-	mayBeLater := a.Liveness.Life == pod.Dead && a.Pending == nil && entry.IsStock() && len(entry.Forwards) > 0
-	return !mayBeLater || set.pods.finder.At(entry.Forwards[0].Target.Addr()) == nil
+	mayBeLater := a.Liveness.Life == pod.Dead && a.Pending == nil && found.IsStock() && len(found.DNATRules) > 0
+	return !mayBeLater || set.pods.finder.At(found.DNATRules[0].Target.Addr()) == nil
 }
 
 // ownsByTeardown takes stock's rules in a family of which the DEL says nothing, as stock's DEL does.
-func ownsByTeardown(a *Attachment, entry hostport.Entry) bool {
+func ownsByTeardown(a *Attachment, found hostport.InstalledRules) bool {
 	if a.Pending == nil {
 		return false
 	}
 	request := a.Pending.Value.Teardown.Request
-	if request.ID = a.ID; !slices.Contains(request.Families(), entry.Family) {
+	if request.ID = a.ID; !slices.Contains(request.Families(), found.Family) {
 		request.Addresses = nil
 	}
-	return request.Owns(entry)
+	return request.Owns(found)
 }

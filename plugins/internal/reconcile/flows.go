@@ -18,7 +18,7 @@ import (
 func (s *syncer) purgeFlows() {
 	for _, family := range xtables.Families() {
 		written, gone := s.changesIn(family)
-		isConnectionless := func(f hostport.Forward) bool { return f.Protocol != hostport.TCP }
+		isConnectionless := func(f hostport.DNATRule) bool { return f.Protocol != hostport.TCP }
 		if len(gone) == 0 && !slices.ContainsFunc(written, isConnectionless) {
 			continue
 		}
@@ -36,28 +36,28 @@ func (s *syncer) purgeFlows() {
 	}
 }
 
-// changesIn returns the forwards that were written, and those that were torn down. Flows outlive
+// changesIn returns the DNAT rules that were written, and those that were torn down. Flows outlive
 // the rules that a reload or a killed DEL took away, so an attachment's files count too.
-func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.Forward) {
+func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.DNATRule) {
 	for _, task := range s.Result.Tasks {
 		if task.Kind == RaiseFence || task.Kind == LiftFence {
 			continue
 		}
-		var had []hostport.Forward
+		var had []hostport.DNATRule
 		for _, rules := range s.before[task.Of.key()].Installed {
 			if rules.Family == family {
-				had = append(had, rules.Forwards...)
+				had = append(had, rules.DNATRules...)
 			}
 		}
 		switch desired := task.Of.desiredIn(family); {
 		case task.Kind == TearDown:
-			gone = append(append(gone, had...), task.Of.formerForwards(family)...)
+			gone = append(append(gone, had...), task.Of.formerDNATRules(family)...)
 		case desired == nil:
 			gone = append(gone, had...)
 		default:
-			written = append(written, desired.Forwards...)
+			written = append(written, desired.DNATRules...)
 			if had != nil {
-				gone = append(gone, hostport.IndexOf(desired.Forwards).Unmatched(had)...)
+				gone = append(gone, hostport.IndexOf(desired.DNATRules).Unmatched(had)...)
 			}
 		}
 	}
@@ -66,7 +66,7 @@ func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.Forw
 
 // flowChange is a change of rules in one family.
 type flowChange struct {
-	// added has the forwards that are now in force for the ports that changed, each port's winner first.
+	// added has the DNAT rules that are now in force for the ports that changed, each port's winner first.
 	added, removed hostport.Index
 	// subnet is that of the pod that is being added, and arrived are its addresses if their flows can only be an earlier pod's.
 	subnet            netip.Prefix
@@ -74,7 +74,7 @@ type flowChange struct {
 	isLocal, isUnused func(netip.Addr) bool
 }
 
-func (s *syncer) flowChange(family xtables.Family, written, gone []hostport.Forward) *flowChange {
+func (s *syncer) flowChange(family xtables.Family, written, gone []hostport.DNATRule) *flowChange {
 	var ports hostport.PortSet
 	for _, f := range slices.Concat(written, gone) {
 		ports.Add(f.Port)
@@ -92,7 +92,7 @@ func (s *syncer) flowChange(family xtables.Family, written, gone []hostport.Forw
 	})
 	c := &flowChange{added: hostport.Index{}, removed: hostport.IndexOf(gone), isLocal: localAddresses{}.has}
 	for _, rules := range inForce {
-		for _, f := range rules.Forwards {
+		for _, f := range rules.DNATRules {
 			if ports.Has(f.Port) {
 				c.added[f.Port] = append(c.added[f.Port], f)
 			}
@@ -125,7 +125,7 @@ func (c *flowChange) isStale(flow conntrack.Flow) bool {
 // isTornDown is for a TCP connection, which lasts as long as its mapping, even if a newer pod has taken the port.
 func (c *flowChange) isTornDown(flow conntrack.Flow) bool {
 	port, address := portOf(flow, flow.Original), flow.Original.Dest.Addr()
-	carries := func(f hostport.Forward) bool {
+	carries := func(f hostport.DNATRule) bool {
 		return f.Target == flow.Reply.Source && (!f.HostIP.IsValid() || f.HostIP == address)
 	}
 	return slices.ContainsFunc(c.removed[port], carries) && !slices.ContainsFunc(c.added[port], carries) && c.isLocal(address)
@@ -134,7 +134,7 @@ func (c *flowChange) isTornDown(flow conntrack.Flow) bool {
 // isStaleInbound is for a flow that a client began to a host port.
 func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
 	port, address := portOf(flow, flow.Original), flow.Original.Dest.Addr()
-	wrong := slices.ContainsFunc(c.removed[port], func(f hostport.Forward) bool { return f.Target == flow.Reply.Source })
+	wrong := slices.ContainsFunc(c.removed[port], func(f hostport.DNATRule) bool { return f.Target == flow.Reply.Source })
 	if now, ok := c.added.Match(port, address); ok {
 		wrong = flow.Reply.Source != now.Target
 	}
@@ -147,7 +147,7 @@ func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
 // goes to the flow's source whatever the rules say.
 func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
 	port, address, source := portOf(flow, flow.Reply), flow.Reply.Dest.Addr(), flow.Original.Source
-	hadPort := func(f hostport.Forward) bool { return f.Target.Addr() == source.Addr() }
+	hadPort := func(f hostport.DNATRule) bool { return f.Target.Addr() == source.Addr() }
 	lostPort, hasPort := slices.ContainsFunc(c.removed[port], hadPort), slices.ContainsFunc(c.added[port], hadPort)
 	var wrong bool
 	switch now, mapped := c.added.Match(port, address); {
@@ -157,7 +157,7 @@ func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
 		wrong = true
 	case source.Addr() == now.Target.Addr():
 		// The port's owner keeps its flows, but for one from where the port no longer leads.
-		wrong = source != now.Target && slices.ContainsFunc(c.removed[port], func(f hostport.Forward) bool { return f.Target == source })
+		wrong = source != now.Target && slices.ContainsFunc(c.removed[port], func(f hostport.DNATRule) bool { return f.Target == source })
 	default:
 		// A running pod's request that merely came from this port number is spared.
 		wrong = lostPort || hasPort || flow.Original.Dest.Port() == port.Number || !c.isLocal(source.Addr()) && c.isUnused(source.Addr())
@@ -177,8 +177,8 @@ func (known localAddresses) has(address netip.Addr) bool {
 	return local
 }
 
-func targetsOf(forwards []hostport.Forward) (addresses []netip.Addr) {
-	for _, f := range forwards {
+func targetsOf(dnats []hostport.DNATRule) (addresses []netip.Addr) {
+	for _, f := range dnats {
 		if !slices.Contains(addresses, f.Target.Addr()) {
 			addresses = append(addresses, f.Target.Addr())
 		}

@@ -9,8 +9,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-func udp(port uint16, target string) hostport.Forward {
-	return hostport.Forward{Port: hostport.Port{Protocol: hostport.UDP, Number: port}, Target: netip.MustParseAddrPort(target)}
+func udp(port uint16, target string) hostport.DNATRule {
+	return hostport.DNATRule{Port: hostport.Port{Protocol: hostport.UDP, Number: port}, Target: netip.MustParseAddrPort(target)}
 }
 
 func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
@@ -19,8 +19,8 @@ func TestOnlyFlowsThatGoToTheWrongPlaceAreOutdated(t *testing.T) {
 	onOne := udp(54, web)
 	onOne.HostIP = netip.MustParseAddr("192.0.2.9")
 	change := flowChange{
-		added:   hostport.IndexOf([]hostport.Forward{udp(53, web), onOne}),
-		removed: hostport.IndexOf([]hostport.Forward{udp(53, web), udp(55, "10.88.0.3:80")}),
+		added:   hostport.IndexOf([]hostport.DNATRule{udp(53, web), onOne}),
+		removed: hostport.IndexOf([]hostport.DNATRule{udp(53, web), udp(55, "10.88.0.3:80")}),
 		isLocal: func(address netip.Addr) bool { return slices.Contains(local, address.String()) },
 	}
 	for _, c := range []struct {

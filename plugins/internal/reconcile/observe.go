@@ -101,9 +101,9 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 		query.UpToID = o.attempts[key{id: o.Own}].Written[table]
 		all = append(all, o.read(ctx, table, query)...)
 	}
-	s = o.join(ctx, o.files, slices.DeleteFunc(all, func(rules Installed) bool { return !o.files.reaches(rules.Entry) }))
-	isElsewhere := func(f hostport.Forward) bool { return !slices.Contains(o.files.addresses, f.Target.Addr()) }
-	return s, len(s.Attachments) == 1 && !slices.ContainsFunc(s.Attachments[0].Forwards(), isElsewhere)
+	s = o.join(ctx, o.files, slices.DeleteFunc(all, func(rules Installed) bool { return !o.files.reaches(rules.InstalledRules) }))
+	isElsewhere := func(f hostport.DNATRule) bool { return !slices.Contains(o.files.addresses, f.Target.Addr()) }
+	return s, len(s.Attachments) == 1 && !slices.ContainsFunc(s.Attachments[0].DNATRules(), isElsewhere)
 }
 
 func (o *observer) lookWidely(ctx context.Context) Snapshot {
@@ -119,10 +119,10 @@ func (o *observer) lookWidely(ctx context.Context) Snapshot {
 	for more := true; more; {
 		more = f.load()
 		all = slices.DeleteFunc(all, func(rules Installed) bool {
-			if !f.reaches(rules.Entry) {
+			if !f.reaches(rules.InstalledRules) {
 				return false
 			}
-			f.addRules(rules.Entry)
+			f.addRules(rules.InstalledRules)
 			taken, more = append(taken, rules), true
 			return true
 		})
@@ -173,8 +173,8 @@ func (o *observer) read(ctx context.Context, table Table, query hostport.Query) 
 		}
 	}
 	if view.err == nil {
-		for position, entry := range view.Entries() {
-			all = append(all, Installed{Entry: entry, Position: position})
+		for position, found := range view.Installed() {
+			all = append(all, Installed{InstalledRules: found, Position: position})
 		}
 	}
 	return all
@@ -188,7 +188,7 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 	}
 	attachments := f.attachments()
 	for _, rules := range all {
-		a := attachments.ownerOf(rules.Entry)
+		a := attachments.ownerOf(rules.InstalledRules)
 		a.Installed = append(a.Installed, rules)
 	}
 	s.Attachments, s.Pods = attachments.all, f.pods(attachments.all)
@@ -245,7 +245,7 @@ func (o *observer) storeFor(ctx context.Context, a *Attachment) hostport.Store {
 	return cmp.Or(choice.Store, iptables.StoreOf(facts.Mode.Mode))
 }
 
-func (o *observer) lacksShared(table Table, desired hostport.Plan) bool {
+func (o *observer) lacksShared(table Table, desired hostport.DesiredRules) bool {
 	view := o.tables[table]
 	if view == nil || view.err != nil {
 		return false

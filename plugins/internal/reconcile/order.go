@@ -27,16 +27,16 @@ func order(table Table, claims []*claim) (parts []Part) {
 	slots := map[*claim]slot{}
 	for _, c := range running {
 		var behind slot
-		for _, rival := range c.rivals {
-			if !isHere(rival) || !rival.beats(c) {
+		for _, conflict := range c.conflicts {
+			if !isHere(conflict) || !conflict.beats(c) {
 				continue
 			}
-			other := slots[rival]
-			if rival.desired == nil {
-				other = slotOf(rival.installed)
+			other := slots[conflict]
+			if conflict.desired == nil {
+				other = slotOf(conflict.installed)
 			}
 			// Rules that cannot be moved never push a pod behind others that it must beat.
-			if other.number > behind.number && (rival.desired != nil || other.number < limits[c]) {
+			if other.number > behind.number && (conflict.desired != nil || other.number < limits[c]) {
 				behind = other
 			}
 		}
@@ -60,12 +60,12 @@ func limitsOf(running []*claim, isHere func(*claim) bool) map[*claim]int {
 	limits := map[*claim]int{}
 	for _, c := range slices.Backward(running) {
 		limit := math.MaxInt
-		for _, rival := range c.rivals {
-			switch later, isKnown := limits[rival]; {
+		for _, conflict := range c.conflicts {
+			switch later, isKnown := limits[conflict]; {
 			case isKnown:
 				limit = min(limit, later)
-			case rival.desired == nil && isHere(rival) && rival.stays() && !rival.beats(c):
-				limit = min(limit, slotOf(rival.installed).number)
+			case conflict.desired == nil && isHere(conflict) && conflict.stays() && !conflict.beats(c):
+				limit = min(limit, slotOf(conflict.installed).number)
 			}
 		}
 		limits[c] = limit
@@ -92,13 +92,13 @@ func (c *claim) whyRewrite(table Table, behind, limit int) string {
 
 func (c *claim) rewrite(table Table, behind slot, why string) Part {
 	// Append if nothing is in the way, because a pod that is being added meanwhile goes to the head.
-	insertion := hostport.Insertion{Plan: *c.desired, Last: len(c.rivals) == 0 && !c.Adding}
+	insertion := hostport.Insertion{DesiredRules: *c.desired, Last: len(c.conflicts) == 0 && !c.Adding}
 	if behind.rules != nil {
-		insertion.Behind = &behind.rules.Entry
+		insertion.Behind = &behind.rules.InstalledRules
 	}
 	part := Part{Decision: c.Decision, Change: hostport.Change{Insert: []hostport.Insertion{insertion}}, Why: why}
 	for _, own := range c.installedIn(table) {
-		part.Remove = append(part.Remove, own.Entry)
+		part.Remove = append(part.Remove, own.InstalledRules)
 	}
 	return part
 }

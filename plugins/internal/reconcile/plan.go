@@ -157,7 +157,7 @@ func joinCauses(err, another error) error {
 	return errors.Join(err, another)
 }
 
-func (a *Attachment) desiredIn(family xtables.Family) *hostport.Plan {
+func (a *Attachment) desiredIn(family xtables.Family) *hostport.DesiredRules {
 	for i := range a.Desired {
 		if a.Desired[i].Family == family {
 			return &a.Desired[i]

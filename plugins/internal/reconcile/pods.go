@@ -33,7 +33,7 @@ func (p *podFacts) describe(a *Attachment, isAlone bool) {
 	known, isKnown := p.described[version]
 	if !isKnown {
 		request := a.Record.Request
-		known.Desired = request.Plans()
+		known.Desired = request.Desired()
 		known.Pod = Pod{ID: a.ID, Name: request.Pod, UID: request.PodUID, Addresses: hostport.AddressesOf(request.Addresses), Since: a.Record.Joined}
 	}
 	if !isAlone && known.Liveness == (pod.Liveness{}) {
@@ -122,8 +122,8 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 	for _, a := range attachments {
 		if a.RuleOwner != (hostport.Owner{}) {
 			for _, rules := range a.Installed {
-				if len(rules.Forwards) > 0 {
-					a.Pod.Addresses = append(a.Pod.Addresses, rules.Forwards[0].Target.Addr())
+				if len(rules.DNATRules) > 0 {
+					a.Pod.Addresses = append(a.Pod.Addresses, rules.DNATRules[0].Target.Addr())
 				}
 			}
 		}

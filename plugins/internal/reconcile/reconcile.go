@@ -91,7 +91,7 @@ type Attachment struct {
 	RuleOwner hostport.Owner
 	// Record may be made from libcni's cache. Desired has its rules in each family.
 	Record  *state.Record
-	Desired []hostport.Plan
+	Desired []hostport.DesiredRules
 	Pending *state.PendingTeardown
 	// Installed are its rules in the kernel.
 	Installed []Installed
@@ -117,7 +117,7 @@ type Attempts struct {
 
 // Installed is an attachment's rules in one table.
 type Installed struct {
-	hostport.Entry
+	hostport.InstalledRules
 	// Position is lower for the rules that match first.
 	Position int
 	// MissingShared names the shared chains and rules that they need, and that the table lacks.
@@ -152,12 +152,12 @@ const (
 	Vacant
 )
 
-// Forwards are those in the kernel.
-func (a *Attachment) Forwards() (forwards []hostport.Forward) {
+// DNATRules are those in the kernel.
+func (a *Attachment) DNATRules() (dnats []hostport.DNATRule) {
 	for _, rules := range a.Installed {
-		forwards = append(forwards, rules.Forwards...)
+		dnats = append(dnats, rules.DNATRules...)
 	}
-	return forwards
+	return dnats
 }
 
 // isOf reports whether the attachment is of the same container as another.

@@ -8,12 +8,12 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
-// Shadow is forwards of one attachment whose traffic another's rules take.
+// Shadow is the ports of one attachment whose traffic another's rules take.
 type Shadow struct {
 	Of, By *Decision
 	// Rules are those that lose, and Ahead those that win.
 	Rules, Ahead *Installed
-	Forwards     []hostport.Forward
+	DNATRules    []hostport.DNATRule
 	// Certain is false between stores that no fence puts in order.
 	Certain bool
 }
@@ -36,17 +36,17 @@ func (p *Plan) Shadows() (shadows []Shadow) {
 		for _, d := range p.Decisions {
 			for i, rules := range d.Installed {
 				if rules.Family == family {
-					claims = append(claims, &claim{Decision: d, forwards: rules.Forwards, installed: &d.Installed[i]})
+					claims = append(claims, &claim{Decision: d, dnats: rules.DNATRules, installed: &d.Installed[i]})
 				}
 			}
 		}
-		for _, c := range withRivals(claims) {
+		for _, c := range withConflicts(claims) {
 			if c.Fate == Ensure && c.isStale() {
 				continue // a running pod's earlier rules have nothing to lose
 			}
-			for i, rival := range c.rivals {
-				if ahead, certain := p.isAhead(rival, c); ahead && rival.Decision != c.Decision {
-					shadows = append(shadows, Shadow{c.Decision, rival.Decision, c.installed, rival.installed, c.contested[i], certain})
+			for i, conflict := range c.conflicts {
+				if ahead, certain := p.isAhead(conflict, c); ahead && conflict.Decision != c.Decision {
+					shadows = append(shadows, Shadow{c.Decision, conflict.Decision, c.installed, conflict.installed, c.contested[i], certain})
 				}
 			}
 		}
@@ -54,30 +54,30 @@ func (p *Plan) Shadows() (shadows []Shadow) {
 	return shadows
 }
 
-func (p *Plan) isAhead(rival, c *claim) (ahead, certain bool) {
-	isFenced := func(c *claim) bool { return p.Fences[c.forwards[0].Target.Addr()].Digest != "" }
+func (p *Plan) isAhead(conflict, c *claim) (ahead, certain bool) {
+	isFenced := func(c *claim) bool { return p.Fences[c.dnats[0].Target.Addr()].Digest != "" }
 	switch {
-	case rival.store() == c.store():
-		return rival.installed.Position < c.installed.Position, true
-	case rival.store() == hostport.Nftables && isFenced(c):
+	case conflict.store() == c.store():
+		return conflict.installed.Position < c.installed.Position, true
+	case conflict.store() == hostport.Nftables && isFenced(c):
 		return true, true
-	case c.store() == hostport.Nftables && isFenced(rival):
+	case c.store() == hostport.Nftables && isFenced(conflict):
 		return false, true
 	}
 	// Each may take the other's traffic, which matters to the one that runs.
-	return c.Liveness.Life == pod.Alive || rival.Liveness.Life != pod.Alive, false
+	return c.Liveness.Life == pod.Alive || conflict.Liveness.Life != pod.Alive, false
 }
 
-// Missing returns the forwards that the attachment's files speak of, and that no rule carries out.
-func (d *Decision) Missing() (missing []hostport.Forward) {
-	have := hostport.IndexOf(d.Forwards())
+// Missing returns the DNAT rules that the attachment's files speak of, and that the kernel lacks.
+func (d *Decision) Missing() (missing []hostport.DNATRule) {
+	have := hostport.IndexOf(d.DNATRules())
 	plans := d.Desired
 	if d.Record == nil && d.Pending != nil {
-		plans = d.Pending.Value.Teardown.Request.Plans()
+		plans = d.Pending.Value.Teardown.Request.Desired()
 	}
 	for _, plan := range plans {
-		for _, f := range plan.Forwards {
-			isSame := func(found hostport.Forward) bool {
+		for _, f := range plan.DNATRules {
+			isSame := func(found hostport.DNATRule) bool {
 				return found.HostIP == f.HostIP && found.Target.Addr() == f.Target.Addr()
 			}
 			if !slices.ContainsFunc(have[f.Port], isSame) {
@@ -90,14 +90,14 @@ func (d *Decision) Missing() (missing []hostport.Forward) {
 
 // LocalhostLinks returns the interfaces that must route 127.0.0.0/8 for the running pods.
 func (p *Plan) LocalhostLinks() []string {
-	var all []hostport.Plan
+	var all []hostport.DesiredRules
 	for _, d := range p.with(Ensure) {
 		all = append(all, d.Desired...)
 	}
 	return localhostLinks(all)
 }
 
-func localhostLinks(all []hostport.Plan) (links []string) {
+func localhostLinks(all []hostport.DesiredRules) (links []string) {
 	for _, desired := range all {
 		if desired.ServesLocalhost() {
 			route, err := pod.RouteTo(desired.Address.Addr())

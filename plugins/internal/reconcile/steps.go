@@ -18,13 +18,13 @@ func (p *Plan) planSteps() {
 			p.moveToNftables(d, d.WriteErr)
 		}
 	}
-	// A pod that moves is in another store than its rivals in turn.
+	// A pod that moves is in another store than the pods that share its ports in turn.
 	var claims []*claim
 	for moved := true; moved; {
 		claims, moved = p.claims(), false
 		for _, c := range claims {
-			if rival := c.rivalInAnotherStore(); rival != nil {
-				moved = p.moveToNftables(c.Decision, rival.inTheWay()) || moved
+			if conflict := c.conflictInAnotherStore(); conflict != nil {
+				moved = p.moveToNftables(c.Decision, conflict.inTheWay()) || moved
 			}
 		}
 	}
@@ -82,24 +82,24 @@ func (c *claim) inTheWay() error {
 }
 
 // faultIn says how a running pod's rules fall short in one family. It ends a sentence that starts "its rules".
-func (d *Decision) faultIn(desired hostport.Plan) string {
+func (d *Decision) faultIn(desired hostport.DesiredRules) string {
 	table := Table{d.Store, desired.Family}
 	own := d.installedIn(table)
 	switch {
-	case len(own) == 0 && len(desired.Forwards) == 0:
+	case len(own) == 0 && len(desired.DNATRules) == 0:
 		return ""
 	case len(own) == 0:
 		return "are missing"
 	case len(own) > 1:
 		return fmt.Sprintf("are in %s twice", d.Store)
 	}
-	wrong := desired.Difference(own[0].Entry)
+	wrong := desired.Difference(own[0].InstalledRules)
 	switch {
 	case wrong != "":
 		return fmt.Sprintf("are wrong in %s: %s", d.Store, wrong)
-	case desired.IsDoubledBy(own[0].Entry) && !d.Written[table]:
+	case desired.IsDoubledBy(own[0].InstalledRules) && !d.Written[table]:
 		return fmt.Sprintf("are in %s twice", d.Store)
-	case desired.LacksConditions(own[0].Entry) && !d.Written[table]: // conditions need not leave a trace
+	case desired.LacksConditions(own[0].InstalledRules) && !d.Written[table]: // conditions need not leave a trace
 		_, key := desired.Conditions()
 		return fmt.Sprintf("are wrong in %s: %s is not applied", d.Store, key)
 	case len(own[0].MissingShared) > 0:
@@ -113,7 +113,7 @@ func (p *Plan) removals(table Table) (parts []Part) {
 		part := Part{Decision: d}
 		for _, rules := range d.installedIn(table) {
 			if d.isStale(rules) && d.canRemove(table) {
-				part.Remove = append(part.Remove, rules.Entry)
+				part.Remove = append(part.Remove, rules.InstalledRules)
 			}
 		}
 		if part.Remove != nil {

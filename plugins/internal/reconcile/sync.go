@@ -23,8 +23,8 @@ const (
 	// mostCommits is how often an attachment's step is taken before it counts as refused. iptables'
 	// messages do not tell a lost race from a real failure, and it may accept a change that it does not make.
 	mostCommits = 4
-	// forwardsPerPatience gives a large write more time, so that it is not taken for a hung one.
-	forwardsPerPatience = 4096
+	// portsPerPatience gives a large write more time, so that it is not taken for a hung one.
+	portsPerPatience = 4096
 	// A fence is worth raising after the deadline, and without the node lock.
 	leastFenceTime, mostFenceTime = 200 * time.Millisecond, 5 * time.Second
 )
@@ -163,7 +163,7 @@ func (s *syncer) lockNode(ctx context.Context) (tried bool) {
 
 func (s *syncer) changesShared(step Step) bool {
 	return step.Kind == ChangeFences || step.Kind == WriteRules && slices.ContainsFunc(step.Parts, func(part Part) bool {
-		return s.lacksShared(step.Table, part.Insert[0].Plan)
+		return s.lacksShared(step.Table, part.Insert[0].DesiredRules)
 	})
 }
 
@@ -183,13 +183,13 @@ func (s *syncer) unlock() {
 
 func (s *syncer) progressOf(step Step) *progress {
 	if s.operations[step.Operation] == nil {
-		forwards := 0
+		dnats := 0
 		for _, part := range step.Parts {
 			for _, insertion := range part.Insert {
-				forwards += len(insertion.Forwards)
+				dnats += len(insertion.DNATRules)
 			}
 		}
-		patience := s.Patience * time.Duration(1+forwards/forwardsPerPatience)
+		patience := s.Patience * time.Duration(1+dnats/portsPerPatience)
 		s.operations[step.Operation] = &progress{deadline: time.Now().Add(patience), commits: map[key]int{}}
 	}
 	return s.operations[step.Operation]

@@ -85,7 +85,7 @@ func (s *syncer) teardownFor(d *Decision, failure error) *state.PendingTeardown 
 }
 
 func (d *Decision) addTargets(teardown *state.Teardown) {
-	for _, address := range append(targetsOf(d.Forwards()), d.Pod.Addresses...) {
+	for _, address := range append(targetsOf(d.DNATRules()), d.Pod.Addresses...) {
 		if !slices.Contains(teardown.Addresses(), address) {
 			teardown.Targets = append(teardown.Targets, address)
 		}

@@ -33,7 +33,7 @@ func (r *Reconciler) syncOwn(ctx context.Context, in Intent) Result {
 // Add makes the node forward the attachment's ports, in place of any that it had. It tries the
 // given store first, and returns the one that has the rules. If it fails, it leaves no new rule.
 func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.Attachment, identity pod.Identity) (hostport.Store, error) {
-	localhost := sync.OnceValue(func() loopback.State { return loopback.Observe(localhostLinks(a.Plans())) })
+	localhost := sync.OnceValue(func() loopback.State { return loopback.Observe(localhostLinks(a.Desired())) })
 	go localhost() // while the rules are written
 
 	// This ADD cancels only the DELs that came before it.
@@ -110,7 +110,7 @@ func (r *Reconciler) checkSafe(result Result, a hostport.Attachment) error {
 		if fence == nil || failure == nil {
 			continue
 		}
-		if harmful := hostport.IndexOf(a.Forwards()).Unmatched(hostport.ForwardsOf(fence.Stale)); len(harmful) > 0 {
+		if harmful := hostport.IndexOf(a.DNATRules()).Unmatched(hostport.DNATRulesOf(fence.Stale)); len(harmful) > 0 {
 			return tryAgain("the stale rules for %s, which lead to %s, can be neither removed nor fenced: %s", hostport.Brief(harmful), address, cause.Of(failure).Detail())
 		}
 	}
@@ -118,7 +118,7 @@ func (r *Reconciler) checkSafe(result Result, a hostport.Attachment) error {
 		if task.Kind == RemoveEarlier && task.Err != nil {
 			logging.Failure(r.Log, task.Err).Warn("this pod's earlier rules could not be removed; repair or DEL will remove them")
 		} else if task.Kind == TearDown && task.Err == nil && len(task.Of.Installed) > 0 && task.Of.Pending == nil {
-			r.Log.WithFields(logrus.Fields{"ports": hostport.Brief(task.Of.Forwards()), "otherContainer": task.Of.ID.Container}).
+			r.Log.WithFields(logrus.Fields{"ports": hostport.Brief(task.Of.DNATRules()), "otherContainer": task.Of.ID.Container}).
 				Warn("removed the rules of a dead pod: " + task.Of.Liveness.Reason)
 		}
 	}
@@ -127,12 +127,12 @@ func (r *Reconciler) checkSafe(result Result, a hostport.Attachment) error {
 		if loses {
 			other = s.By
 		}
-		log := r.Log.WithFields(logrus.Fields{"ports": hostport.Brief(s.Forwards), "otherContainer": other.ID.Container})
+		log := r.Log.WithFields(logrus.Fields{"ports": hostport.Brief(s.DNATRules), "otherContainer": other.ID.Container})
 		switch {
 		case !loses && !s.By.Adding, s.Certain && s.IsStandby() && !s.IsWrong():
-		case loses && s.By.isStale(*s.Ahead) && len(hostport.IndexOf(s.Ahead.Forwards).Unmatched(s.Forwards)) > 0:
+		case loses && s.By.isStale(*s.Ahead) && len(hostport.IndexOf(s.Ahead.DNATRules).Unmatched(s.DNATRules)) > 0:
 			return tryAgain("the rules of %s for %s could not be removed from %s, and may come before those in %s",
-				s.Ahead.Owner, hostport.Brief(s.Forwards), s.Ahead.Store, s.Rules.Store)
+				s.Ahead.Owner, hostport.Brief(s.DNATRules), s.Ahead.Store, s.Rules.Store)
 		case loses:
 			log.Warnf("other rules for these ports, in %s, may get the traffic", s.Ahead.Store)
 		case s.Certain:
@@ -182,7 +182,7 @@ func (r *Reconciler) CleanUpBeforeDelegateAdd(ctx context.Context, a hostport.At
 	unlock()
 	fences, err := r.clearAddresses(ctx, a, sandbox)
 	for _, fence := range fences {
-		if same := hostport.IndexOf(a.Forwards()).Overlapping(hostport.ForwardsOf(fence.Stale)); len(same) > 0 {
+		if same := hostport.IndexOf(a.DNATRules()).Overlapping(hostport.DNATRulesOf(fence.Stale)); len(same) > 0 {
 			return tryAgain("the stale rules for %s, which lead to %s, could not be removed", hostport.Brief(same), fence.Address)
 		}
 	}
@@ -258,7 +258,7 @@ func (r *Reconciler) CatchUp(ctx context.Context, began time.Time, budget time.D
 
 // Check succeeds if the kernel has the request's rules, in whichever store, and nothing takes their traffic. It accepts stock's.
 func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
-	if len(a.Forwards()) == 0 {
+	if len(a.DNATRules()) == 0 {
 		return nil
 	}
 	record := state.Record{Request: a, Joined: pod.Uptime(), Outcome: state.Added}
@@ -278,7 +278,7 @@ func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
 	fault := cmp.Or(own.Fault, own.changedConditions(saved))
 	for _, s := range plan.Shadows() {
 		if s.Of == own && s.Certain && (!s.IsStandby() || s.By.Fate == Remove) {
-			fault = cmp.Or(fault, fmt.Sprintf("the rules of %s take the traffic to %s", s.Ahead.Owner, hostport.Brief(s.Forwards)))
+			fault = cmp.Or(fault, fmt.Sprintf("the rules of %s take the traffic to %s", s.Ahead.Owner, hostport.Brief(s.DNATRules)))
 		}
 	}
 	if fault == "" {
@@ -294,7 +294,7 @@ func (d *Decision) changedConditions(saved *state.File[state.Record]) (fault str
 		return ""
 	}
 	for _, desired := range d.Desired {
-		written, key := hostport.Plan{Attachment: saved.Value.Request, Family: desired.Family}.Conditions()
+		written, key := hostport.DesiredRules{Attachment: saved.Value.Request, Family: desired.Family}.Conditions()
 		if wanted, _ := desired.Conditions(); !slices.Equal(written, wanted) {
 			return fmt.Sprintf("its %s rules were written with %s %q", desired.Family, key, written)
 		}

@@ -90,14 +90,14 @@ func (w *world) attachment(i int) *Attachment {
 	}
 	age, owner := time.Duration(1+i), hostport.Owner{Network: "pods", Container: hostport.RuleID(id.Container), Interface: "eth0"}
 	a := &Attachment{
-		ID: id, Record: &state.Record{Request: request, Joined: age, Age: state.Age{Rank: age}, Outcome: state.Added, Store: m.store}, Desired: request.Plans(),
+		ID: id, Record: &state.Record{Request: request, Joined: age, Age: state.Age{Rank: age}, Outcome: state.Added, Store: m.store}, Desired: request.Desired(),
 		Pod: Pod{ID: id, Addresses: []netip.Addr{addressOf(i)}, Since: age}, Liveness: pod.Liveness{Life: pod.Alive},
 		Busy: m.role == busy, Adding: m.role == adding, Attempts: w.attempts[i],
 	}
 	for _, store := range stores {
 		if position := slices.Index(w.rules[store], i); position >= 0 {
-			entry := hostport.Entry{Store: store, Family: xtables.IPv4, Owner: owner, Forwards: a.Desired[0].Forwards, Ref: i}
-			a.Installed = append(a.Installed, Installed{Entry: entry, Position: position})
+			rules := hostport.InstalledRules{Store: store, Family: xtables.IPv4, Owner: owner, DNATRules: a.Desired[0].DNATRules, Ref: i}
+			a.Installed = append(a.Installed, Installed{InstalledRules: rules, Position: position})
 		}
 	}
 	switch {

@@ -25,12 +25,12 @@ const (
 // mostTranslations take about as long as one Purge, since each walks the whole table.
 const mostTranslations = 8
 
-// PurgeTranslated has the kernel remove the flows that a few forwards have translated, and reports whether
+// PurgeTranslated has the kernel remove the flows that a few DNAT rules have translated, and reports whether
 // it did. That needs Linux 6.12. It is for IPv4 alone, since the filter compares IPv6 addresses wrongly.
-func PurgeTranslated(conn *netfilter.Conn, forwards []hostport.Forward) (done bool) {
-	translations := map[hostport.Forward]bool{}
-	for _, f := range forwards {
-		translations[hostport.Forward{Port: f.Port, Target: f.Target}] = true
+func PurgeTranslated(conn *netfilter.Conn, dnats []hostport.DNATRule) (done bool) {
+	translations := map[hostport.DNATRule]bool{}
+	for _, f := range dnats {
+		translations[hostport.DNATRule{Port: f.Port, Target: f.Target}] = true
 		if len(translations) > mostTranslations || !f.Target.Addr().Is4() {
 			return false
 		}

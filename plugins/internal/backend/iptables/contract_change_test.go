@@ -24,10 +24,10 @@ func (s store) apply(rules hostport.Ruleset, change hostport.Change) hostport.Tr
 // A reload gives one pod's handles to another.
 func TestRemovalSparesOthersAfterAReload(t *testing.T) {
 	eachStore(t, func(s store) {
-		web, dns := s.plan("web", 80), s.plan("dns", 53)
+		web, dns := s.desired("web", 80), s.desired("dns", 53)
 		s.put(web, dns)
 		rules := s.read(hostport.Query{ID: web.ID})
-		removal := s.apply(rules, hostport.Change{Remove: rules.Entries()})
+		removal := s.apply(rules, hostport.Change{Remove: rules.Installed()})
 		s.ReloadFirewall()
 		s.put(dns, web)
 
@@ -43,12 +43,12 @@ func TestRemovalSparesOthersAfterAReload(t *testing.T) {
 
 func TestInsertionsKeepTheirPlacesAndTheirOrder(t *testing.T) {
 	eachStore(t, func(s store) {
-		s.put(s.plan("z", 1), s.plan("gone", 2), s.plan("m", 3), s.plan("moved", 4))
+		s.put(s.desired("z", 1), s.desired("gone", 2), s.desired("m", 3), s.desired("moved", 4))
 		rules := s.read(everything)
-		moved, m, gone, z := rules.Entries()[0], rules.Entries()[1], rules.Entries()[2], rules.Entries()[3]
-		change := hostport.Change{Remove: []hostport.Entry{moved, gone}, Insert: []hostport.Insertion{
-			{Plan: s.plan("last", 5), Last: true}, {Plan: s.plan("a", 6)}, {Plan: s.plan("n", 7), Behind: &m},
-			{Plan: s.plan("b", 8)}, {Plan: s.plan("moved", 4), Behind: &m}, {Plan: s.plan("zz", 9), Behind: &z},
+		moved, m, gone, z := rules.Installed()[0], rules.Installed()[1], rules.Installed()[2], rules.Installed()[3]
+		change := hostport.Change{Remove: []hostport.InstalledRules{moved, gone}, Insert: []hostport.Insertion{
+			{DesiredRules: s.desired("last", 5), Last: true}, {DesiredRules: s.desired("a", 6)}, {DesiredRules: s.desired("n", 7), Behind: &m},
+			{DesiredRules: s.desired("b", 8)}, {DesiredRules: s.desired("moved", 4), Behind: &m}, {DesiredRules: s.desired("zz", 9), Behind: &z},
 		}}
 		s.Must(s.apply(rules, change).Commit(s.Context()))
 		s.expectOwners(everything, "a b m n moved z zz last")
@@ -61,17 +61,17 @@ func TestManyPodsGoInOneTransaction(t *testing.T) {
 		var names []string
 		for i := range 60 {
 			names = append(names, fmt.Sprint("pod", i))
-			change.Insert = append(change.Insert, hostport.Insertion{Plan: s.plan(names[i], uint16(1+i))})
+			change.Insert = append(change.Insert, hostport.Insertion{DesiredRules: s.desired(names[i], uint16(1+i))})
 		}
 		s.Must(s.apply(s.read(everything), change).Commit(s.Context()))
 		s.expectOwners(everything, strings.Join(names, " "))
 
 		rules := s.read(everything)
-		removal := s.apply(rules, hostport.Change{Remove: rules.Entries()})
+		removal := s.apply(rules, hostport.Change{Remove: rules.Installed()})
 		s.Must(removal.Commit(s.Context()))
 		// Each of its hundreds of requests now fails, and the next read must meet none of those answers.
 		testbed.Equal(s.Node, "a second commit fails", removal.Commit(s.Context()) != nil, true)
-		s.put(s.plan("web", 80))
+		s.put(s.desired("web", 80))
 		s.expectOwners(everything, "web")
 	})
 }
@@ -91,12 +91,12 @@ type validator interface {
 
 func TestUnrecordedIsReadBackBesideTheOwner(t *testing.T) {
 	eachStore(t, func(s store) {
-		plan := s.plan("web", 80)
-		for _, plan.Unrecorded = range []bool{true, false} {
-			s.put(plan)
-			entries := s.read(everything).Entries()
-			if e := entries[0]; len(entries) != 1 || e.Unrecorded != plan.Unrecorded || e.IsStock() || e.Conditional || !e.Owner.MayBe(plan.ID) {
-				s.Errorf("wrote %v, read %+v", plan.Unrecorded, entries)
+		desired := s.desired("web", 80)
+		for _, desired.Unrecorded = range []bool{true, false} {
+			s.put(desired)
+			allInstalled := s.read(everything).Installed()
+			if e := allInstalled[0]; len(allInstalled) != 1 || e.Unrecorded != desired.Unrecorded || e.IsStock() || e.Conditional || !e.Owner.MayBe(desired.ID) {
+				s.Errorf("wrote %v, read %+v", desired.Unrecorded, allInstalled)
 			}
 		}
 	})
@@ -106,16 +106,16 @@ func TestReadUpToAnAttachmentHasItWholeAndAllAheadOfIt(t *testing.T) {
 	eachStore(t, func(s store) {
 		var change hostport.Change
 		for i := range 60 {
-			change.Insert = append(change.Insert, hostport.Insertion{Plan: s.plan(fmt.Sprint("pod", i), uint16(1+i))})
+			change.Insert = append(change.Insert, hostport.Insertion{DesiredRules: s.desired(fmt.Sprint("pod", i), uint16(1+i))})
 		}
 		s.Must(s.apply(s.read(everything), change).Commit(s.Context()))
 		var ports hostport.PortSet
 		ports.Add(hostport.Port{Protocol: hostport.TCP, Number: 1})
 		for _, insertion := range change.Insert[1:] {
 			query := hostport.Query{ID: insertion.ID, Ports: &ports}
-			want := s.read(query).Entries()
+			want := s.read(query).Installed()
 			query.UpToID = true
-			if got := s.read(query).Entries(); len(want) != 2 || !reflect.DeepEqual(got, want) {
+			if got := s.read(query).Installed(); len(want) != 2 || !reflect.DeepEqual(got, want) {
 				s.Fatalf("got %+v\nwant %+v", got, want)
 			}
 		}
@@ -125,10 +125,10 @@ func TestReadUpToAnAttachmentHasItWholeAndAllAheadOfIt(t *testing.T) {
 // A number that another pod's ADD has shifted puts jumps in between another entry's.
 func TestEntryInsideAnothersJumpsComesAheadOfIt(t *testing.T) {
 	eachStore(t, func(s store) {
-		s.put(s.plan("holder", 80))
+		s.put(s.desired("holder", 80))
 		rules := s.read(everything)
-		behind := s.apply(rules, hostport.Change{Insert: []hostport.Insertion{{Plan: s.plan("standby", 80), Behind: &rules.Entries()[0]}}})
-		other := s.plan("other", 81)
+		behind := s.apply(rules, hostport.Change{Insert: []hostport.Insertion{{DesiredRules: s.desired("standby", 80), Behind: &rules.Installed()[0]}}})
+		other := s.desired("other", 81)
 		other.Mappings = other.Mappings[:1]
 		s.put(other)
 		s.Must(behind.Commit(s.Context()))

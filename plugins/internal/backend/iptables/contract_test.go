@@ -42,7 +42,7 @@ func eachStore(t *testing.T, story func(store)) {
 
 var everything = hostport.Query{All: true}
 
-func (s store) plan(container string, ports ...uint16) hostport.Plan {
+func (s store) desired(container string, ports ...uint16) hostport.DesiredRules {
 	a := hostport.Attachment{ID: hostport.ID{Network: "pods", Container: container, Interface: "eth0"}, Options: hostport.Options{SNAT: true, MarkBit: 13}}
 	a.Addresses = []netip.Prefix{netip.MustParsePrefix("10.88.0.2/16"), netip.MustParsePrefix("fd00:88::2/64")}
 	for _, port := range ports {
@@ -50,7 +50,7 @@ func (s store) plan(container string, ports ...uint16) hostport.Plan {
 			a.Mappings = append(a.Mappings, hostport.Mapping{Protocol: protocol, HostPort: port, ContainerPort: port + 1000})
 		}
 	}
-	return a.Plans()[slices.Index(xtables.Families(), s.family)]
+	return a.Desired()[slices.Index(xtables.Families(), s.family)]
 }
 
 func (s store) read(query hostport.Query) hostport.Ruleset {
@@ -60,26 +60,26 @@ func (s store) read(query hostport.Query) hostport.Ruleset {
 	return rules
 }
 
-func (s store) draft(plan hostport.Plan) hostport.Transaction {
+func (s store) draft(desired hostport.DesiredRules) hostport.Transaction {
 	s.Helper()
-	rules := s.read(hostport.Query{ID: plan.ID})
-	transaction, err := rules.Prepare(hostport.Change{Remove: rules.Entries(), Insert: []hostport.Insertion{{Plan: plan}}})
+	rules := s.read(hostport.Query{ID: desired.ID})
+	transaction, err := rules.Prepare(hostport.Change{Remove: rules.Installed(), Insert: []hostport.Insertion{{DesiredRules: desired}}})
 	s.Must(err)
 	return transaction
 }
 
-func (s store) put(plans ...hostport.Plan) {
+func (s store) put(allDesired ...hostport.DesiredRules) {
 	s.Helper()
-	for _, plan := range plans {
-		s.Must(s.draft(plan).Commit(s.Context()))
+	for _, desired := range allDesired {
+		s.Must(s.draft(desired).Commit(s.Context()))
 	}
 }
 
 func (s store) expectOwners(query hostport.Query, want string) {
 	s.Helper()
 	var names []string
-	for _, entry := range s.read(query).Entries() {
-		names = append(names, string(entry.Owner.Container))
+	for _, installed := range s.read(query).Installed() {
+		names = append(names, string(installed.Owner.Container))
 	}
 	testbed.Equal(s.Node, s.family.String()+" owners", strings.Join(names, " "), want)
 }
@@ -87,59 +87,59 @@ func (s store) expectOwners(query hostport.Query, want string) {
 func TestReadingAndDraftingChangeNothing(t *testing.T) {
 	eachStore(t, func(s store) {
 		const tables = "cat /proc/net/ip{,6}_tables_names; nft list ruleset"
-		plan, before := s.plan("web", 80), s.Sh(tables)
+		desired, before := s.desired("web", 80), s.Sh(tables)
 
 		s.expectOwners(everything, "")
-		s.Contains(s.draft(plan).String(), "web", plan.Address.Addr().String())
+		s.Contains(s.draft(desired).String(), "web", desired.Address.Addr().String())
 		testbed.Equal(s.Node, "tables", s.Sh(tables), before)
 	})
 }
 
 func TestPutIsReadBackWithNoProgramAndNoLock(t *testing.T) {
 	eachStore(t, func(s store) {
-		plan := s.plan("web", 80, 81, 443)
-		lacks, err := s.read(everything).MissingShared(plan)
+		desired := s.desired("web", 80, 81, 443)
+		lacks, err := s.read(everything).MissingShared(desired)
 		testbed.Equal(s.Node, "shared rules are lacking at first", len(lacks) > 0 && err == nil, true)
-		s.put(plan)
+		s.put(desired)
 
 		defer s.HoldLock()()
 		s.Sh("mount -t tmpfs none /usr/sbin")
 		defer s.Sh("umount /usr/sbin")
 		s.expectOwners(everything, "web")
 		rules := s.read(everything)
-		entry := rules.Entries()[0]
-		if !entry.Owner.MayBe(plan.ID) || entry.IsStock() || entry.Conditional || entry.Family != s.family || entry.Store != s.Backend.Store() ||
-			!reflect.DeepEqual(hostport.Runs(entry.Forwards), hostport.Runs(plan.Forwards)) {
-			s.Errorf("wrote %+v\nread %+v", plan, entry)
+		installed := rules.Installed()[0]
+		if !installed.Owner.MayBe(desired.ID) || installed.IsStock() || installed.Conditional || installed.Family != s.family || installed.Store != s.Backend.Store() ||
+			!reflect.DeepEqual(hostport.Runs(installed.DNATRules), hostport.Runs(desired.DNATRules)) {
+			s.Errorf("wrote %+v\nread %+v", desired, installed)
 		}
-		lacks, err = rules.MissingShared(plan)
+		lacks, err = rules.MissingShared(desired)
 		testbed.Equal(s.Node, "nothing is lacking now", len(lacks) == 0 && err == nil, true)
 	})
 }
 
 func TestOneChangePutsEachPlanInItsPlace(t *testing.T) {
 	eachStore(t, func(s store) {
-		s.put(s.plan("older", 80), s.plan("moved", 80), s.plan("gone", 80), s.plan("newer", 80))
+		s.put(s.desired("older", 80), s.desired("moved", 80), s.desired("gone", 80), s.desired("newer", 80))
 		rules := s.read(everything)
-		newer, older := &rules.Entries()[0], &rules.Entries()[3]
-		transaction, err := rules.Prepare(hostport.Change{Remove: rules.Entries()[1:3], Insert: []hostport.Insertion{
-			{Plan: s.plan("y", 80), Last: true}, {Plan: s.plan("c", 80), Behind: newer}, {Plan: s.plan("a", 80)},
-			{Plan: s.plan("moved", 80), Behind: older}, {Plan: s.plan("d", 80), Behind: newer}, {Plan: s.plan("b", 80)},
-			{Plan: s.plan("z", 80), Last: true},
+		newer, older := &rules.Installed()[0], &rules.Installed()[3]
+		transaction, err := rules.Prepare(hostport.Change{Remove: rules.Installed()[1:3], Insert: []hostport.Insertion{
+			{DesiredRules: s.desired("y", 80), Last: true}, {DesiredRules: s.desired("c", 80), Behind: newer}, {DesiredRules: s.desired("a", 80)},
+			{DesiredRules: s.desired("moved", 80), Behind: older}, {DesiredRules: s.desired("d", 80), Behind: newer}, {DesiredRules: s.desired("b", 80)},
+			{DesiredRules: s.desired("z", 80), Last: true},
 		}})
 		s.Must(err)
 		s.Must(transaction.Commit(s.Context()))
 		s.expectOwners(everything, "a b newer c d older moved y z")
 
-		s.put(s.plan("older", 81))
+		s.put(s.desired("older", 81))
 		s.expectOwners(everything, "older a b newer c d moved y z")
 	})
 }
 
 func TestQuerySelectsByAttachmentOrByPort(t *testing.T) {
 	eachStore(t, func(s store) {
-		web := s.plan("web", 80, 81)
-		s.put(web, s.plan("dns", 53))
+		web := s.desired("web", 80, 81)
+		s.put(web, s.desired("dns", 53))
 		var ports hostport.PortSet
 		ports.Add(hostport.Port{Protocol: hostport.UDP, Number: 53})
 
@@ -153,13 +153,13 @@ func TestQuerySelectsByAttachmentOrByPort(t *testing.T) {
 
 func TestRemovalSparesOthersEvenWhenItsMomentHasPassed(t *testing.T) {
 	eachStore(t, func(s store) {
-		web := s.plan("web", 80)
+		web := s.desired("web", 80)
 		s.put(web)
 		rules := s.read(hostport.Query{ID: web.ID})
-		removal, err := rules.Prepare(hostport.Change{Remove: rules.Entries()})
+		removal, err := rules.Prepare(hostport.Change{Remove: rules.Installed()})
 		s.Must(err)
 
-		s.put(s.plan("dns", 53))
+		s.put(s.desired("dns", 53))
 		s.Must(removal.Commit(s.Context()))
 		s.expectOwners(everything, "dns")
 		testbed.Equal(s.Node, "a second commit fails", removal.Commit(s.Context()) != nil, true)
@@ -169,8 +169,8 @@ func TestRemovalSparesOthersEvenWhenItsMomentHasPassed(t *testing.T) {
 
 func TestPutThatLosesTheRaceForSharedChainsLeavesNothing(t *testing.T) {
 	eachStore(t, func(s store) {
-		loser := s.draft(s.plan("loser", 80))
-		s.put(s.plan("winner", 81))
+		loser := s.draft(s.desired("loser", 80))
+		s.put(s.desired("winner", 81))
 		before := s.Rules()
 
 		testbed.Equal(s.Node, "the commit fails", loser.Commit(s.Context()) != nil, true)

@@ -96,14 +96,14 @@ type sharedRule struct {
 // marksItself reports whether the options need our own rules to mark and masquerade.
 func marksItself(options hostport.Options) bool { return options.SNAT && options.MarkChain == "" }
 
-func sharedRules(plan hostport.Plan) []sharedRule {
+func sharedRules(desired hostport.DesiredRules) []sharedRule {
 	// Appended, so that kube-proxy's rules see a packet first.
 	toLocal := netfilter.Rule{Match: netfilter.Match{DestType: netfilter.Local}, Target: dnatChain}
 	rules := []sharedRule{{"-A", "PREROUTING", toLocal}, {"-A", "OUTPUT", toLocal}}
-	if !marksItself(plan.Options) {
+	if !marksItself(desired.Options) {
 		return rules
 	}
-	setMark := netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: plan.Mark()}
+	setMark := netfilter.Rule{Comment: setMarkComment, Target: netfilter.Mark, SetBits: desired.Mark()}
 	toMasq := netfilter.Rule{Comment: masqComment, Target: masqChain}
 	return append(rules, sharedRule{"-A", setMarkChain, setMark}, sharedRule{"-I", "POSTROUTING", toMasq})
 }
@@ -130,27 +130,27 @@ func masqueradeRules(mark uint32) []conditionalRule {
 }
 
 // podRules yields the rules of the pod's chain.
-func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
-	owner := ownerOf(plan.ID)
+func podRules(desired hostport.DesiredRules, emit func(netfilter.Rule)) {
+	owner := ownerOf(desired.ID)
 	// Only the node itself may reach a mapping at 127.0.0.0/8, and the kernel cannot forward ::1.
 	first := netfilter.Rule{
 		Match:   netfilter.Match{Dest: hostport.Loopback, SourceType: netfilter.NotLocal},
 		Comment: fmt.Sprintf(ownerFormat, owner.Network, owner.Container, owner.Interface),
 		Target:  netfilter.Return,
 	}
-	if plan.Family == xtables.IPv6 {
+	if desired.Family == xtables.IPv6 {
 		first.Match = netfilter.Match{Dest: hostport.Only(netip.IPv6Loopback())}
 	}
-	if plan.Unrecorded {
+	if desired.Unrecorded {
 		first.Comment += unrecordedSuffix
 	}
 	emit(first)
 
-	markChain, sources := plan.Options.MarkChain, plan.MasqueradedSources()
+	markChain, sources := desired.Options.MarkChain, desired.MasqueradedSources()
 	if markChain == "" {
 		markChain = setMarkChain
 	}
-	for batch := range batchesOf(plan.Forwards) {
+	for batch := range batchesOf(desired.DNATRules) {
 		mark := netfilter.Rule{Match: matchOf(batch...), Target: markChain}
 		for _, mark.Source = range sources {
 			emit(mark)
@@ -161,23 +161,23 @@ func podRules(plan hostport.Plan, emit func(netfilter.Rule)) {
 	}
 }
 
-// maxForwardsWithOwnMarks is the most forwards that get mark rules of their own, which
+// maxPortsWithOwnMarks is the most DNAT rules that get mark rules of their own, which
 // stock's CHECK looks for with one process each. Beyond it they share them:
 // iptables 1.8.9 calls getaddrinfo for each --dport of UDP, and nf_tables takes
 // quadratic time to list a chain.
-const maxForwardsWithOwnMarks = 512
+const maxPortsWithOwnMarks = 512
 
-// batchesOf yields the forwards that share their mark rules.
-func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
-	if len(forwards) <= maxForwardsWithOwnMarks {
-		return slices.Chunk(forwards, 1)
+// batchesOf yields the DNAT rules that share their mark rules.
+func batchesOf(dnats []hostport.DNATRule) iter.Seq[[]hostport.DNATRule] {
+	if len(dnats) <= maxPortsWithOwnMarks {
+		return slices.Chunk(dnats, 1)
 	}
 	// The zero address, which stands for all, must stay last.
-	order := func(a, b hostport.Forward) int {
+	order := func(a, b hostport.DNATRule) int {
 		return cmp.Or(b.HostIP.Compare(a.HostIP), cmp.Compare(a.Protocol, b.Protocol))
 	}
-	return func(yield func([]hostport.Forward) bool) {
-		for rest := slices.SortedStableFunc(slices.Values(forwards), order); len(rest) > 0; {
+	return func(yield func([]hostport.DNATRule) bool) {
+		for rest := slices.SortedStableFunc(slices.Values(dnats), order); len(rest) > 0; {
 			size := 1
 			for size < min(len(rest), netfilter.MaxMultiport) && order(rest[0], rest[size]) == 0 {
 				size++
@@ -190,15 +190,15 @@ func batchesOf(forwards []hostport.Forward) iter.Seq[[]hostport.Forward] {
 	}
 }
 
-// matchOf takes forwards that have one protocol and one host address.
-func matchOf(forwards ...hostport.Forward) netfilter.Match {
-	first := forwards[0]
+// matchOf takes DNAT rules that have one protocol and one host address.
+func matchOf(dnats ...hostport.DNATRule) netfilter.Match {
+	first := dnats[0]
 	match := netfilter.Match{Dest: hostport.Only(first.HostIP), Protocol: uint8(first.Protocol)}
-	if len(forwards) == 1 {
+	if len(dnats) == 1 {
 		match.FirstPort, match.LastPort = first.Number, first.Number
 		return match
 	}
-	for i, f := range forwards {
+	for i, f := range dnats {
 		match.Multiport[i] = f.Number
 	}
 	return match
@@ -206,11 +206,11 @@ func matchOf(forwards ...hostport.Forward) netfilter.Match {
 
 // jumpRules list the request's ports in its order, whatever their family, which
 // is how stock's CHECK expects to find them.
-func jumpRules(plan hostport.Plan, chain string) (jumps []netfilter.Rule) {
-	comment := jumpComment(plan.ID)
+func jumpRules(desired hostport.DesiredRules, chain string) (jumps []netfilter.Rule) {
+	comment := jumpComment(desired.ID)
 	for _, protocol := range hostport.Protocols {
 		var ports []uint16
-		for _, m := range plan.Mappings {
+		for _, m := range desired.Mappings {
 			if m.Protocol == protocol {
 				ports = append(ports, m.HostPort)
 			}

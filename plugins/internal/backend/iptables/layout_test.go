@@ -18,26 +18,26 @@ var oddIDs = []hostport.ID{
 	{Network: strings.Repeat("n", longestNetwork), Container: strings.Repeat("c", longestContainer), Interface: "ééééééé"},
 }
 
-func planFor(id hostport.ID, mappings hostport.Mappings) hostport.Plan {
+func desiredFor(id hostport.ID, mappings hostport.Mappings) hostport.DesiredRules {
 	return hostport.Attachment{
 		ID: id, Mappings: mappings, Addresses: []netip.Prefix{netip.MustParsePrefix("10.88.0.2/16")}, Options: hostport.Options{SNAT: true},
-	}.Plans()[0]
+	}.Desired()[0]
 }
 
-func readBack(plan hostport.Plan) (hostport.Entry, []netfilter.Rule) {
+func readBack(desired hostport.DesiredRules) (hostport.InstalledRules, []netfilter.Rule) {
 	var rules []netfilter.Rule
-	podRules(plan, func(rule netfilter.Rule) { rules = append(rules, rule) })
-	name := chainNames(plan.ID)[0]
-	return readEntry(ownedChain{name: name, jumps: jumpRules(plan, name)}, rules), rules
+	podRules(desired, func(rule netfilter.Rule) { rules = append(rules, rule) })
+	name := chainNames(desired.ID)[0]
+	return readInstalled(ownedChain{name: name, jumps: jumpRules(desired, name)}, rules), rules
 }
 
 func TestCommentsFitAndNameTheirOwnerAlone(t *testing.T) {
 	for _, id := range oddIDs {
-		entry, rules := readBack(planFor(id, hostport.Mappings{{Protocol: hostport.TCP, HostPort: 1, ContainerPort: 1}}))
+		installed, rules := readBack(desiredFor(id, hostport.Mappings{{Protocol: hostport.TCP, HostPort: 1, ContainerPort: 1}}))
 		if len(rules[0].Comment) > longestComment || len(jumpComment(id)) > longestComment {
 			t.Errorf("%v has a comment that is too long", id)
 		}
-		for _, owner := range []hostport.Owner{entry.Owner, ownerInJump(jumpComment(id), chainNames(id)[0])} {
+		for _, owner := range []hostport.Owner{installed.Owner, ownerInJump(jumpComment(id), chainNames(id)[0])} {
 			for _, other := range oddIDs {
 				if owner.MayBe(other) != (other == id) {
 					t.Errorf("%+v, read from the rules of %v, is wrong about %v", owner, id, other)
@@ -57,14 +57,14 @@ func TestRulesAreReadAsTheyWereWrittenWhetherOrNotTheyShareMarks(t *testing.T) {
 			overUDP.Protocol, specific.HostIP = hostport.UDP, address
 			mappings = append(mappings, m, overUDP, specific)
 		}
-		plan := planFor(oddIDs[0], mappings)
-		entry, rules := readBack(plan)
+		desired := desiredFor(oddIDs[0], mappings)
+		installed, rules := readBack(desired)
 
 		if len(rules) != wantRules {
 			t.Errorf("%d ports: got %d rules, want %d", ports, len(rules), wantRules)
 		}
-		if !reflect.DeepEqual(hostport.Runs(entry.Forwards), hostport.Runs(plan.Forwards)) || entry.Forwards[ports-1].HostIP != address {
-			t.Errorf("%d ports: read back %v", ports, hostport.Brief(entry.Forwards))
+		if !reflect.DeepEqual(hostport.Runs(installed.DNATRules), hostport.Runs(desired.DNATRules)) || installed.DNATRules[ports-1].HostIP != address {
+			t.Errorf("%d ports: read back %v", ports, hostport.Brief(installed.DNATRules))
 		}
 	}
 }

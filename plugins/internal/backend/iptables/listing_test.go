@@ -65,9 +65,9 @@ func TestChainsThatCannotBeDumpedAreListedAndRemovedByTheProgram(t *testing.T) {
 		n.Add(pod, testbed.Map(8080, 80))
 		rules, err := backendOn(n).readOrList(n.Context(), undumpable{}, xtables.IPv4, hostport.Query{All: true})
 		n.Must(err)
-		testbed.Equal(n, "forwards", len(hostport.ForwardsOf(rules.Entries())), 1)
+		testbed.Equal(n, "forwards", len(hostport.DNATRulesOf(rules.Installed())), 1)
 
-		removal, err := rules.Prepare(hostport.Change{Remove: rules.Entries()})
+		removal, err := rules.Prepare(hostport.Change{Remove: rules.Installed()})
 		n.Must(err)
 		n.Must(removal.Commit(n.Context()))
 		n.Client.Expect(testbed.TCP(8080), testbed.Nobody)

@@ -21,13 +21,13 @@ type ruleset struct {
 	shared map[string]*netfilter.Chain
 	// present says whether the kernel has each shared rule that was asked for.
 	present map[sharedRule]bool
-	// services is nil until a plan needs it.
+	// services is nil until it is needed.
 	services *serviceFilter
 	// err is the first failure to read any of those.
 	err error
 
-	entries []hostport.Entry
-	// chains are by the entries' Ref.
+	allInstalled []hostport.InstalledRules
+	// chains are by the installed rules' Ref.
 	chains []ownedChain
 }
 
@@ -98,16 +98,16 @@ func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables
 		if owned.referenced && len(owned.jumps)+len(chain.Rules) == 0 {
 			continue // nothing of the attachment's is left
 		}
-		entry := readEntry(owned, chain.Rules)
-		entry.Store, entry.Family, entry.Ref = b.Store(), family, len(r.chains)
-		r.entries, r.chains = append(r.entries, entry), append(r.chains, owned)
+		installed := readInstalled(owned, chain.Rules)
+		installed.Store, installed.Family, installed.Ref = b.Store(), family, len(r.chains)
+		r.allInstalled, r.chains = append(r.allInstalled, installed), append(r.chains, owned)
 	}
 	return r, nil
 }
 
 func isJump(rule netfilter.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
 
-func (r *ruleset) dnatRules() []netfilter.Rule {
+func (r *ruleset) dispatchRules() []netfilter.Rule {
 	rules, _ := r.sharedChain(dnatChain)
 	return rules
 }
@@ -118,7 +118,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	var all []ownedChain
 	position := map[string]int{}
 	// From the end: a chain whose jumps got in between another's is ahead of that one for some ports.
-	for _, rule := range slices.Backward(r.dnatRules()) {
+	for _, rule := range slices.Backward(r.dispatchRules()) {
 		if !isJump(rule) {
 			continue
 		}
@@ -184,7 +184,7 @@ func isPlain(jump netfilter.Rule) bool {
 	return jump.Match == netfilter.Match{Protocol: jump.Protocol, Multiport: jump.Multiport}
 }
 
-func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) {
+func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport.InstalledRules) {
 	var admitted hostport.PortSet
 	var comment string
 	admitsAll := false
@@ -192,24 +192,24 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 		portsOf(jump, admitted.Add)
 		// A list of addresses in a condition makes a jump for each.
 		if jump.Source == owned.jumps[0].Source && jump.Dest == owned.jumps[0].Dest {
-			portsOf(jump, func(hostport.Port) { entry.Admitted++ })
+			portsOf(jump, func(hostport.Port) { installed.Admitted++ })
 		}
 		admitsAll = admitsAll || jump.Multiport[0] == 0 && jump.LastPort == 0
-		comment, entry.Conditional = jump.Comment, entry.Conditional || !isPlain(jump)
+		comment, installed.Conditional = jump.Comment, installed.Conditional || !isPlain(jump)
 	}
-	entry.Owner = ownerInJump(comment, owned.name)
+	installed.Owner = ownerInJump(comment, owned.name)
 
 	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
 	var marks []netfilter.Rule
 	for i, rule := range rules {
-		f := hostport.Forward{
+		f := hostport.DNATRule{
 			Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: rule.FirstPort},
 			HostIP: rule.Dest.Addr(), Target: rule.To,
 		}
 		switch {
 		case rule.Target == netfilter.Return:
 			if owner, ok := ownerInFirstRule(rule.Comment); ok {
-				entry.Owner, entry.Unrecorded = owner, strings.HasSuffix(rule.Comment, unrecordedSuffix)
+				installed.Owner, installed.Unrecorded = owner, strings.HasSuffix(rule.Comment, unrecordedSuffix)
 			}
 		case rule.Target != netfilter.DNAT:
 			if i > 0 && rules[i-1].Target == netfilter.DNAT {
@@ -218,10 +218,10 @@ func readEntry(owned ownedChain, rules []netfilter.Rule) (entry hostport.Entry) 
 			marks = append(marks, rule)
 		case f.Protocol.Valid() && f.Number != 0 && (admitsAll || admitted.Has(f.Port)):
 			f.Masquerades = markedSources(marks, rule.Match)
-			entry.Forwards = append(entry.Forwards, f)
+			installed.DNATRules = append(installed.DNATRules, f)
 		}
 	}
-	return entry
+	return installed
 }
 
 func markedSources(marks []netfilter.Rule, dnat netfilter.Match) (sources hostport.Sources) {
@@ -234,5 +234,5 @@ func markedSources(marks []netfilter.Rule, dnat netfilter.Match) (sources hostpo
 	return sources
 }
 
-// Entries implements hostport.Ruleset.
-func (r *ruleset) Entries() []hostport.Entry { return r.entries }
+// Installed implements hostport.Ruleset.
+func (r *ruleset) Installed() []hostport.InstalledRules { return r.allInstalled }

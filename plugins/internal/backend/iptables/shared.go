@@ -24,13 +24,13 @@ func (r *ruleset) sharedChain(name string) (rules []netfilter.Rule, exists bool)
 }
 
 // MissingShared implements hostport.Ruleset.
-func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
-	for _, rule := range sharedRules(plan) {
+func (r *ruleset) MissingShared(desired hostport.DesiredRules) (names []string, err error) {
+	for _, rule := range sharedRules(desired) {
 		if !r.has(rule) {
 			names = append(names, rule.Target+" rule in "+rule.chain)
 		}
 	}
-	if marksItself(plan.Options) && r.masqueradeOf(plan.Mark()).isMissing() {
+	if marksItself(desired.Options) && r.masqueradeOf(desired.Mark()).isMissing() {
 		names = append(names, netfilter.Masquerade+" rule in "+masqChain)
 	}
 	if r.serviceFilter().outdated {
@@ -56,7 +56,7 @@ func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) err
 		if err := r.checkMarkChain(r.table, r.family, insertion.Options); err != nil {
 			return err
 		}
-		for _, rule := range sharedRules(insertion.Plan) {
+		for _, rule := range sharedRules(insertion.DesiredRules) {
 			if !r.has(rule) && !slices.Contains(rules, rule) {
 				rules = append(rules, rule)
 			}
@@ -157,7 +157,7 @@ func (r *ruleset) serviceFilter() *serviceFilter {
 	if r.err == nil {
 		f.addresses, r.err = services.Observe(r.family, links)
 	}
-	for _, rule := range r.dnatRules() {
+	for _, rule := range r.dispatchRules() {
 		if f.jumpsFirst = rule.Target == servicesChain; f.jumpsFirst || isJump(rule) {
 			break
 		}

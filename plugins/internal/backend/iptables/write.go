@@ -19,8 +19,8 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 		taken[owned.name] = true
 	}
 	var old []ownedChain
-	for _, entry := range change.Remove {
-		old, taken[r.chains[entry.Ref].name] = append(old, r.chains[entry.Ref]), false
+	for _, installed := range change.Remove {
+		old, taken[r.chains[installed.Ref].name] = append(old, r.chains[installed.Ref]), false
 	}
 	if len(change.Insert) == 0 {
 		return r.removal(r.table, r.family, dnatChain, old), nil
@@ -69,7 +69,7 @@ func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, 
 		t.emptyChain(name, exists)
 	}
 	for i, insertion := range insertions {
-		podRules(insertion.Plan, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
+		podRules(insertion.DesiredRules, func(rule netfilter.Rule) { t.rule(rule, nil, "-A", names[i]) })
 		t.snat = t.snat || marksItself(insertion.Options)
 	}
 	return nil
@@ -78,9 +78,9 @@ func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, 
 // addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps that the transaction deletes.
 func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string) {
 	isRemoved := namesOf(t.old)
-	kept := slices.DeleteFunc(slices.Clone(r.dnatRules()), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
+	kept := slices.DeleteFunc(slices.Clone(r.dispatchRules()), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
 	// Pods' jumps stay behind whatever an operator put at the head of the chain.
-	head := slices.IndexFunc(r.dnatRules(), isJump)
+	head := slices.IndexFunc(r.dispatchRules(), isJump)
 	if head < 0 {
 		head = len(kept)
 	}
@@ -101,7 +101,7 @@ func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chai
 		if len(conditions) > 0 {
 			t.conditions, t.conditionsKey = conditions, key
 		}
-		for _, rule := range jumpRules(insertion.Plan, chains[i]) {
+		for _, rule := range jumpRules(insertion.DesiredRules, chains[i]) {
 			behind[position] = append(behind[position], conditionalRule{rule, conditions})
 		}
 	}

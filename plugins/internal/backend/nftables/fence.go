@@ -62,8 +62,8 @@ func fenceChain(address netip.Addr) string {
 
 // fenceRules have labels as their comments, and the last one has the fence's digest.
 func fenceRules(fence hostport.Fence) (rules []rule) {
-	add := func(forwards []hostport.Forward, verdict clause, comment string) {
-		for _, run := range hostport.Runs(forwards) {
+	add := func(dnats []hostport.DNATRule, verdict clause, comment string) {
+		for _, run := range hostport.Runs(dnats) {
 			more := uint16(run.Count - 1)
 			target := portRange(run.Protocol, run.Target.Port(), run.Target.Port()+more)
 			clauses := []clause{target, originalPortIn(run.Number, run.Number+more), originalDestIs(run.HostIP), verdict}
@@ -72,7 +72,7 @@ func fenceRules(fence hostport.Fence) (rules []rule) {
 	}
 	add(fence.Wanted, accept(), "")
 	for _, stale := range fence.Stale {
-		add(stale.Forwards, drop(), stale.Label())
+		add(stale.DNATRules, drop(), stale.Label())
 	}
 	return append(rules, rule{[]clause{returnToCaller()}, fence.Digest()})
 }

@@ -55,7 +55,7 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 	}
 	empty := b.newRuleset(ctx, scratch(b.table(family)))
 	t := NewTransaction(empty.table)
-	if err := empty.addPods(t, []hostport.Insertion{{Plan: sample.Plans()[0]}}); err != nil {
+	if err := empty.addPods(t, []hostport.Insertion{{DesiredRules: sample.Desired()[0]}}); err != nil {
 		return err
 	}
 	err := b.Conn.Validate(t.messages)

@@ -89,7 +89,7 @@ func ownerIn(rule *netfilter.Rule) hostport.Owner {
 	return owner
 }
 
-// group is the forwards that one DNAT rule carries out.
+// group is the mappings that one nftables rule carries out.
 type group struct {
 	protocol hostport.Protocol
 	hostIP   netip.Addr
@@ -97,13 +97,13 @@ type group struct {
 	ports []netfilter.PortPair
 }
 
-func groupsOf(forwards []hostport.Forward) (groups []*group) {
+func groupsOf(dnats []hostport.DNATRule) (groups []*group) {
 	type key struct {
 		hostport.Protocol
 		netip.Addr
 	}
 	found := map[key]*group{}
-	for _, f := range forwards {
+	for _, f := range dnats {
 		g := found[key{f.Protocol, f.HostIP}]
 		if g == nil {
 			g = &group{protocol: f.Protocol, hostIP: f.HostIP}
@@ -125,16 +125,16 @@ func isContiguous(ports []netfilter.PortPair) bool {
 
 // podRules returns the attachment's rules for hostports, and for masquerading.
 // The scope is a match that the shared chains leave to the pod's rules.
-func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
-	if len(plan.Forwards) == 0 {
+func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading []rule) {
+	if len(desired.DNATRules) == 0 {
 		return nil, nil
 	}
-	comment := commentOf(plan.ID)
-	tags := []clause{tagMatch(tag(plan.ID.Network)), tagMatch(tag(plan.ID.Interface))}
-	if plan.Unrecorded {
+	comment := commentOf(desired.ID)
+	tags := []clause{tagMatch(tag(desired.ID.Network)), tagMatch(tag(desired.ID.Interface))}
+	if desired.Unrecorded {
 		tags = slices.Insert(tags, 0, tagMatch(unrecordedTag))
 	}
-	conditions, _ := plan.Conditions()
+	conditions, _ := desired.Conditions()
 
 	// The ports come first, since they turn most packets away. The tags end the conditions.
 	match := func(g *group, some []netfilter.PortPair, more ...clause) rule {
@@ -144,7 +144,7 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 		}
 		clauses = append(clauses, tags...)
 		switch {
-		case plan.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
+		case desired.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
 			clauses = append(clauses, destOutside(hostport.Only(netip.IPv6Loopback()))) // the kernel cannot forward it
 		case g.hostIP.IsLoopback():
 			clauses = append(clauses, sourceIsLocal())
@@ -152,22 +152,22 @@ func podRules(plan hostport.Plan, scope clause) (ports, masquerading []rule) {
 		return rule{slices.Concat(clauses, []clause{scope, destIn(hostport.Only(g.hostIP))}, more), comment}
 	}
 
-	for _, g := range groupsOf(plan.Forwards) {
+	for _, g := range groupsOf(desired.DNATRules) {
 		perRule := portsPerSet
 		if isContiguous(g.ports) {
 			perRule = len(g.ports) // a range needs no set
 		}
-		for _, source := range plan.MasqueradedSources() {
+		for _, source := range desired.MasqueradedSources() {
 			for some := range slices.Chunk(g.ports, perRule) {
 				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel()))
 			}
 		}
-		ports = append(ports, match(g, g.ports, dnat(g.protocol, plan.Address.Addr(), g.ports)))
+		ports = append(ports, match(g, g.ports, dnat(g.protocol, desired.Address.Addr(), g.ports)))
 	}
 	// By the label, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.
-	for _, source := range plan.MasqueradedSources() {
-		toPod := destIn(hostport.Only(plan.Address.Addr()))
+	for _, source := range desired.MasqueradedSources() {
+		toPod := destIn(hostport.Only(desired.Address.Addr()))
 		clauses := slices.Concat(tags, []clause{sourceIn(source), toPod, hasLabel(), masquerade()})
 		masquerading = append(masquerading, rule{clauses, comment})
 	}

@@ -27,7 +27,7 @@ func tcpPorts(first, count, step int) (mappings []hostport.Mapping) {
 
 func TestRulesDoNotGrowWithARangeOfPorts(t *testing.T) {
 	for _, c := range []struct{ count, step, rules int }{{1, 1, 3}, {65535, 1, 3}, {portsPerSet, 2, 3}, {portsPerSet + 1, 2, 5}} {
-		ports, masquerading := podRules(attachment(tcpPorts(1, c.count, c.step)...).Plans()[0], clause{})
+		ports, masquerading := podRules(attachment(tcpPorts(1, c.count, c.step)...).Desired()[0], clause{})
 		if len(ports) != c.rules || len(masquerading) != 2 {
 			t.Errorf("%+v: got %d and %d rules", c, len(ports), len(masquerading))
 		}
@@ -51,10 +51,10 @@ func TestTransactionsTextDoesWhatItsMessagesDo(t *testing.T) {
 			hostport.Mapping{Protocol: hostport.SCTP, HostPort: 90, ContainerPort: 90, HostIP: netip.MustParseAddr("127.0.0.1")},
 			hostport.Mapping{Protocol: hostport.TCP, HostPort: 91, ContainerPort: 91, HostIP: netip.MustParseAddr("2001:db8::1")})...)
 		var script string
-		for _, plan := range a.Plans() {
-			rules, err := backend.Read(n.Context(), plan.Family, hostport.Query{})
+		for _, desired := range a.Desired() {
+			rules, err := backend.Read(n.Context(), desired.Family, hostport.Query{})
 			n.Must(err)
-			transaction, err := rules.Prepare(hostport.Change{Insert: []hostport.Insertion{{Plan: plan}}})
+			transaction, err := rules.Prepare(hostport.Change{Insert: []hostport.Insertion{{DesiredRules: desired}}})
 			n.Must(err)
 			n.Must(transaction.Commit(n.Context()))
 			script += transaction.String()

@@ -19,10 +19,10 @@ type ruleset struct {
 	// rules are those of the chains that were read.
 	rules map[string][]*netfilter.RawRule
 
-	entries []hostport.Entry
-	// owned are by the entries' Ref.
+	allInstalled []hostport.InstalledRules
+	// owned are by the installed rules' Ref.
 	owned [][]chainRule
-	// shared is nil until a plan needs it.
+	// shared is nil until it is needed.
 	shared *sharedState
 }
 
@@ -55,12 +55,12 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, takesPort) {
 			continue
 		}
-		entry, err := r.readEntry(ctx, rules)
+		installed, err := r.readInstalled(ctx, rules)
 		if err != nil {
 			return nil, err
 		}
-		entry.Store, entry.Family, entry.Owner, entry.Ref = hostport.Nftables, family, owner, len(r.owned)
-		r.entries, r.owned = append(r.entries, entry), append(r.owned, rules)
+		installed.Store, installed.Family, installed.Owner, installed.Ref = hostport.Nftables, family, owner, len(r.owned)
+		r.allInstalled, r.owned = append(r.allInstalled, installed), append(r.owned, rules)
 	}
 	return r, nil
 }
@@ -157,7 +157,7 @@ func byOwner(rules []chainRule) (groups [][]chainRule) {
 	return groups
 }
 
-func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostport.Entry, err error) {
+func (r *ruleset) readInstalled(ctx context.Context, rules []chainRule) (installed hostport.InstalledRules, err error) {
 	// Stock's rules go by the address alone. Ours need a rule that sets the label (0), or an earlier release's mark.
 	var byAddress hostport.Sources
 	masqueraded := map[uint32]hostport.Sources{}
@@ -173,8 +173,8 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 	var marks []chainRule
 	for _, rule := range rules {
 		if native := rule.Native; native != nil {
-			entry.Unrecorded = entry.Unrecorded || len(native.Tags) > 2 && native.Tags[0] == unrecordedTag
-			entry.Conditional = entry.Conditional || native.Conditional
+			installed.Unrecorded = installed.Unrecorded || len(native.Tags) > 2 && native.Tags[0] == unrecordedTag
+			installed.Conditional = installed.Conditional || native.Conditional
 		}
 		if rule.Target == netfilter.Mark || rule.Target == "" { // setting a label decodes as no target
 			marks = append(marks, rule)
@@ -185,20 +185,20 @@ func (r *ruleset) readEntry(ctx context.Context, rules []chainRule) (entry hostp
 		pairs := []netfilter.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
 		if rule.Native != nil && rule.Native.PortMap != "" {
 			if pairs, err = r.table.Ports(ctx, rule.Native.PortMap); err != nil {
-				return entry, err
+				return installed, err
 			}
 		}
 		for _, pair := range pairs {
-			entry.Forwards = append(entry.Forwards, hostport.Forward{
+			installed.DNATRules = append(installed.DNATRules, hostport.DNATRule{
 				Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: pair.Key},
 				HostIP: rule.Dest.Addr(), Target: netip.AddrPortFrom(rule.To.Addr(), pair.Value),
 				Masquerades: byAddress | markedSources(marks, masqueraded, pair.Key),
 			})
 		}
-		entry.Admitted = len(entry.Forwards)
+		installed.Admitted = len(installed.DNATRules)
 		marks = nil // they stand right before the DNAT that they are for
 	}
-	return entry, nil
+	return installed, nil
 }
 
 // markedSources goes by the marks' ranges. Their sets are constant, and were
@@ -212,5 +212,5 @@ func markedSources(marks []chainRule, masqueraded map[uint32]hostport.Sources, p
 	return sources
 }
 
-// Entries implements hostport.Ruleset.
-func (r *ruleset) Entries() []hostport.Entry { return r.entries }
+// Installed implements hostport.Ruleset.
+func (r *ruleset) Installed() []hostport.InstalledRules { return r.allInstalled }

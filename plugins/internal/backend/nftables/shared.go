@@ -23,15 +23,15 @@ type incompleteChain struct {
 }
 
 // MissingShared implements hostport.Ruleset.
-func (r *ruleset) MissingShared(plan hostport.Plan) (names []string, err error) {
-	if len(plan.Forwards) == 0 {
+func (r *ruleset) MissingShared(desired hostport.DesiredRules) (names []string, err error) {
+	if len(desired.DNATRules) == 0 {
 		return nil, nil
 	}
 	shared, err := r.sharedState()
 	if err != nil {
 		return nil, err
 	}
-	for _, c := range shared.needed(plan.Options.SNAT) {
+	for _, c := range shared.needed(desired.Options.SNAT) {
 		if c.absent {
 			names = append(names, "chain "+c.name)
 		}

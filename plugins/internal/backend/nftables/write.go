@@ -11,7 +11,7 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 	t, removal := NewTransaction(r.table), NewTransaction(r.table)
 	text := textTransaction{Transaction: t, program: r.Program}
 	for _, insertion := range change.Insert {
-		if conditions, key := insertion.Conditions(); len(conditions) > 0 && len(insertion.Forwards) > 0 {
+		if conditions, key := insertion.Conditions(); len(conditions) > 0 && len(insertion.DNATRules) > 0 {
 			text.conditions, text.key = conditions, key
 		}
 	}
@@ -19,8 +19,8 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 	if text.conditions == nil {
 		removal = t
 	}
-	for _, entry := range change.Remove {
-		for _, rule := range r.owned[entry.Ref] {
+	for _, installed := range change.Remove {
+		for _, rule := range r.owned[installed.Ref] {
 			removal.DeleteRule(rule.chain, rule.Handle)
 		}
 	}
@@ -34,7 +34,7 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 }
 
 func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error {
-	insertions = slices.DeleteFunc(slices.Clone(insertions), func(i hostport.Insertion) bool { return len(i.Forwards) == 0 })
+	insertions = slices.DeleteFunc(slices.Clone(insertions), func(i hostport.Insertion) bool { return len(i.DNATRules) == 0 })
 	if len(insertions) == 0 {
 		return nil
 	}
@@ -58,7 +58,7 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	}
 	var inserts []func()
 	for _, insertion := range insertions {
-		ports, masquerading := podRules(insertion.Plan, scope)
+		ports, masquerading := podRules(insertion.DesiredRules, scope)
 		for _, rule := range masquerading {
 			t.appendRule(masqChain, rule)
 		}
@@ -82,10 +82,10 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	return nil
 }
 
-// lastRuleOf returns nil if there is no entry, or it has only masquerading rules.
-func (r *ruleset) lastRuleOf(entry *hostport.Entry) *chainRule {
-	if entry != nil {
-		for _, rule := range slices.Backward(r.owned[entry.Ref]) {
+// lastRuleOf returns nil if there are no rules, or only masquerading ones.
+func (r *ruleset) lastRuleOf(installed *hostport.InstalledRules) *chainRule {
+	if installed != nil {
+		for _, rule := range slices.Backward(r.owned[installed.Ref]) {
 			if rule.chain != masqChain {
 				return &rule
 			}

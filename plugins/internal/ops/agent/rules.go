@@ -207,8 +207,8 @@ func readLegacyDigest(ctx context.Context, source *inventory.Source) (sum uint32
 	return sum
 }
 
-func digestOf(position int, entry hostport.Entry) uint32 {
-	return crc32.ChecksumIEEE(fmt.Append(nil, position, entry.Owner, hostport.Runs(entry.Forwards)))
+func digestOf(position int, entry hostport.InstalledRules) uint32 {
+	return crc32.ChecksumIEEE(fmt.Append(nil, position, entry.Owner, hostport.Runs(entry.DNATRules)))
 }
 
 // watchLinks sees pods come and go, whichever plugin adds them. Rules that a dead pod has left must not reach the next.

@@ -40,9 +40,9 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		case len(a.Installed) == 0:
 		case a.Liveness.Life == pod.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s",
-				owner, hostport.Brief(a.Forwards()), a.Liveness.Reason), runRepair)
+				owner, hostport.Brief(a.DNATRules()), a.Liveness.Reason), runRepair)
 		case a.Liveness.Life == pod.Unknown:
-			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.Forwards()), a.Liveness.Reason))
+			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.DNATRules()), a.Liveness.Reason))
 		}
 	}
 	if len(unknown) > 0 {
@@ -89,7 +89,7 @@ func (e *examiner) checkShadow(row inventory.Row) {
 	if !shadow.Certain {
 		verb = "may take, from another store,"
 	}
-	evidence := fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.Forwards), row.Owner)
+	evidence := fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.DNATRules), row.Owner)
 	e.find(ShadowedPort, errorIf(row.Of.Liveness.Life == pod.Alive), evidence,
 		explain.ShadowRemedy(explain.Step{}, row, winner).Remedy(), row)
 }

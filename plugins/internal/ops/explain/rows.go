@@ -44,7 +44,7 @@ func narrow(row inventory.Row, port HostPort) inventory.Row {
 
 // isShadowed is false if the pod in front has only some other address of the node.
 func (m *mapping) isShadowed() bool {
-	return m.State == inventory.Shadowed && slices.ContainsFunc(m.Shadow.Ahead.Forwards, func(f hostport.Forward) bool {
+	return m.State == inventory.Shadowed && slices.ContainsFunc(m.Shadow.Ahead.DNATRules, func(f hostport.DNATRule) bool {
 		return f.Port == m.host().Port && (!f.HostIP.IsValid() || f.HostIP == m.HostIP)
 	})
 }

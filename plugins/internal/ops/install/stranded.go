@@ -11,6 +11,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
 // nameStranded reports the mappings of ours that stock's DEL would leave behind.
@@ -24,12 +25,12 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	}
 	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
 	for _, a := range inv.Attachments {
-		for _, entry := range a.Installed {
-			if entry.IsStock() {
+		for _, rules := range a.Installed {
+			if rules.IsStock() {
 				continue
 			}
-			if why := r.whyStranded(ctx, a, entry, tools()); why != "" {
-				r.Report(Action{Kind: Strand, Owner: &a.Owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(entry.Forwards), entry.Family, why)})
+			if why := r.whyStranded(ctx, a, rules, tools()); why != "" {
+				r.Report(Action{Kind: Strand, Owner: &a.Owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(rules.DNATRules), rules.Family, why)})
 			}
 		}
 	}
@@ -51,12 +52,12 @@ func (r *run) probeStockTools(ctx context.Context) stockTools {
 }
 
 // whyStranded is empty for rules that stock would remove.
-func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, entry hostport.Entry, tools stockTools) string {
+func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, rules reconcile.Installed, tools stockTools) string {
 	var stocks hostport.Store
 	if tools.mode != "" {
 		stocks = iptables.StoreOf(tools.mode)
 	}
-	if engine := r.engineOf(a, entry); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
+	if engine := r.engineOf(a, rules); engine == hostport.EngineNftables || engine == "" && stocks == "" && tools.nft {
 		stocks = hostport.Nftables
 	}
 	switch {
@@ -64,24 +65,24 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, ent
 		return "it has no iptables that works"
 	case stocks == hostport.Nftables && !tools.nft:
 		return "it has no nft that works"
-	case stocks != entry.Store:
-		return fmt.Sprintf("the rules are in %s, and it would look in %s", entry.Store, stocks)
-	case stocks == hostport.Nftables && entry.Owner.Container.IsDigest():
+	case stocks != rules.Store:
+		return fmt.Sprintf("the rules are in %s, and it would look in %s", rules.Store, stocks)
+	case stocks == hostport.Nftables && rules.Owner.Container.IsDigest():
 		return "the rules have only a hash of the container's long ID"
 	case stocks == hostport.Nftables:
 		return ""
 	}
-	if second, _ := r.Source.Node.Iptables(tools.mode).HasSecondChain(ctx, entry.Family, a.ID); second {
+	if second, _ := r.Source.Node.Iptables(tools.mode).HasSecondChain(ctx, rules.Family, a.ID); second {
 		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", a.ID.Interface)
 	}
 	return ""
 }
 
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
-func (r *run) engineOf(a *inventory.AttachmentState, entry hostport.Entry) hostport.Engine {
+func (r *run) engineOf(a *inventory.AttachmentState, rules reconcile.Installed) hostport.Engine {
 	for _, list := range r.Source.Lists {
 		for _, plugin := range list.Plugins {
-			if plugin = plugin.Inner(); plugin.MapsPorts() && entry.Owner.Network.Names(list.Name) {
+			if plugin = plugin.Inner(); plugin.MapsPorts() && rules.Owner.Network.Names(list.Name) {
 				options, _ := plugin.Request.Options() // bad keys demand nothing
 				return options.Engine
 			}

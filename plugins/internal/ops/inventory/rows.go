@@ -84,9 +84,9 @@ func (inv *Inventory) Rows() []Row {
 
 func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Installed, shadows []reconcile.Shadow) []Row {
 	row.Rules, row.Store = rules, rules.Store
-	isShown := map[hostport.Forward]bool{}
-	remaining := func(forwards []hostport.Forward) []hostport.Forward {
-		return slices.DeleteFunc(slices.Clone(forwards), func(f hostport.Forward) bool { return isShown[f] })
+	isShown := map[hostport.DNATRule]bool{}
+	remaining := func(forwards []hostport.DNATRule) []hostport.DNATRule {
+		return slices.DeleteFunc(slices.Clone(forwards), func(f hostport.DNATRule) bool { return isShown[f] })
 	}
 	for i := 0; i < len(shadows) && row.State != Dead; i++ {
 		behind := row
@@ -94,15 +94,15 @@ func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Inst
 		if !behind.Standby {
 			behind.State, behind.Reason = Shadowed, inv.source.OwnerOf(shadows[i].By.Attachment).String()+" has the port too"
 		}
-		rows = behind.appendTo(rows, remaining(shadows[i].Forwards))
-		for _, f := range shadows[i].Forwards {
+		rows = behind.appendTo(rows, remaining(shadows[i].DNATRules))
+		for _, f := range shadows[i].DNATRules {
 			isShown[f] = true
 		}
 	}
-	return row.appendTo(rows, remaining(rules.Forwards))
+	return row.appendTo(rows, remaining(rules.DNATRules))
 }
 
-func (row Row) appendTo(rows []Row, forwards []hostport.Forward) []Row {
+func (row Row) appendTo(rows []Row, forwards []hostport.DNATRule) []Row {
 	for _, run := range hostport.Runs(forwards) {
 		row.HostIP, row.HostPort, row.Protocol = cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol
 		row.PodIP, row.ContainerPort, row.Count, row.Masquerades = run.Target.Addr(), run.Target.Port(), run.Count, run.Masquerades

@@ -30,7 +30,7 @@ func (p *pass) actionOf(task reconcile.Task) (action Action) {
 		return is(Remove, "the fence for "+task.Address.String(), "no rule needs it")
 	case task.Kind == reconcile.Restore:
 		action.RestoresPorts = true
-		return is(Restore, rulesFor(d.Record.Request.Forwards()), task.Why)
+		return is(Restore, rulesFor(d.Record.Request.DNATRules()), task.Why)
 	case task.Kind == reconcile.RemoveEarlier:
 		return is(Remove, "the earlier rules in "+string(task.Store), "they belong in "+string(d.Store))
 	case d.Pending != nil:
@@ -59,10 +59,10 @@ func leftOf(d *reconcile.Decision) string {
 	if len(d.Installed) == 0 {
 		return "the record"
 	}
-	return rulesFor(d.Forwards())
+	return rulesFor(d.DNATRules())
 }
 
-func rulesFor(forwards []hostport.Forward) string {
+func rulesFor(forwards []hostport.DNATRule) string {
 	if len(forwards) == 0 {
 		return "the empty rules"
 	}

@@ -6,17 +6,17 @@ import (
 	"testing"
 )
 
-func tcp(port uint16, target string) Forward {
-	return Forward{Port: Port{TCP, port}, Target: netip.MustParseAddrPort(target)}
+func tcp(port uint16, target string) DNATRule {
+	return DNATRule{Port: Port{TCP, port}, Target: netip.MustParseAddrPort(target)}
 }
 
-func udp(port uint16, target string) Forward {
+func udp(port uint16, target string) DNATRule {
 	f := tcp(port, target)
 	f.Protocol = UDP
 	return f
 }
 
-func on(hostIP string, f Forward) Forward {
+func on(hostIP string, f DNATRule) DNATRule {
 	f.HostIP = netip.MustParseAddr(hostIP)
 	return f
 }
@@ -25,7 +25,7 @@ const web = "10.88.0.2:80"
 
 func TestForwardsContestOnlyIfOnePacketSuitsBoth(t *testing.T) {
 	for _, c := range []struct {
-		a, b Forward
+		a, b DNATRule
 		want bool
 	}{
 		{tcp(80, web), tcp(80, "10.88.0.3:81"), true},
@@ -35,18 +35,18 @@ func TestForwardsContestOnlyIfOnePacketSuitsBoth(t *testing.T) {
 		{on("192.0.2.1", tcp(80, web)), on("192.0.2.1", tcp(80, web)), true},
 		{on("192.0.2.9", tcp(80, web)), on("192.0.2.1", tcp(80, web)), false},
 	} {
-		if (len(IndexOf([]Forward{c.a}).Overlapping([]Forward{c.b})) > 0) != c.want || (len(Overlaps([][]Forward{{c.a}, {c.b}})[0]) > 0) != c.want {
+		if (len(IndexOf([]DNATRule{c.a}).Overlapping([]DNATRule{c.b})) > 0) != c.want || (len(Overlaps([][]DNATRule{{c.a}, {c.b}})[0]) > 0) != c.want {
 			t.Errorf("%s and %s: want %v", c.a, c.b, c.want)
 		}
 	}
 }
 
 func TestBriefFoldsRangesAndStaysShort(t *testing.T) {
-	var scattered []Forward
+	var scattered []DNATRule
 	for i := range uint16(7) {
 		scattered = append(scattered, tcp(1+2*i, web))
 	}
-	for want, forwards := range map[string][]Forward{
+	for want, dnats := range map[string][]DNATRule{
 		"":                 nil,
 		"80-81/tcp":        {tcp(81, "10.88.0.2:81"), tcp(80, web), tcp(80, web)},
 		"80/tcp, 81/tcp":   {tcp(80, web), tcp(81, web)},
@@ -55,15 +55,15 @@ func TestBriefFoldsRangesAndStaysShort(t *testing.T) {
 		"1/tcp, 3/tcp, 5/tcp, 7/tcp, 9/tcp, 11/tcp":   scattered[:6],
 		"1/tcp, 3/tcp, 5/tcp, 7/tcp, 9/tcp, and more": scattered,
 	} {
-		if got := Brief(forwards); got != want {
+		if got := Brief(dnats); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }
 
 func TestBriefNamesADualStackRangeOnce(t *testing.T) {
-	forwards := []Forward{tcp(80, web), tcp(81, "10.88.0.2:81"), tcp(80, "[fd00::2]:80"), tcp(81, "[fd00::2]:81")}
-	if got := Brief(forwards); got != "80-81/tcp" {
+	dnats := []DNATRule{tcp(80, web), tcp(81, "10.88.0.2:81"), tcp(80, "[fd00::2]:80"), tcp(81, "[fd00::2]:81")}
+	if got := Brief(dnats); got != "80-81/tcp" {
 		t.Errorf("got %q", got)
 	}
 }
@@ -75,8 +75,8 @@ func TestPlansPutEachFamilysSpecificMappingsFirst(t *testing.T) {
 		a.Mappings = append(a.Mappings, Mapping{TCP, address, uint16(1 + i), 80})
 	}
 	for i, want := range []string{"[192.0.2.1:4/tcp 1/tcp 2/tcp]", "[[2001:db8::1]:5/tcp 1/tcp 3/tcp]"} {
-		if plan := a.Plans()[i]; fmt.Sprint(plan.Forwards) != want || plan.Forwards[0].Target.Addr() != a.Addresses[i].Addr() {
-			t.Errorf("%s: got %v, want %s", plan.Family, plan.Forwards, want)
+		if desired := a.Desired()[i]; fmt.Sprint(desired.DNATRules) != want || desired.DNATRules[0].Target.Addr() != a.Addresses[i].Addr() {
+			t.Errorf("%s: got %v, want %s", desired.Family, desired.DNATRules, want)
 		}
 	}
 }
@@ -96,12 +96,12 @@ func TestOnlyClientsThatWouldMissTheReplyAreMasqueraded(t *testing.T) {
 		{"10.88.0.2/0", "0.0.0.0", Options{SNAT: true}, everyone, true},
 		{"fd00::2/64", "::", Options{SNAT: true}, FromSubnet, false},
 	} {
-		plan := Attachment{
+		desired := Attachment{
 			Addresses: []netip.Prefix{netip.MustParsePrefix(c.address)},
 			Mappings:  Mappings{{TCP, netip.MustParseAddr(c.hostIP), 8080, 80}}, Options: c.options,
-		}.Plans()[0]
-		if plan.Forwards[0].Masquerades != c.want || plan.ServesLocalhost() != c.localhost {
-			t.Errorf("%+v: masquerades %03b, serves localhost %v", c, plan.Forwards[0].Masquerades, plan.ServesLocalhost())
+		}.Desired()[0]
+		if desired.DNATRules[0].Masquerades != c.want || desired.ServesLocalhost() != c.localhost {
+			t.Errorf("%+v: masquerades %03b, serves localhost %v", c, desired.DNATRules[0].Masquerades, desired.ServesLocalhost())
 		}
 	}
 }
@@ -109,10 +109,10 @@ func TestOnlyClientsThatWouldMissTheReplyAreMasqueraded(t *testing.T) {
 func TestCheckNamesTheFirstDifference(t *testing.T) {
 	marked := tcp(80, web)
 	marked.Masquerades = FromSubnet
-	both := []Forward{on("192.0.2.1", tcp(80, "10.88.0.2:81")), tcp(80, web)}
-	reversed := []Forward{both[1], both[0]}
+	both := []DNATRule{on("192.0.2.1", tcp(80, "10.88.0.2:81")), tcp(80, web)}
+	reversed := []DNATRule{both[1], both[0]}
 	for _, c := range []struct {
-		want, have []Forward
+		want, have []DNATRule
 		conditions []string
 		stock      bool
 		fault      string
@@ -121,19 +121,19 @@ func TestCheckNamesTheFirstDifference(t *testing.T) {
 		{want: both, have: reversed, stock: true},
 		{want: both, have: reversed, fault: "192.0.2.1:80/tcp goes to 10.88.0.2:80 and not to 10.88.0.2:81"},
 		{want: both, have: both[:1], fault: "80/tcp is missing"},
-		{want: []Forward{on("192.0.2.1", tcp(80, web))}, have: both[1:], fault: "192.0.2.1:80/tcp is open on every address"},
-		{want: []Forward{marked}, have: both[1:], fault: "80/tcp is not masqueraded"},
-		{want: both[1:], have: []Forward{both[1], udp(80, web)}, fault: "80/udp is not in the request"},
+		{want: []DNATRule{on("192.0.2.1", tcp(80, web))}, have: both[1:], fault: "192.0.2.1:80/tcp is open on every address"},
+		{want: []DNATRule{marked}, have: both[1:], fault: "80/tcp is not masqueraded"},
+		{want: both[1:], have: []DNATRule{both[1], udp(80, web)}, fault: "80/udp is not in the request"},
 		{want: both, have: both, conditions: []string{"-s", "192.0.2.0/24"}, fault: "conditionsV4 is not applied"},
 		{want: both, have: both, conditions: []string{"-s", "0.0.0.0/0"}},
 	} {
-		entry := Entry{Store: Legacy, Forwards: c.have}
+		installed := InstalledRules{Store: Legacy, DNATRules: c.have}
 		if !c.stock {
-			entry.Owner.Interface = "eth0"
+			installed.Owner.Interface = "eth0"
 		}
-		plan := Plan{Attachment: Attachment{Options: Options{ConditionsV4: c.conditions}}, Forwards: c.want}
-		got := plan.Difference(entry)
-		if plan.LacksConditions(entry) {
+		desired := DesiredRules{Attachment: Attachment{Options: Options{ConditionsV4: c.conditions}}, DNATRules: c.want}
+		got := desired.Difference(installed)
+		if desired.LacksConditions(installed) {
 			got += "conditionsV4 is not applied"
 		}
 		if got != c.fault {

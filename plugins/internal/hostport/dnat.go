@@ -29,8 +29,8 @@ func SourcesIn(source netip.Prefix) Sources {
 	return FromSubnet
 }
 
-// Forward is a mapping in one family, as rules carry it out.
-type Forward struct {
+// DNATRule is a mapping in one family, as rules carry it out.
+type DNATRule struct {
 	Port
 	// HostIP is zero for every local address.
 	HostIP      netip.Addr
@@ -38,29 +38,29 @@ type Forward struct {
 	Masquerades Sources
 }
 
-func (f Forward) String() string {
+func (f DNATRule) String() string {
 	if f.HostIP.IsValid() {
 		return fmt.Sprintf("%s/%s", netip.AddrPortFrom(f.HostIP, f.Number), f.Protocol)
 	}
 	return f.Port.String()
 }
 
-// Run is forwards that differ only in that both their ports count up.
+// Run is a series of DNAT rules that differ only in that both their ports count up.
 type Run struct {
-	Forward
+	DNATRule
 	Count int
 }
 
-// Runs folds forwards into as few runs as it can.
-func Runs(forwards []Forward) (runs []Run) {
-	forwards = slices.Clone(forwards)
-	slices.SortStableFunc(forwards, func(a, b Forward) int {
+// Runs folds DNAT rules into as few runs as it can.
+func Runs(dnats []DNATRule) (runs []Run) {
+	dnats = slices.Clone(dnats)
+	slices.SortStableFunc(dnats, func(a, b DNATRule) int {
 		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), a.HostIP.Compare(b.HostIP), a.Target.Addr().Compare(b.Target.Addr()), cmp.Compare(a.Number, b.Number))
 	})
-	var next Forward
-	for _, f := range slices.Compact(forwards) {
+	var next DNATRule
+	for _, f := range slices.Compact(dnats) {
 		if len(runs) == 0 || f != next {
-			runs = append(runs, Run{Forward: f})
+			runs = append(runs, Run{DNATRule: f})
 		}
 		runs[len(runs)-1].Count++
 		next = f
@@ -77,11 +77,11 @@ func Span(first uint16, count int) string {
 	return fmt.Sprintf("%d-%d", first, int(first)+count-1)
 }
 
-// Brief names the host ports of forwards for a message.
-func Brief(forwards []Forward) string {
+// Brief names the host ports of DNAT rules for a message.
+func Brief(dnats []DNATRule) string {
 	const most = 5
 	var names []string
-	for _, run := range Runs(forwards) {
+	for _, run := range Runs(dnats) {
 		name := Span(run.Number, run.Count) + "/" + run.Protocol.String()
 		if len(names) > most {
 			names[most] = "and more"
