@@ -189,7 +189,7 @@ func legacyDigestOf(inv *inventory.Inventory) (sum uint32) {
 	for _, a := range inv.Attachments {
 		for _, rules := range a.Installed {
 			if rules.Store == hostport.Legacy {
-				sum += digestOf(rules.Position, rules.Entry)
+				sum += digestOf(rules.Position, rules.InstalledRules)
 			}
 		}
 	}
@@ -199,7 +199,7 @@ func legacyDigestOf(inv *inventory.Inventory) (sum uint32) {
 func readLegacyDigest(ctx context.Context, source *inventory.Source) (sum uint32) {
 	for _, family := range xtables.Families() {
 		if rules, err := source.Node.Iptables(xtables.Legacy).Read(ctx, family, hostport.Query{All: true}); err == nil {
-			for position, entry := range rules.Entries() {
+			for position, entry := range rules.Installed() {
 				sum += digestOf(position, entry)
 			}
 		}
