@@ -35,6 +35,9 @@ const (
 // delWatchdog is the least time after which a DEL gives up wherever it is.
 const delWatchdog = 200 * time.Millisecond
 
+// longestBriefLock is well below the half second that a call waits for work other than its own.
+const longestBriefLock = 150 * time.Millisecond
+
 // hangTimeout is the time that calls have while iptables hangs.
 const hangTimeout = 300 * time.Millisecond
 
@@ -145,10 +148,13 @@ func (s *soak) play(w weather, calls []*call, doomed []bool) (replies []testbed.
 	case stuckLock, deadlines:
 		keys = append(keys, timeouts(moment+time.Millisecond))
 	}
-	release := func() {}
-	if w == briefLock || w == stuckLock {
-		release = s.HoldLock()
+	switch w {
+	case briefLock:
+		release := s.HoldLock()
 		defer release()
+		time.AfterFunc(min(moment, longestBriefLock), release)
+	case stuckLock:
+		defer s.HoldLock()()
 	}
 
 	var running []*sim.Call
@@ -162,10 +168,7 @@ func (s *soak) play(w weather, calls []*call, doomed []bool) (replies []testbed.
 	if w != calm {
 		time.Sleep(moment)
 	}
-	switch w {
-	case briefLock:
-		release()
-	case upgrade:
+	if w == upgrade {
 		s.flipBinaries()
 	}
 	for i, c := range running {
