@@ -65,12 +65,9 @@ func rulesOutIptables(failure error) bool {
 
 // Log warns if nftables stands in for iptables.
 func (c Choice) Log(log *logrus.Entry, f Facts) {
-	switch {
-	case cause.Is(c.Forced, cause.StaleState):
-		logging.Failure(log, c.Forced).Warn("stale rules would come first in iptables, so the rules go to nftables")
-	case c.Forced != nil:
+	if c.Forced != nil {
 		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
-	default:
+	} else {
 		fields := logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}
 		log.WithFields(fields).Debug("chose a back end")
 	}

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -27,6 +28,9 @@ func (c *claim) store() hostport.Store {
 	}
 	return c.installed.Store
 }
+
+// address is the pod's. The claim must have a DNAT rule.
+func (c *claim) address() netip.Addr { return c.dnats[0].Target.Addr() }
 
 func (c *claim) isStale() bool { return c.desired == nil && c.Decision.isStale(*c.installed) }
 

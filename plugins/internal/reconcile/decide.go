@@ -119,8 +119,8 @@ func compare(a, b *Decision, family xtables.Family) int {
 	return cmp.Or(cmp.Compare(b.Rank, a.Rank), cmp.Compare(a.ID.Container, b.ID.Container), joined)
 }
 
-// beats reports whether conflicting rules go ahead of a running pod's.
-func (conflict *claim) beats(c *claim) bool {
+// losesTo reports whether conflicting rules go ahead of a running pod's.
+func (c *claim) losesTo(conflict *claim) bool {
 	switch {
 	case conflict.isStale():
 		return false
@@ -141,7 +141,7 @@ func (conflict *claim) beats(c *claim) bool {
 // kernel orders the stores as it likes, but a fence puts nftables first, so such a pod belongs there.
 func (c *claim) conflictInAnotherStore() *claim {
 	for _, conflict := range c.conflicts {
-		if c.desired != nil && conflict.store() != c.store() && conflict.stays() && !conflict.beats(c) {
+		if c.desired != nil && conflict.store() != c.store() && conflict.stays() && !c.losesTo(conflict) {
 			return conflict
 		}
 	}

@@ -19,7 +19,7 @@ func (p *Plan) planFences(claims []*claim) {
 		case c.isStale() && p.isStuck(c):
 			p.fence(c.installed.InstalledRules)
 		case c.stays() && p.mustYield(c):
-			p.fenceAt(c.dnats[0].Target.Addr())
+			p.fenceAt(c.address())
 		}
 	}
 	for _, table := range p.Tables {
@@ -33,7 +33,7 @@ func (p *Plan) planFences(claims []*claim) {
 		if len(c.dnats) == 0 || c.isStale() {
 			continue
 		}
-		if fence := p.Needed[c.dnats[0].Target.Addr()]; fence != nil {
+		if fence := p.Needed[c.address()]; fence != nil {
 			fence.Wanted = append(fence.Wanted, hostport.IndexOf(hostport.DNATRulesOf(fence.Stale)).Overlapping(c.dnats)...)
 		}
 	}
@@ -47,14 +47,13 @@ func (p *Plan) planFences(claims []*claim) {
 // isStuck reports whether stale rules need a fence. Those of a DEL that is under way do only if their address is in use.
 func (p *Plan) isStuck(c *claim) bool {
 	hasFailed := c.Refused[Operation{RemoveRules, c.installed.Table()}] != nil || c.Pending != nil && c.Pending.Value.Attempts > 0
-	address := c.dnats[0].Target.Addr()
-	_, isFenced := p.Fences[address]
-	return hasFailed || isFenced || c.Busy && c.Fate == Remove && len(p.podsByAddress[address]) > 0
+	_, isFenced := p.Fences[c.address()]
+	return hasFailed || isFenced || c.Busy && c.Fate == Remove && len(p.podsByAddress[c.address()]) > 0
 }
 
 // mustYield goes by the fence that there is if the age of the rules in nftables is not known.
 func (p *Plan) mustYield(c *claim) bool {
-	_, isFenced := p.Fences[c.dnats[0].Target.Addr()]
+	_, isFenced := p.Fences[c.address()]
 	return c.store() != hostport.Nftables && slices.ContainsFunc(c.conflicts, func(conflict *claim) bool {
 		switch {
 		case conflict.store() != hostport.Nftables || conflict.isStale():
@@ -62,7 +61,7 @@ func (p *Plan) mustYield(c *claim) bool {
 		case conflict.Fate != Ensure:
 			return isFenced
 		}
-		return c.Fate != Ensure || c.isStale() || conflict.beats(c)
+		return c.Fate != Ensure || c.isStale() || c.losesTo(conflict)
 	})
 }
 

@@ -39,7 +39,7 @@ func (s *syncer) purgeFlows() {
 // changesIn returns the DNAT rules that were written, and those that were torn down. Flows outlive
 // the rules that a reload or a killed DEL took away, so an attachment's files count too.
 func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.DNATRule) {
-	for _, task := range s.Result.Tasks {
+	for _, task := range s.Tasks {
 		if task.Kind == RaiseFence || task.Kind == LiftFence {
 			continue
 		}

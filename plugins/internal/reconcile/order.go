@@ -28,7 +28,7 @@ func order(table Table, claims []*claim) (parts []Part) {
 	for _, c := range running {
 		var behind slot
 		for _, conflict := range c.conflicts {
-			if !isHere(conflict) || !conflict.beats(c) {
+			if !isHere(conflict) || !c.losesTo(conflict) {
 				continue
 			}
 			other := slots[conflict]
@@ -64,7 +64,7 @@ func limitsOf(running []*claim, isHere func(*claim) bool) map[*claim]int {
 			switch later, isKnown := limits[conflict]; {
 			case isKnown:
 				limit = min(limit, later)
-			case conflict.desired == nil && isHere(conflict) && conflict.stays() && !conflict.beats(c):
+			case conflict.desired == nil && isHere(conflict) && conflict.stays() && !c.losesTo(conflict):
 				limit = min(limit, slotOf(conflict.installed).number)
 			}
 		}

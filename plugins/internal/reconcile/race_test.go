@@ -152,6 +152,6 @@ func TestPodsThatComeAndGoDuringASnapshotAreNotCalledDamaged(t *testing.T) {
 			n.Add(n.Pod("coming"), testbed.Map(8083, 80))
 		}).Snapshot(n.Context())
 		testbed.Equal(n, "attachments", len(inv.Attachments), 3)
-		testbed.Equal(n, "tasks", len(inv.Plan.Tasks()), 0)
+		testbed.Equal(n, "tasks", len(inv.Plan.ToDo()), 0)
 	})
 }

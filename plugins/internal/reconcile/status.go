@@ -55,7 +55,7 @@ func (p *Plan) Shadows() (shadows []Shadow) {
 }
 
 func (p *Plan) isAhead(conflict, c *claim) (ahead, certain bool) {
-	isFenced := func(c *claim) bool { return p.Fences[c.dnats[0].Target.Addr()].Digest != "" }
+	isFenced := func(c *claim) bool { return p.Fences[c.address()].Digest != "" }
 	switch {
 	case conflict.store() == c.store():
 		return conflict.installed.Position < c.installed.Position, true

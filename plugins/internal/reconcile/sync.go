@@ -71,7 +71,7 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 	for {
 		s.decide(ctx)
 		if in.DryRun {
-			s.Result.Tasks = s.dueTasks()
+			s.Tasks = s.dueTasks()
 			return s.Result
 		}
 		if s.lockContainers() || s.lockNode(ctx) {

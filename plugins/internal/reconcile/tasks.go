@@ -51,8 +51,8 @@ func (t Task) key() taskKey {
 	return taskKey{kind: t.Kind, of: t.Of.key()}
 }
 
-// Tasks returns what the plan would do.
-func (p *Plan) Tasks() (tasks []Task) {
+// ToDo returns what the plan would do.
+func (p *Plan) ToDo() (tasks []Task) {
 	for _, step := range p.Steps {
 		for _, part := range step.Parts {
 			if step.Kind == WriteRules {
@@ -103,11 +103,11 @@ func inOrder(tasks []Task) []Task {
 
 // dueTasks are those of the plan that this Sync takes up.
 func (s *syncer) dueTasks() []Task {
-	return slices.DeleteFunc(s.Plan.Tasks(), func(task Task) bool { return s.KeepStale && task.IsRemoval() })
+	return slices.DeleteFunc(s.ToDo(), func(task Task) bool { return s.KeepStale && task.IsRemoval() })
 }
 
 func (s *syncer) noteTasks() {
-	s.Result.Tasks = inOrder(append(s.Result.Tasks, s.dueTasks()...))
+	s.Tasks = inOrder(append(s.Tasks, s.dueTasks()...))
 	for _, a := range s.Attachments {
 		s.before[a.key()] = cmp.Or(s.before[a.key()], a)
 	}
@@ -120,7 +120,7 @@ func (s *syncer) concludeTasks() {
 		last[d.key()] = d
 	}
 	var concluded []Task
-	for _, task := range s.Result.Tasks {
+	for _, task := range s.Tasks {
 		switch {
 		case task.Address.IsValid():
 			task.Err = s.NoFences[xtables.FamilyOf(task.Address)]
@@ -133,5 +133,5 @@ func (s *syncer) concludeTasks() {
 		}
 		concluded = append(concluded, task)
 	}
-	s.Result.Tasks = concluded
+	s.Tasks = concluded
 }

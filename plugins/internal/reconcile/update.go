@@ -45,7 +45,7 @@ func (s *syncer) updateFiles() {
 	// A DEL for all of a container's interfaces is finished when each of them is.
 	outcomes := map[hostport.ID]error{}
 	pending := map[hostport.ID]*state.PendingTeardown{}
-	for _, task := range s.Result.Tasks {
+	for _, task := range s.Tasks {
 		d, err := task.Of, task.Err
 		if task.Kind != TearDown || d.checkHere() != nil {
 			continue

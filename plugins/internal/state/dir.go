@@ -89,7 +89,7 @@ func (d *Dir) openRun() (err error) {
 
 // AddFolder adds a data folder to the view, and makes it known to later calls. Only the first is created.
 func (d *Dir) AddFolder(dataDir string) {
-	if slices.Contains(d.Paths(), dataDir) {
+	if slices.ContainsFunc(d.folders, func(known dataFolder) bool { return known.path == dataDir }) {
 		return
 	}
 	folder, access := dataFolder{path: dataDir}, d.access
@@ -107,14 +107,6 @@ func (d *Dir) AddFolder(dataDir string) {
 		link := func() error { return d.scratch.Symlink(dataDir, path.Join(registry, idOf(dataDir))) }
 		_ = links.inFolder(link) // mostly it is there already
 	}
-}
-
-// Paths are those of the data folders.
-func (d *Dir) Paths() (paths []string) {
-	for _, folder := range d.folders {
-		paths = append(paths, folder.path)
-	}
-	return paths
 }
 
 // Scratch is RunDir, for caches; nil if it could not be opened.

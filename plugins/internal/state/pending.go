@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// A pod's call spends from LeastBudget to IdleBudget on other pods' teardowns.
+	// LeastBudget is the least that a pod's call may spend on other pods' teardowns.
 	LeastBudget = 500 * time.Millisecond
 	// IdleBudget is that of a call that no pod waits for.
 	IdleBudget = 8 * time.Second

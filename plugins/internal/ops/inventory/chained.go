@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -33,9 +32,7 @@ func (s *Source) allChained() (all []ChainedRules) {
 		all = append(all, ChainedRules{file.Value.Rules.Of(file.Key), ownerNamed(file.Key, file.Value.Pod), runs})
 	}
 	for _, cached := range s.cache().All {
-		runs := func(cache *reconcile.Cache) bool {
-			return cache.Link(cached) != nil && !netconf.CachedAt(s.Node.Host, cached.ID()).IsZero()
-		}
+		runs := func(cache *reconcile.Cache) bool { return cache.Link(cached) != nil }
 		for _, rules := range chained.RulesOf(cached) {
 			key := rules.ID
 			if key.Delegate = rules.Plugin; !seen[key] {

@@ -11,8 +11,6 @@ import (
 	"path/filepath"
 	"sync"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
-
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
@@ -22,6 +20,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )

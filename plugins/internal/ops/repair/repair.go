@@ -102,7 +102,7 @@ func CleanUp(ctx context.Context, source *inventory.Source, options Options, rep
 }
 
 func (p *pass) restore(ctx context.Context) (leftStale bool, err error) {
-	if slices.ContainsFunc(p.inv.Plan.Tasks(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
+	if slices.ContainsFunc(p.inv.Plan.ToDo(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
 		p.sync(ctx, true)
 	}
 	if state := loopback.Observe(p.inv.Plan.LocalhostLinks()); state.Fault() != "" {
@@ -126,7 +126,7 @@ func (p *pass) narrowMasquerades(ctx context.Context) {
 }
 
 func (p *pass) hasStale() bool {
-	return len(p.inv.Wrapped) > 0 || slices.ContainsFunc(p.inv.Plan.Tasks(), reconcile.Task.IsRemoval) ||
+	return len(p.inv.Wrapped) > 0 || slices.ContainsFunc(p.inv.Plan.ToDo(), reconcile.Task.IsRemoval) ||
 		slices.ContainsFunc(p.inv.Unreadable, func(file inventory.Unreadable) bool { return !cause.Is(file.Err, cause.VersionSkew) })
 }
 
