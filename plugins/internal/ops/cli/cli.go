@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -15,6 +16,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // The exit statuses.
@@ -29,8 +31,8 @@ var errReported = errors.New("reported")
 // app is what all commands share.
 type app struct {
 	inventory.Options
+	screen
 	json bool
-	out  screen
 	// started is true once the command line was accepted.
 	started bool
 }
@@ -39,7 +41,7 @@ type app struct {
 func Main(args []string) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	a := &app{out: screenOf(os.Stdout)}
+	a := &app{screen: detectScreen()}
 	root := a.root()
 	root.SetArgs(args)
 	command, err := root.ExecuteContextC(ctx)
@@ -50,15 +52,13 @@ func Main(args []string) int {
 		fmt.Fprintf(os.Stderr, "portmap-shim: %s\nRun '%s --help' for usage.\n", printableLines(err.Error()), command.CommandPath())
 		return badUsage
 	case !errors.Is(err, errReported):
-		complain(err)
+		fmt.Fprintln(os.Stderr, "portmap-shim:", printable(logging.Message(err)))
 	}
 	return trouble
 }
 
 // Command returns the tree of commands, for the man pages.
 func Command() *cobra.Command { return new(app).root() }
-
-func complain(err error) { fmt.Fprintln(os.Stderr, "portmap-shim:", printable(logging.Message(err))) }
 
 func (a *app) root() *cobra.Command {
 	root := &cobra.Command{
@@ -130,6 +130,10 @@ func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *c
 	return command
 }
 
+func (a *app) openReadOnly(log io.Writer) *inventory.Source {
+	return inventory.Open(a.Options, state.ReadOnly, logging.New(log))
+}
+
 func (a *app) version() *cobra.Command {
 	return &cobra.Command{
 		Use: "version", Short: "Print the release and the commit", Example: "  portmap-shim version --json",
@@ -139,9 +143,10 @@ func (a *app) version() *cobra.Command {
 }
 
 func (a *app) printVersion(*cobra.Command, []string) error {
-	if a.started = true; a.json {
-		return printJSON(a.out, plugin.CurrentRelease())
+	a.started = true
+	if a.json {
+		return printJSON(plugin.CurrentRelease())
 	}
-	a.out.line("portmap-shim " + plugin.CurrentRelease().String())
+	fmt.Println("portmap-shim", plugin.CurrentRelease())
 	return nil
 }

@@ -10,10 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/doctor"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 func (a *app) doctor() *cobra.Command {
@@ -30,14 +27,14 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
   # As a containerised runtime sees the node
   nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
 	}, func(ctx context.Context) error {
-		s := inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+		s := a.openReadOnly(io.Discard)
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
 		report := doctor.Examine(ctx, s)
 		if !a.json {
 			a.printReport(report)
-		} else if err := printJSON(a.out, report); err != nil {
+		} else if err := printJSON(report); err != nil {
 			return err
 		}
 		if report.Count(doctor.Error) > 0 {
@@ -51,37 +48,38 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 }
 
 func (a *app) printReport(report doctor.Report) {
-	out := a.out
 	for _, l := range report.Layouts {
-		out.paragraph("Layout:    ", l.String())
+		a.paragraph("Layout:    ", l.String())
 	}
-	out.paragraph("Mode:      ", fmt.Sprintf("%s (%s)", report.Mode, report.Reason))
+	a.paragraph("Mode:      ", fmt.Sprintf("%s (%s)", report.Mode, report.Reason))
 	for _, backEnd := range report.BackEnds {
 		network := ""
 		if backEnd.Network != "" {
 			network = " for network " + backEnd.Network
 		}
-		out.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", cmp.Or(backEnd.Store, "none"), network, backEnd.Reason))
+		a.paragraph("Back end:  ", fmt.Sprintf("%s%s: %s", cmp.Or(backEnd.Store, "none"), network, backEnd.Reason))
 	}
 
-	out.line("")
+	fmt.Println()
 	rows := []row{{cells: []string{"NAMESPACE", "PATH", "VERSION", "MODE", "STATUS"}}}
 	for _, c := range report.Candidates {
-		tint := map[doctor.Status]colour{doctor.Chosen: green}[c.Status]
+		tint := plain
 		if c.Rejection != nil {
 			tint = red
+		} else if c.Status == doctor.Chosen {
+			tint = green
 		}
 		rows = append(rows, row{[]string{c.Namespace, c.Path, c.Version, string(c.Mode), string(c.Status)}, tint})
 	}
 	if len(report.Candidates) == 0 {
-		out.line("There is no iptables on this node.")
+		fmt.Println("There is no iptables on this node.")
 	} else {
-		out.table(rows)
+		a.table(rows)
 	}
 
 	a.printFindings(report.Findings)
-	out.line("\n" + count(report.Count(doctor.Error), "error") + ", " + count(report.Count(doctor.Warning), "warning"))
-	out.line("To follow one port to its pod, run: portmap-shim explain PORT --wait 60s")
+	fmt.Printf("\n%s, %s\n", count(report.Count(doctor.Error), "error"), count(report.Count(doctor.Warning), "warning"))
+	fmt.Println("To follow one port to its pod, run: portmap-shim explain PORT --wait 60s")
 }
 
 // printFindings keeps to one screen when a hundred pods have the same trouble.
@@ -93,13 +91,13 @@ func (a *app) printFindings(findings []doctor.Finding) {
 			continue
 		}
 		tint := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[finding.Severity]
-		a.out.line("\n" + a.out.paint(tint, string(finding.Severity)) + " " + a.out.paint(bold, string(finding.Code)))
-		a.out.paragraph("  ", finding.Evidence)
-		a.out.paragraph("  Remedy: ", finding.Remedy)
+		fmt.Printf("\n%s %s\n", a.paint(tint, string(finding.Severity)), a.paint(bold, string(finding.Code)))
+		a.paragraph("  ", finding.Evidence)
+		a.paragraph("  Remedy: ", finding.Remedy)
 	}
 	for _, code := range slices.Sorted(maps.Keys(perCode)) {
-		if perCode[code] > mostPerCode {
-			a.out.line(fmt.Sprintf("\nand %d more of %s, which --json lists", perCode[code]-mostPerCode, code))
+		if more := perCode[code] - mostPerCode; more > 0 {
+			fmt.Printf("\nand %d more of %s, which --json lists\n", more, code)
 		}
 	}
 }

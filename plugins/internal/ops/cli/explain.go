@@ -11,10 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // longestWait keeps a forgotten trace from running for days.
@@ -22,7 +19,6 @@ const longestWait = 24 * time.Hour
 
 func (a *app) explain() *cobra.Command {
 	var query explain.Query
-	var from string
 	command := a.asRoot(&cobra.Command{
 		Use:   "explain [HOSTIP:]PORT[/PROTOCOL]",
 		Short: "Say why one host port works or does not",
@@ -42,7 +38,7 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
 	}, func(ctx context.Context) error { return a.runExplain(ctx, query) })
 	flags := command.Flags()
 	flags.DurationVar(&query.Wait, "wait", 0, "wait up to this `duration` for a connection to trace")
-	flags.StringVar(&from, "from", "", "the `address` of the client to follow")
+	from := flags.String("from", "", "the `address` of the client to follow")
 	command.Args = func(_ *cobra.Command, args []string) (err error) {
 		if len(args) != 1 {
 			return errors.New("name one host port, such as 8080, 53/udp or 192.0.2.1:8080")
@@ -56,8 +52,8 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
 		if !flags.Changed("from") {
 			return nil
 		}
-		if query.From, err = explain.ParseAddress(from); err != nil || query.From.IsUnspecified() {
-			return fmt.Errorf("--from %q must be the IP address of one client", from)
+		if query.From, err = explain.ParseAddress(*from); err != nil || query.From.IsUnspecified() {
+			return fmt.Errorf("--from %q must be the IP address of one client", *from)
 		}
 		if host := query.Port.Address; host.IsValid() && host.Is4() != query.From.Is4() {
 			return fmt.Errorf("a client at %s cannot connect to %s, which is in the other address family", query.From, host)
@@ -68,7 +64,7 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
 }
 
 func (a *app) runExplain(ctx context.Context, query explain.Query) error {
-	source := inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
+	source := a.openReadOnly(io.Discard)
 	defer source.Close()
 	query.Waiting = func(port explain.HostPort) {
 		fmt.Fprintf(os.Stderr, "Waiting up to %s for a connection to %s. Connect now.\n", query.Wait, port)
@@ -81,7 +77,7 @@ func (a *app) runExplain(ctx context.Context, query explain.Query) error {
 	case err != nil:
 		return err
 	case a.json:
-		err = printJSON(a.out, report)
+		err = printJSON(report)
 	default:
 		a.printExplanation(report)
 	}
@@ -93,7 +89,6 @@ func (a *app) runExplain(ctx context.Context, query explain.Query) error {
 
 // printExplanation does not fold rules and commands, so that they can be searched for and pasted.
 func (a *app) printExplanation(report explain.Report) {
-	out := a.out
 	for _, step := range report.Steps {
 		status, tint := string(step.Status), green
 		switch step.Status {
@@ -105,27 +100,27 @@ func (a *app) printExplanation(report explain.Report) {
 		if step.Detail == report.Verdict.Detail {
 			step.Detail = "see the evidence below"
 		}
-		fmt.Fprint(out, out.paint(tint, fmt.Sprintf("%-4s ", status)))
-		out.continued(5, fmt.Sprintf("%-11s", step.Name), step.Detail)
+		fmt.Print(a.paint(tint, fmt.Sprintf("%-4s ", status)))
+		a.continued(5, fmt.Sprintf("%-11s", step.Name), step.Detail)
 	}
 
 	verdict, tint := report.Verdict, red
 	if verdict.Code == explain.OK {
 		tint = green
 	}
-	out.line("\nVerdict: " + out.paint(tint, string(verdict.Code)))
-	out.passage("Evidence: ", verdict.Detail, verdict.Rules)
-	out.passage("Remedy: ", verdict.Advice, verdict.Commands)
+	fmt.Println("\nVerdict: " + a.paint(tint, string(verdict.Code)))
+	a.passage("Evidence: "+verdict.Detail, verdict.Rules)
+	a.passage("Remedy: "+verdict.Advice, verdict.Commands)
 }
 
 // passage prints a text, and below it the lines that it leads up to.
-func (s screen) passage(label, text string, lines []string) {
+func (s screen) passage(text string, lines []string) {
+	end := ":"
 	if len(lines) == 0 {
-		s.paragraph("  ", label+text+".")
-		return
+		end = "."
 	}
-	s.paragraph("  ", label+text+":")
+	s.paragraph("  ", text+end)
 	for _, line := range lines {
-		s.line("    " + s.paint(bold, line))
+		fmt.Println("    " + s.paint(bold, line))
 	}
 }

@@ -7,17 +7,13 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/install"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // installReport is the JSON of an install or an uninstall.
@@ -83,10 +79,12 @@ The binaries stay under their own names until --purge finds nothing that needs t
 func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
 	var target install.Target
 	a.asRoot(command, func(ctx context.Context) (err error) {
-		target.Source = inventory.Open(a.Options, state.ReadOnly, logging.New(io.Discard))
-		defer target.Source.Close()
-		report := installReport{DryRun: target.DryRun, Layouts: target.Source.Layouts.All, Actions: []install.Action{}}
-		a.printLayouts(report.Layouts)
+		target.Source = a.openReadOnly(io.Discard)
+		defer target.Close()
+		report := installReport{DryRun: target.DryRun, Layouts: target.Layouts.All, Actions: []install.Action{}}
+		if !a.json {
+			a.printLayouts(report.Layouts)
+		}
 		target.Report = func(action install.Action) {
 			if report.Actions = append(report.Actions, action); !a.json {
 				a.printInstallAction(action, target.DryRun)
@@ -98,10 +96,10 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		case err != nil:
 			report.Failure = cause.Of(err)
 		case len(report.Actions) == 0 && !a.json:
-			a.out.line("Nothing needs to change.")
+			fmt.Println("Nothing needs to change.")
 		}
 		if a.json {
-			return cmp.Or(printJSON(a.out, report), err)
+			return cmp.Or(printJSON(report), err)
 		}
 		return err
 	})
@@ -119,8 +117,8 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 // printLayouts says what was found, unless the flags leave nothing to say.
 func (a *app) printLayouts(layouts []layout.Layout) {
 	for _, l := range layouts {
-		if !a.json && (a.ConfDir == "" || a.BinDirs == nil && !slices.Equal(l.BinDirs, []string{netconf.DefaultBinDir})) {
-			a.out.line("found " + printable(l.String()))
+		if a.ConfDir == "" || a.BinDirs == nil && !slices.Equal(l.BinDirs, []string{netconf.DefaultBinDir}) {
+			fmt.Println("found", printable(l.String()))
 		}
 	}
 }
@@ -138,15 +136,17 @@ func (a *app) printInstallAction(action install.Action, dryRun bool) {
 	case action.Kind == install.Strand:
 		verb, tint, object = "stock portmap could not remove", yellow, "the ports of "+action.String()
 	}
-	parts := slices.DeleteFunc([]string{object, detail}, func(part string) bool { return part == "" })
-	a.out.line(a.out.paint(tint, verb) + " " + printable(strings.Join(parts, ": ")))
+	if object != "" && detail != "" {
+		object += ": "
+	}
+	fmt.Println(a.paint(tint, verb), printable(object+detail))
 
 	switch {
 	case !dryRun || action.Diff == "":
-	case a.out.width == 0:
+	case a.width == 0:
 		// Exact, so that patch can apply it.
-		fmt.Fprint(a.out, action.Diff)
+		fmt.Print(action.Diff)
 	default:
-		a.out.line(printableLines(action.Diff))
+		fmt.Println(printableLines(action.Diff))
 	}
 }

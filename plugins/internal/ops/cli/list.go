@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"os"
 	"slices"
@@ -9,9 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 func (a *app) list() *cobra.Command {
@@ -33,7 +32,7 @@ States:
   portmap-shim list --pod shop/front
   portmap-shim list --state dead,missing,shadowed --json`,
 	}, func(ctx context.Context) error {
-		s := inventory.Open(a.Options, state.ReadOnly, logging.New(os.Stderr))
+		s := a.openReadOnly(os.Stderr)
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
@@ -44,11 +43,11 @@ States:
 		all := inv.Rows()
 		switch rows := slices.DeleteFunc(all, func(row inventory.Row) bool { return !filter.admits(row) }); {
 		case a.json:
-			return printJSON(a.out, rows)
+			return printJSON(rows)
 		case len(all) == 0:
-			a.out.line("No host port is mapped.")
+			fmt.Println("No host port is mapped.")
 		case len(rows) == 0:
-			a.out.line("No mapping fits the filter.")
+			fmt.Println("No mapping fits the filter.")
 		default:
 			a.printMappings(rows)
 		}
@@ -68,5 +67,5 @@ func (a *app) printMappings(mappings []inventory.Row) {
 			m.Pod, m.ShortContainer(), m.Network, string(m.Store), string(m.State),
 		}, tints[m.State]})
 	}
-	a.out.table(rows)
+	a.table(rows)
 }

@@ -16,15 +16,15 @@ import (
 type listFilter struct {
 	ports  []explain.HostPort
 	pods   []string
-	states []inventory.State
+	states []string
 }
 
 func (f *listFilter) addTo(command *cobra.Command) {
 	known := []string{string(inventory.Live), string(inventory.Shadowed), string(inventory.Dead), string(inventory.Missing), string(inventory.Unknown)}
 	flags := command.Flags()
 	ports := flags.StringSlice("port", nil, "only this host port, as `[HOSTIP:]PORT[/PROTOCOL]`")
-	pods := flags.StringSlice("pod", nil, "only this pod, as `[NAMESPACE/]NAME` or its container's ID")
-	states := flags.StringSlice("state", nil, "only mappings in this `state`")
+	flags.StringSliceVar(&f.pods, "pod", nil, "only this pod, as `[NAMESPACE/]NAME` or its container's ID")
+	flags.StringSliceVar(&f.states, "state", nil, "only mappings in this `state`")
 	_ = command.RegisterFlagCompletionFunc("state", cobra.FixedCompletions(known, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
 
 	command.PreRunE = func(*cobra.Command, []string) error {
@@ -40,17 +40,17 @@ func (f *listFilter) addTo(command *cobra.Command) {
 			}
 			f.ports = append(f.ports, port)
 		}
-		for _, text := range *pods {
-			if f.pods = append(f.pods, strings.TrimSpace(text)); slices.Contains(f.pods, "") {
+		for i, text := range f.pods {
+			f.pods[i] = strings.TrimSpace(text)
+			if f.pods[i] == "" {
 				return errors.New("--pod needs a name or an ID")
 			}
 		}
-		for _, text := range *states {
-			state := strings.ToLower(strings.TrimSpace(text))
-			if !slices.Contains(known, state) {
+		for i, text := range f.states {
+			f.states[i] = strings.ToLower(strings.TrimSpace(text))
+			if !slices.Contains(known, f.states[i]) {
 				return fmt.Errorf("--state %q must be one of %s", text, strings.Join(known, ", "))
 			}
-			f.states = append(f.states, inventory.State(state))
 		}
 		return nil
 	}
@@ -59,7 +59,7 @@ func (f *listFilter) addTo(command *cobra.Command) {
 func (f *listFilter) admits(row inventory.Row) bool {
 	return (f.ports == nil || slices.ContainsFunc(f.ports, func(port explain.HostPort) bool { return port.In(row) })) &&
 		(f.pods == nil || slices.ContainsFunc(f.pods, func(pod string) bool { return isPod(row.Owner, pod) })) &&
-		(f.states == nil || slices.Contains(f.states, row.State))
+		(f.states == nil || slices.Contains(f.states, string(row.State)))
 }
 
 // isPod takes an ID that is at least as long as list shows it, so that a name such as "db" fits no ID.

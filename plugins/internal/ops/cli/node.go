@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 )
 
 // checkNodeIsVisible fails in a container that has the node's network without its files, or its files
@@ -59,18 +60,13 @@ func hasNetnsFiles() bool {
 // seesOtherNetworks goes by processes only where the files are theirs too, which hostPID alone does not give.
 func (a *app) seesOtherNetworks() bool {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
-	sharesRoot, _ := isSameFile("/proc/1/root", "/")
+	sharesRoot := layout.SameDir("/proc/1/root", "/")
 	return (sharesRoot || a.HostRoot != "") && slices.ContainsFunc(processes, isInOtherNetwork)
 }
 
 // isInOtherNetwork compares a file that each namespace has its own of. ns/net would need CAP_SYS_PTRACE.
 func isInOtherNetwork(process string) bool {
-	same, err := isSameFile(process+"/net/dev", "/proc/thread-self/net/dev")
-	return err == nil && !same
-}
-
-func isSameFile(a, b string) (bool, error) {
-	first, firstErr := os.Stat(a)
-	second, secondErr := os.Stat(b)
-	return os.SameFile(first, second), errors.Join(firstErr, secondErr)
+	theirs, theirErr := os.Stat(process + "/net/dev")
+	ours, ourErr := os.Stat("/proc/thread-self/net/dev")
+	return theirErr == nil && ourErr == nil && !os.SameFile(theirs, ours)
 }

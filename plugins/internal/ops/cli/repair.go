@@ -3,15 +3,13 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/repair"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // repairReport is the JSON of one pass.
@@ -46,30 +44,24 @@ Rules whose pod cannot be judged are kept, unless --remove names it.`,
 }
 
 func (a *app) runRepair(ctx context.Context, options repair.Options) error {
-	access, log := state.ReadWrite, logging.New(os.Stderr).WithField("verb", "repair")
-	if options.DryRun {
-		access = state.ReadOnly
-	}
-	s := inventory.Open(a.Options, access, log)
+	s := repair.Open(a.Options, options.DryRun, os.Stderr)
 	defer s.Close()
-	if !options.DryRun {
-		logging.AddFile(log, s.Node.Host, s.Node.Settings.LogFile, s.Node.Settings.LogLevel)
-	}
-	actions := []repair.Action{}
+	actions, failed := []repair.Action{}, false
 	err := repair.Run(ctx, s, options, func(action repair.Action) {
 		actions = append(actions, action)
+		failed = failed || action.Failure != nil
 		if verb, tint := tense(string(action.Kind), options.DryRun, action.Failure); !a.json {
-			a.out.line(a.out.paint(tint, verb) + " " + printable(action.Detail()))
+			fmt.Println(a.paint(tint, verb), printable(action.Detail()))
 		}
-		action.Log(log)
+		action.Log(s.Node.Log)
 	})
 	switch {
 	case a.json:
-		err = errors.Join(err, printJSON(a.out, repairReport{options.DryRun, actions}))
+		err = errors.Join(err, printJSON(repairReport{options.DryRun, actions}))
 	case len(actions) == 0 && err == nil:
-		a.out.line("Nothing needs repair.")
+		fmt.Println("Nothing needs repair.")
 	}
-	if err == nil && (ctx.Err() != nil || slices.ContainsFunc(actions, func(action repair.Action) bool { return action.Failure != nil })) {
+	if err == nil && (ctx.Err() != nil || failed) {
 		return errReported
 	}
 	return err

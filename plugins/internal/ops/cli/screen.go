@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -26,20 +25,19 @@ const (
 	yellow colour = "33"
 )
 
-// screen is where a command prints.
+// screen is the standard output.
 type screen struct {
-	io.Writer
 	// width is zero unless it is a terminal.
 	width   int
 	colours bool
 }
 
-func screenOf(file *os.File) screen {
-	size, err := unix.IoctlGetWinsize(int(file.Fd()), unix.TIOCGWINSZ)
+func detectScreen() screen {
+	size, err := unix.IoctlGetWinsize(unix.Stdout, unix.TIOCGWINSZ)
 	if err != nil {
-		return screen{Writer: file}
+		return screen{}
 	}
-	return screen{file, int(size.Col), os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
+	return screen{int(size.Col), os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
 }
 
 // paint makes any text safe to print, and gives it a colour on a terminal.
@@ -49,8 +47,6 @@ func (s screen) paint(c colour, text string) string {
 	}
 	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
 }
-
-func (s screen) line(text string) { fmt.Fprintln(s, text) }
 
 // paragraph prints a label and a text, which a terminal gets folded at its width.
 func (s screen) paragraph(label, text string) { s.continued(0, label, text) }
@@ -63,13 +59,13 @@ func (s screen) continued(column int, label, text string) {
 		case i == 0:
 			line += word
 		case s.width > 0 && column+len(line)+1+len(word) > s.width:
-			s.line(line)
+			fmt.Println(line)
 			column, line = 0, indent+word
 		default:
 			line += " " + word
 		}
 	}
-	s.line(line)
+	fmt.Println(line)
 }
 
 // words keeps a command in backquotes whole, so that it can be pasted.
@@ -91,7 +87,7 @@ type row struct {
 }
 
 func (s screen) table(rows []row) {
-	aligned := tabwriter.NewWriter(s, 0, 0, 2, ' ', 0)
+	aligned := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, r := range rows {
 		last := len(r.cells) - 1
 		for _, cell := range r.cells[:last] {
@@ -102,8 +98,8 @@ func (s screen) table(rows []row) {
 	aligned.Flush()
 }
 
-func printJSON[T any](to io.Writer, value T) error {
-	encoder := json.NewEncoder(to)
+func printJSON[T any](value T) error {
+	encoder := json.NewEncoder(os.Stdout)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)

@@ -22,7 +22,7 @@ type undoRule func(change netconf.Change, editors []*folder) bool
 // undoEdits takes our plugins out of the conflists as far as a rule says, and returns the files that still name one.
 func (r *run) undoEdits(rule undoRule) (naming []string) {
 	var dirs []string
-	for _, l := range r.Source.Layouts.All {
+	for _, l := range r.Layouts.All {
 		dirs = append(dirs, l.ConfDir)
 	}
 	for _, f := range r.folders {
@@ -34,7 +34,7 @@ func (r *run) undoEdits(rule undoRule) (naming []string) {
 		}
 		paths, err := netconf.FilesWithPlugins(dir)
 		if err != nil {
-			r.fail(Action{Kind: Edit, Path: dir}, err)
+			r.fail(Edit, dir, err)
 		}
 		for _, path := range paths {
 			text, _ := netconf.ReadFile(path) // a runtime cannot read it either
@@ -64,7 +64,7 @@ func (r *run) undoEditsIn(dir, path string, text []byte, rule undoRule) []byte {
 		return goes
 	})
 	if err != nil {
-		r.fail(Action{Kind: Edit, Path: path}, err)
+		r.fail(Edit, path, err)
 	}
 	if bytes.Equal(next, text) {
 		return text

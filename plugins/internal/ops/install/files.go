@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -82,7 +83,7 @@ func overwrite(path string, old, text []byte) error {
 		return cmp.Or(err, errors.New("something else changed it meanwhile; try again"))
 	}
 	padding := bytes.Repeat([]byte(" "), max(0, len(old)-len(text)))
-	if _, err := file.WriteAt(append(bytes.Clone(text), padding...), 0); err != nil {
+	if _, err := file.WriteAt(slices.Concat(text, padding), 0); err != nil {
 		return err
 	}
 	return cmp.Or(file.Truncate(int64(len(text))), file.Sync())

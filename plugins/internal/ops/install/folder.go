@@ -97,12 +97,15 @@ var errStays = errors.New("it stays unwrapped, because it does not answer VERSIO
 // take puts one of our plugins under a name. Whatever else has the name becomes the original.
 func (f *folder) take(ctx context.Context, ours, name string) {
 	path, saved := f.plugin(name), f.own(name)
+	lacksOriginal := ours == netconf.Wrapper && isAbsent(saved)
 	ready := func(string) error { return nil }
 	if isAbsent(path) || netconf.Identify(path) != "" {
-		if ours == netconf.Wrapper && isAbsent(saved) && !f.linksElsewhere(name) {
+		switch {
+		case f.linksElsewhere(name):
+		case lacksOriginal:
 			_, gone := netconf.Original(path)
-			f.fail(Action{Kind: Save, Path: path}, gone)
-		} else if !f.linksElsewhere(name) {
+			f.fail(Save, path, gone)
+		default:
 			f.place(ours, name, ready)
 		}
 		return
@@ -110,8 +113,8 @@ func (f *folder) take(ctx context.Context, ours, name string) {
 
 	_, mute := netconf.Versions(ctx, path)
 	switch {
-	case mute != nil && ours == netconf.Wrapper && isAbsent(saved):
-		f.Report(Action{Kind: Keep, Path: path, Detail: "it stays unwrapped, because " + cause.Of(mute).Summary})
+	case mute != nil && lacksOriginal:
+		f.keep(path, "it stays unwrapped, because "+cause.Of(mute).Summary)
 		return
 	case isDamaged(mute) && !isAbsent(saved): // the original is the better one
 	default:
@@ -170,10 +173,10 @@ func (f *folder) giveBack(name string) {
 			}
 			return os.Remove(saved)
 		})
-	case f.force || !slices.ContainsFunc(f.Source.Lists, isNamed):
+	case f.force || !slices.ContainsFunc(f.Lists, isNamed):
 		f.do(Action{Kind: Remove, Path: path}, func() error { return cmp.Or(os.RemoveAll(path), os.RemoveAll(saved)) })
 	default:
-		f.fail(Action{Kind: Restore, Path: path},
+		f.fail(Restore, path,
 			fmt.Errorf("a network needs it, and there is no original at %s; put one in its place, or give --force", saved))
 	}
 }

@@ -27,14 +27,13 @@ func Install(ctx context.Context, target Target, options Options) error {
 // apply is the part of Install that works on files.
 func apply(ctx context.Context, target Target, options Options) error {
 	release, err := OpenRelease()
+	defer release.Close()
 	if err != nil {
-		release.Close()
 		return err
 	}
-	defer release.Close()
 	r := &run{Target: target, release: release, force: options.Force}
 	defer r.unlock()
-	return r.outcome(r.Source.Files().Do(func() error { return r.install(ctx, options) }))
+	return r.outcome(r.Files().Do(func() error { return r.install(ctx, options) }))
 }
 
 func (r *run) install(ctx context.Context, options Options) error {
@@ -65,7 +64,7 @@ func (r *run) install(ctx context.Context, options Options) error {
 
 // checkWrap refuses a name that looks mistyped.
 func (r *run) checkWrap(wrap []string) error {
-	dirs := r.Source.Layouts.BinDirs
+	dirs := r.Layouts.BinDirs
 	for _, name := range wrap {
 		_, found := netconf.Find(name, dirs)
 		if !found && !r.force && !slices.Contains(DefaultWrap, name) {
@@ -78,12 +77,12 @@ func (r *run) checkWrap(wrap []string) error {
 
 // foldersFor passes over a read-only folder, as an immutable system has in /usr, if there is another.
 func (r *run) foldersFor(options Options) []string {
-	found := r.Source.Layouts.BinDirs
-	if installs := r.Source.Layouts.Installs(); options.BinariesOnly && installs != nil && r.Source.BinDirs == nil {
+	found := r.Layouts.BinDirs
+	if installs := r.Layouts.Installs(); options.BinariesOnly && installs != nil && r.BinDirs == nil {
 		return installs
 	}
 	writable := slices.DeleteFunc(slices.Clone(found), isReadOnly)
-	if len(writable) == 0 || r.Source.BinDirs != nil {
+	if len(writable) == 0 || r.BinDirs != nil {
 		return found
 	}
 	for _, dir := range found {
@@ -107,14 +106,14 @@ func (f *folder) install(ctx context.Context, options Options) {
 	maps.DeleteFunc(wanted, func(name, ours string) bool { return !f.has(name) && (ours != netconf.Shim || !needsPortmap) })
 
 	maps.Copy(taken, wanted)
-	if f.Source.ConfDir != "" {
-		f.journal.ConfDirs = appendNew(f.journal.ConfDirs, f.Source.ConfDir)
+	if f.ConfDir != "" {
+		f.journal.ConfDirs = appendNew(f.journal.ConfDirs, f.ConfDir)
 	}
 	if err := f.writeJournal(taken); err != nil {
-		f.fail(Action{Kind: Copy, Path: f.plugin(netconf.Shim)}, err)
+		f.fail(Copy, f.plugin(netconf.Shim), err)
 		return
 	}
-	f.setRemembered(!f.Source.Layouts.IsKnownBinDir(f.path))
+	f.setRemembered(!f.Layouts.IsKnownBinDir(f.path))
 	if !f.placeRelease(ctx) {
 		return
 	}

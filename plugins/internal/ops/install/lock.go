@@ -3,7 +3,6 @@ package install
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 
@@ -16,7 +15,7 @@ import (
 // open waits for other runs to end, and reads the folders' journals. The locks are on the
 // folders themselves, which a container shares with the host if it can install at all.
 func (r *run) open(ctx context.Context, paths []string) error {
-	ctx, cancel := context.WithTimeout(ctx, r.timeout())
+	ctx, cancel := context.WithTimeout(ctx, r.Node.Settings.Timeout)
 	defer cancel()
 	// Every run takes them in the same order, so that no two wait for each other.
 	for _, path := range slices.Sorted(slices.Values(paths)) {
@@ -47,7 +46,7 @@ func (r *run) lockDir(ctx context.Context, dir string) error {
 			return os.NewSyscallError("flock "+dir, err)
 		}
 	}
-	return cause.New(cause.LockTimeout, fmt.Sprintf("another install or uninstall still holds the lock on %s", dir)).
+	return cause.New(cause.LockTimeout, "another install or uninstall still holds the lock on "+dir).
 		WithRemedy("let it finish, and try again")
 }
 

@@ -16,6 +16,7 @@ import (
 var DefaultWrap = []string{"bridge", "firewall", "ptp"}
 
 // Options say what the node is to be. A name that they do not ask for is given back.
+// BindFlags must be called first.
 type Options struct {
 	// Wrap has the names that iptables-shim takes.
 	Wrap []string
@@ -39,18 +40,19 @@ func (o *Options) BindFlags(flags *pflag.FlagSet) {
 }
 
 // HasFlags reports whether a flag that only an install can follow was typed.
-func (o Options) HasFlags() bool { return o.typed("wrap") || o.typed("as-portmap") || o.BinariesOnly }
-
-func (o Options) typed(flag string) bool { return o.flags != nil && o.flags.Changed(flag) }
+func (o Options) HasFlags() bool {
+	return o.flags.Changed("wrap") || o.flags.Changed("as-portmap") || o.BinariesOnly
+}
 
 // Validate checks options as they were typed, and trims the spaces around each name.
 func (o Options) Validate() error {
-	if o.BinariesOnly && o.typed("wrap") && !slices.Equal(o.Wrap, DefaultWrap) && len(o.Wrap) > 0 {
+	if o.BinariesOnly && o.flags.Changed("wrap") && !slices.Equal(o.Wrap, DefaultWrap) && len(o.Wrap) > 0 {
 		return errors.New("--binaries-only takes no new name, so it cannot follow --wrap")
 	}
 	for i, typed := range o.Wrap {
 		name := strings.TrimSpace(typed)
-		if name != filepath.Base(name) || name[0] == '.' || isOwnName(name) {
+		isOurs := strings.HasPrefix(name, netconf.Shim) || strings.Contains(name, netconf.Wrapper)
+		if name != filepath.Base(name) || name[0] == '.' || isOurs {
 			return fmt.Errorf("--wrap takes the names of other plugins, such as bridge,firewall, and not %q", typed)
 		}
 		o.Wrap[i] = name
@@ -58,16 +60,12 @@ func (o Options) Validate() error {
 	return nil
 }
 
-func isOwnName(name string) bool {
-	return strings.HasPrefix(name, netconf.Shim) || strings.Contains(name, netconf.Wrapper)
-}
-
 // names says which of our plugins belongs under each name.
 type names map[string]string
 
 func (o Options) names() names {
 	wanted := names{}
-	if o.AsPortmap && (!o.BinariesOnly || o.typed("as-portmap")) {
+	if o.AsPortmap && (!o.BinariesOnly || o.flags.Changed("as-portmap")) {
 		wanted[netconf.Stock] = netconf.Shim
 	}
 	if !o.BinariesOnly {

@@ -20,7 +20,7 @@ func (f *folder) binaries() []string {
 
 // needs says what still needs our plugins under their own names, given the conflists that name them.
 func (r *run) needs(inv *inventory.Inventory, conflists []string) []string {
-	needs := slices.Concat(r.podsWithRecords(inv), r.wrappedPods(inv), cachedPods(netconf.ReadCache(r.Source.Node.Host)))
+	needs := slices.Concat(podsWithRecords(inv), r.wrappedPods(inv), cachedPods(netconf.ReadCache(r.Node.Host)))
 	for _, path := range conflists {
 		needs = append(needs, path+" names one of them (see --all)")
 	}
@@ -40,15 +40,15 @@ func (f *folder) purge(asked bool, needs []string) {
 		f.setRemembered(false)
 	case len(f.binaries()) == 0:
 	case needs == nil:
-		f.Report(Action{Kind: Keep, Path: f.path, Detail: "our binaries stay under their own names; --purge removes them"})
+		f.keep(f.path, "our binaries stay under their own names; --purge removes them")
 	case asked:
-		f.fail(Action{Kind: Remove, Path: f.plugin(netconf.Shim)}, errors.New(needed+inventory.Some(needs)))
+		f.fail(Remove, f.plugin(netconf.Shim), errors.New(needed+inventory.Some(needs)))
 	default:
-		f.Report(Action{Kind: Keep, Path: f.path, Detail: needed + inventory.Some(needs)})
+		f.keep(f.path, needed+inventory.Some(needs))
 	}
 }
 
-func (r *run) podsWithRecords(inv *inventory.Inventory) (needs []string) {
+func podsWithRecords(inv *inventory.Inventory) (needs []string) {
 	if inv.Err != nil {
 		needs = append(needs, "the rules cannot be read: "+logging.Message(inv.Err))
 	}
@@ -72,7 +72,7 @@ func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
 	for _, teardown := range inv.Wrapped {
 		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
 	}
-	for _, file := range r.Source.Wrapper().Living() {
+	for _, file := range r.Wrapper().Living() {
 		if !file.Value.InPlace { // else the original has the name again, and its DEL will do
 			needs = appendNew(needs, inventory.Owner{Container: file.Container}.String()+" was added by iptables-shim")
 		}

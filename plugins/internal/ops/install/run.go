@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"slices"
-	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
@@ -18,7 +17,7 @@ import (
 
 // Target is what both commands work on.
 type Target struct {
-	Source *inventory.Source
+	*inventory.Source
 	DryRun bool
 	// Report is called as each action ends.
 	Report func(Action)
@@ -42,24 +41,26 @@ type run struct {
 
 // do takes a step, unless this is a dry run, and reports whether it succeeded.
 func (r *run) do(action Action, step func() error) bool {
+	var err error
 	if !r.DryRun {
-		switch err := step(); {
-		case errors.Is(err, errStays):
-			r.Report(Action{Kind: Keep, Path: action.Path, Detail: err.Error()})
-			return false
-		case err != nil:
-			r.fail(action, err)
-			return false
-		}
+		err = step()
 	}
+	if errors.Is(err, errStays) {
+		r.keep(action.Path, err.Error())
+		return false
+	}
+	r.failed = r.failed || err != nil
+	action.Failure = cause.Of(err)
 	r.Report(action)
-	return true
+	return err == nil
 }
 
-func (r *run) fail(action Action, err error) {
-	r.failed, action.Failure = true, cause.Of(err)
-	r.Report(action)
+func (r *run) fail(kind Kind, path string, err error) {
+	r.failed = true
+	r.Report(Action{Kind: kind, Path: path, Failure: cause.Of(err)})
 }
+
+func (r *run) keep(path, why string) { r.Report(Action{Kind: Keep, Path: path, Detail: why}) }
 
 func (r *run) outcome(err error) error {
 	if _, aboutFile := errors.AsType[*fs.PathError](err); aboutFile && cause.Is(err, cause.Unknown) {
@@ -77,8 +78,6 @@ func (r *run) note(path, detail string) {
 		r.Report(note)
 	}
 }
-
-func (r *run) timeout() time.Duration { return r.Source.Node.Settings.Timeout }
 
 func appendNew(list []string, item string) []string {
 	if slices.Contains(list, item) {

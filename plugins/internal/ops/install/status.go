@@ -30,7 +30,7 @@ var ErrStock = errors.New("stock portmap maps the ports")
 // CheckProtected returns an error unless new pods' ports go through our plugins. The newest pod of each network is
 // the best evidence of that, because a runtime may have conflists and plugins that no settings tell of.
 func CheckProtected(source *inventory.Source, inv *inventory.Inventory) error {
-	ours, stocks := newestPods(source, inv)
+	hasOurPod, stocks := newestPods(source, inv)
 	return source.Files().Do(func() error {
 		n := source.Layouts
 		installed := installTime(n.BinDirs)
@@ -39,10 +39,10 @@ func CheckProtected(source *inventory.Source, inv *inventory.Inventory) error {
 				return fmt.Errorf("%w of %s, the newest in the network %s", ErrStock, a.Owner, a.ID.Network)
 			}
 		}
-		inUse := len(ours) > 0
+		inUse := hasOurPod
 		for _, l := range n.All {
 			for _, name := range mappersOf(n, l) {
-				dirs := foldersThatCount(n, l, len(ours) > 0)
+				dirs := foldersThatCount(n, l, hasOurPod)
 				if stock := findStock(dirs); name == netconf.Stock && stock != "" {
 					return fmt.Errorf("%w, as %s", ErrStock, stock)
 				}
@@ -59,8 +59,9 @@ func CheckProtected(source *inventory.Source, inv *inventory.Inventory) error {
 	})
 }
 
-// newestPods returns the newest running pod with host ports of each network, by who added it.
-func newestPods(source *inventory.Source, inv *inventory.Inventory) (ours, stocks []*inventory.AttachmentState) {
+// newestPods looks at the newest running pod with host ports of each network. It reports
+// whether we added any of them, and returns those that stock added.
+func newestPods(source *inventory.Source, inv *inventory.Inventory) (hasOurs bool, stocks []*inventory.AttachmentState) {
 	seen := map[string]bool{}
 	for _, a := range slices.Backward(inv.Attachments) {
 		if a.Record == nil || a.Liveness.Life == pod.Dead || seen[a.ID.Network] {
@@ -71,10 +72,10 @@ func newestPods(source *inventory.Source, inv *inventory.Inventory) (ours, stock
 		if a.Record.Time.Equal(netconf.CachedAt(source.Node.Host, a.ID)) && !source.Wrapper().Added(a.ID, netconf.Stock) {
 			stocks = append(stocks, a)
 		} else {
-			ours = append(ours, a)
+			hasOurs = true
 		}
 	}
-	return ours, stocks
+	return hasOurs, stocks
 }
 
 // startTime is before the pod's ADD began, which may have been just before an install that it outlasted.

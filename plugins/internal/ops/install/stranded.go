@@ -17,11 +17,11 @@ import (
 // nameStranded reports the mappings of ours that stock's DEL would leave behind.
 func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	if inv.Err != nil {
-		r.Report(Action{Kind: Note, Detail: "there may be mappings that stock portmap could not remove; the rules cannot be read: " + logging.Message(inv.Err)})
+		r.note("", "there may be mappings that stock portmap could not remove; the rules cannot be read: "+logging.Message(inv.Err))
 	}
-	if fenced := inv.Fenced; len(fenced) > 0 {
-		r.Report(Action{Kind: Note, Detail: fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
-			"run `portmap-shim repair` once iptables works", fenced[0])})
+	if len(inv.Fenced) > 0 {
+		r.note("", fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
+			"run `portmap-shim repair` once iptables works", inv.Fenced[0]))
 	}
 	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
 	for _, a := range inv.Attachments {
@@ -44,8 +44,8 @@ type stockTools struct {
 }
 
 func (r *run) probeStockTools(ctx context.Context) stockTools {
-	tools := stockTools{nft: nftables.Program{Host: r.Source.Files()}.Works(ctx) == nil}
-	if v, found := r.Source.PlainIptables(ctx); found && v.Rejection == nil {
+	tools := stockTools{nft: nftables.Program{Host: r.Files()}.Works(ctx) == nil}
+	if v, found := r.PlainIptables(ctx); found && v.Rejection == nil {
 		tools.mode = v.Mode
 	}
 	return tools
@@ -72,7 +72,7 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, rul
 	case stocks == hostport.Nftables:
 		return ""
 	}
-	if second, _ := r.Source.Node.Iptables(tools.mode).HasSecondChain(ctx, rules.Family, a.ID); second {
+	if second, _ := r.Node.Iptables(tools.mode).HasSecondChain(ctx, rules.Family, a.ID); second {
 		return fmt.Sprintf("%s is the container's second interface on the network, and has a chain of its own", a.ID.Interface)
 	}
 	return ""
@@ -80,7 +80,7 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, rul
 
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
 func (r *run) engineOf(a *inventory.AttachmentState, rules reconcile.Installed) hostport.Engine {
-	for _, list := range r.Source.Lists {
+	for _, list := range r.Lists {
 		for _, plugin := range list.Plugins {
 			if plugin = plugin.Inner(); plugin.MapsPorts() && rules.Owner.Network.Names(list.Name) {
 				options, _ := plugin.Request.Options() // bad keys demand nothing

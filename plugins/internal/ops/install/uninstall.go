@@ -25,8 +25,8 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 	r := &run{Target: target, force: options.Force}
 	defer r.unlock()
 	var naming []string
-	err := r.Source.Files().Do(func() error {
-		if err := r.open(ctx, r.Source.Layouts.BinDirs); err != nil {
+	err := r.Files().Do(func() error {
+		if err := r.open(ctx, r.Layouts.BinDirs); err != nil {
 			return err
 		}
 		naming = r.rollBack(options.All)
@@ -36,12 +36,12 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 		return r.outcome(err)
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, r.timeout())
+	ctx, cancel := context.WithTimeout(ctx, r.Node.Settings.Timeout)
 	defer cancel()
-	inv := r.Source.Snapshot(ctx)
+	inv := r.Snapshot(ctx)
 	r.nameStranded(ctx, inv)
 	needs := r.needs(inv, naming)
-	err = r.Source.Files().Do(func() error {
+	err = r.Files().Do(func() error {
 		for _, f := range r.folders {
 			f.purge(options.Purge, needs)
 		}
@@ -76,11 +76,11 @@ func (r *run) findsStock(editors []*folder) bool {
 	if r.force || lacking < 0 && slices.ContainsFunc(r.folders, (*folder).hasStock) {
 		return true
 	}
-	path := r.folders[0].plugin(netconf.Stock)
+	f := r.folders[0]
 	if lacking >= 0 {
-		path = editors[lacking].plugin(netconf.Stock)
+		f = editors[lacking]
 	}
-	r.fail(Action{Kind: Restore, Path: path},
+	r.fail(Restore, f.plugin(netconf.Stock),
 		errors.New("there is no stock portmap; put it there, or give --force if the runtime finds it elsewhere"))
 	return false
 }

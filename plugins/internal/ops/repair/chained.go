@@ -32,9 +32,9 @@ func (p *pass) restoreChained(ctx context.Context) error {
 		report(missing, nil)
 		return nil
 	}
-	ctx, cancel := p.limit(ctx)
+	ctx, cancel := context.WithTimeout(ctx, p.Node.Settings.TeardownTimeout)
 	defer cancel()
-	unlock, err := p.source.Ports.State.Lock(ctx, state.ChainedLock)
+	unlock, err := p.Ports.State.Lock(ctx, state.ChainedLock)
 	if err != nil {
 		report(missing, err)
 		return nil
@@ -42,13 +42,13 @@ func (p *pass) restoreChained(ctx context.Context) error {
 	defer unlock()
 
 	for mode, group := range p.byMode(ctx, missing) {
-		err := chained.Restore(ctx, p.source.Node, mode, inventory.RulesIn(group))
+		err := chained.Restore(ctx, p.Node, mode, inventory.RulesIn(group))
 		// No lock keeps these plugins' DELs out, and one may have passed just before the write.
 		time.Sleep(delGrace)
 		running, deleted := p.inv.StillRunning(group)
 		report(running, err)
 		for _, rules := range deleted {
-			if err := chained.Remove(ctx, p.source.Node, rules.Rules); err != nil {
+			if err := chained.Remove(ctx, p.Node, rules.Rules); err != nil {
 				p.conclude(Action{Kind: Remove, Owner: rules.Owner, What: rules.String(), Why: "it was deleted while they were restored"}, err)
 			}
 		}
@@ -59,7 +59,7 @@ func (p *pass) restoreChained(ctx context.Context) error {
 // byMode groups rules by the iptables that their plugin's DEL will run: the wrapper's, or else the one on the PATH.
 func (p *pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
 	plain := sync.OnceValue(func() xtables.Mode {
-		binary, _ := p.source.PlainIptables(ctx)
+		binary, _ := p.PlainIptables(ctx)
 		return binary.Mode
 	})
 	groups := map[xtables.Mode][]inventory.ChainedRules{}
@@ -69,7 +69,7 @@ func (p *pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xta
 			mode = plain()
 		}
 		if mode == "" {
-			mode = p.source.Node.Mode(ctx).Mode
+			mode = p.Node.Mode(ctx).Mode
 		}
 		groups[mode] = append(groups[mode], rules)
 	}

@@ -12,33 +12,38 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
-func (p *pass) actionOf(task reconcile.Task) (action Action) {
-	d := task.Of
-	if d != nil {
-		action.Owner = p.source.OwnerOf(d.Attachment)
+func (p *pass) actionOf(task reconcile.Task) Action {
+	action := Action{RestoresPorts: task.Kind == reconcile.Restore}
+	action.Kind, action.What, action.Why = describe(task)
+	if task.Of != nil {
+		action.Owner = p.OwnerOf(task.Of.Attachment)
 	}
-	is := func(kind Kind, what, why string) Action {
-		action.Kind, action.What, action.Why = kind, what, why
-		return action
+	return action
+}
+
+func describe(task reconcile.Task) (kind Kind, what, why string) {
+	d := task.Of
+	fence := "the fence for " + task.Address.String()
+	switch task.Kind {
+	case reconcile.RaiseFence:
+		if d == nil {
+			return Restore, fence, "a pod in nftables must come before the rules that lead there"
+		}
+		return Restore, fence, "stale rules lead to that address"
+	case reconcile.LiftFence:
+		return Remove, fence, "no rule needs it"
+	case reconcile.Restore:
+		return Restore, rulesFor(d.Record.Request.DNATRules()), task.Why
+	case reconcile.RemoveEarlier:
+		return Remove, "the earlier rules in " + string(task.Store), "they belong in " + string(d.Store)
 	}
 	switch {
-	case task.Kind == reconcile.RaiseFence && d == nil:
-		return is(Restore, "the fence for "+task.Address.String(), "a pod in nftables must come before the rules that lead there")
-	case task.Kind == reconcile.RaiseFence:
-		return is(Restore, "the fence for "+task.Address.String(), "stale rules lead to that address")
-	case task.Kind == reconcile.LiftFence:
-		return is(Remove, "the fence for "+task.Address.String(), "no rule needs it")
-	case task.Kind == reconcile.Restore:
-		action.RestoresPorts = true
-		return is(Restore, rulesFor(d.Record.Request.DNATRules()), task.Why)
-	case task.Kind == reconcile.RemoveEarlier:
-		return is(Remove, "the earlier rules in "+string(task.Store), "they belong in "+string(d.Store))
 	case d.Pending != nil:
-		return is(Finish, "the teardown", inventory.PendingFor(d.Pending.Value.Since))
+		return Finish, "the teardown", inventory.PendingFor(d.Pending.Value.Since)
 	case d.Deleting:
-		return is(Remove, leftOf(d), "--remove names it")
+		return Remove, leftOf(d), "--remove names it"
 	}
-	return is(Remove, leftOf(d), d.Liveness.Reason)
+	return Remove, leftOf(d), d.Liveness.Reason
 }
 
 // reportKept tells of what only the operator can decide, and of the teardowns that another process is trying.
@@ -62,18 +67,18 @@ func leftOf(d *reconcile.Decision) string {
 	return rulesFor(d.DNATRules())
 }
 
-func rulesFor(forwards []hostport.DNATRule) string {
-	if len(forwards) == 0 {
+func rulesFor(rules []hostport.DNATRule) string {
+	if len(rules) == 0 {
 		return "the empty rules"
 	}
-	return "the rules for " + hostport.Brief(forwards)
+	return "the rules for " + hostport.Brief(rules)
 }
 
 // Detail is the action's line after the verb.
 func (a Action) Detail() string {
 	detail := a.What
 	if a.Container != "" {
-		detail = fmt.Sprintf("%s of %s", detail, a.Owner)
+		detail += " of " + a.Owner.String()
 	}
 	detail += ": " + a.Why
 	if a.Failure != nil {

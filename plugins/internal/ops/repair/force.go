@@ -12,8 +12,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
-// containersToRemove returns the whole IDs for --remove. One wrong ID refuses them all.
-func (p *pass) containersToRemove() (all []string, err error) {
+// findForced notes the whole IDs for --remove. One wrong ID refuses them all.
+func (p *pass) findForced() error {
 	for _, id := range p.Remove {
 		refuse := func(problem, remedy string) error {
 			return cause.New(cause.InvalidConfig, fmt.Sprintf("--remove %q: %s", id, problem)).WithRemedy(remedy)
@@ -22,20 +22,20 @@ func (p *pass) containersToRemove() (all []string, err error) {
 		switch {
 		case len(whole) > 0:
 		case len(prefixed) == 0 || len(id) < hostport.ShortID:
-			return nil, refuse("no rule or record is that container's", "take the ID from `portmap-shim list`")
+			return refuse("no rule or record is that container's", "take the ID from `portmap-shim list`")
 		case len(prefixed) > 1:
-			return nil, refuse("several containers' IDs start so", "take the whole ID from `portmap-shim list --json`")
+			return refuse("several containers' IDs start so", "take the whole ID from `portmap-shim list --json`")
 		default:
 			whole = prefixed
 		}
 		for _, a := range p.inv.Attachments {
 			if a.Liveness.Life == pod.Alive && slices.Contains(whole, a.Owner.Container) {
-				return nil, refuse("that container is running: "+a.Liveness.Reason, "stop it through its runtime")
+				return refuse("that container is running: "+a.Liveness.Reason, "stop it through its runtime")
 			}
 		}
-		all = append(all, whole...)
+		p.forced = append(p.forced, whole...)
 	}
-	return all, nil
+	return nil
 }
 
 // named returns the containers that have the ID, or a digest of it, and those whose ID starts with it.
@@ -57,7 +57,7 @@ func (p *pass) named(id string) (whole, prefixed []string) {
 }
 
 func (p *pass) isForced(a *reconcile.Attachment) bool {
-	return p.forced != nil && a.Liveness.Life != pod.Alive && slices.Contains(p.forced, p.source.OwnerOf(a).Container)
+	return p.forced != nil && a.Liveness.Life != pod.Alive && slices.Contains(p.forced, p.OwnerOf(a).Container)
 }
 
 // discardElsewhere gives up the teardowns of a network namespace that is gone.
@@ -65,8 +65,8 @@ func (p *pass) discardElsewhere(ctx context.Context) {
 	for _, a := range p.inv.Attachments {
 		if a.Pending != nil && a.Pending.Value.Node.IsElsewhere() && p.isForced(a.Attachment) {
 			p.do(ctx, Action{Kind: Discard, Owner: a.Owner, What: "the teardown", Why: "--remove names it"}, func(context.Context) error {
-				p.source.Ports.State.Teardowns().Discard(a.Pending)
-				p.source.Ports.State.Records().Delete(a.ID)
+				p.Ports.State.Teardowns().Discard(a.Pending)
+				p.Ports.State.Records().Delete(a.ID)
 				return nil
 			})
 		}

@@ -10,7 +10,7 @@ import (
 )
 
 func (p *pass) finishWrapped(ctx context.Context) {
-	wrapper := p.source.Wrapper()
+	wrapper := p.Wrapper()
 	for _, teardown := range p.inv.Wrapped {
 		action := Action{Kind: Finish, Owner: teardown.Owner, What: "the teardown in " + teardown.Delegate, Why: inventory.PendingFor(teardown.Value.Since)}
 		finish := wrapper.Teardowns().Finish
@@ -39,7 +39,7 @@ func (p *pass) discardUnreadable(ctx context.Context) {
 
 // removeTraces removes what an explain that was killed has left on an older kernel.
 func (p *pass) removeTraces(ctx context.Context) {
-	conn := p.source.Node.Conn
+	conn := p.Node.Conn
 	tables, _ := trace.Leftovers(conn) // the inventory has the error if nf_tables cannot be read
 	for _, table := range tables {
 		p.do(ctx, Action{Kind: Remove, What: "the table " + table, Why: "it is left from a trace that was killed"},

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
@@ -54,7 +56,7 @@ type Options struct {
 
 type pass struct {
 	Options
-	source *inventory.Source
+	*inventory.Source
 	inv    *inventory.Inventory
 	report func(Action)
 	// forced has the whole IDs of the containers that --remove names.
@@ -64,33 +66,44 @@ type pass struct {
 // delGrace lets the next plugins of a DEL by stock portmap remove the pod's interface.
 const delGrace = 300 * time.Millisecond
 
+// Open opens the node for a repair. Unless that is a dry run, it also opens the plugin's log.
+func Open(node inventory.Options, dryRun bool, stderr io.Writer) *inventory.Source {
+	log := logging.New(stderr).WithField("verb", "repair")
+	if dryRun {
+		return inventory.Open(node, state.ReadOnly, log)
+	}
+	source := inventory.Open(node, state.ReadWrite, log)
+	logging.AddFile(log, source.Node.Host, source.Node.Settings.LogFile, source.Node.Settings.LogLevel)
+	return source
+}
+
 // Run repairs the node, and reports each action as it ends. A failed action stops no
 // other. The error is for what kept it from looking, or from starting.
-func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (err error) {
-	p := pass{Options: options, source: source, inv: source.Snapshot(ctx), report: report}
-	if p.forced, err = p.containersToRemove(); err != nil {
+func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) error {
+	p := pass{Options: options, Source: source, inv: source.Snapshot(ctx), report: report}
+	if err := p.findForced(); err != nil {
 		return errors.Join(p.inv.Err, err)
 	}
 	if !p.DryRun && p.inv.Plan.MayBeDeleted() != nil {
 		time.Sleep(delGrace)
 	}
 	// Running pods come first: their ports are dead until then, and a removal can hang.
-	_, err = p.restore(ctx)
+	err := p.restore(ctx)
 	return cmp.Or(p.cleanUp(ctx), err)
 }
 
 // RestoreRules is the first half of Run, on a node as it was just seen. It returns the
 // node as it then is, and whether that has anything for CleanUp.
 func RestoreRules(ctx context.Context, source *inventory.Source, inv *inventory.Inventory, options Options, report func(Action)) (after *inventory.Inventory, leftStale bool, err error) {
-	p := pass{Options: options, source: source, inv: inv, report: report}
-	leftStale, err = p.restore(ctx)
-	return p.inv, leftStale, cmp.Or(p.inv.Err, err)
+	p := pass{Options: options, Source: source, inv: inv, report: report}
+	err = p.restore(ctx)
+	return p.inv, p.hasStale(), cmp.Or(p.inv.Err, err)
 }
 
 // CleanUp is the second half of Run: removals and pending teardowns. It restores no pod.
-func CleanUp(ctx context.Context, source *inventory.Source, options Options, report func(Action)) (err error) {
-	p := pass{Options: options, source: source, inv: source.Snapshot(ctx), report: report}
-	if p.forced, err = p.containersToRemove(); err != nil {
+func CleanUp(ctx context.Context, source *inventory.Source, options Options, report func(Action)) error {
+	p := pass{Options: options, Source: source, inv: source.Snapshot(ctx), report: report}
+	if err := p.findForced(); err != nil {
 		return err
 	}
 	damaged := map[hostport.ID]bool{}
@@ -101,22 +114,22 @@ func CleanUp(ctx context.Context, source *inventory.Source, options Options, rep
 	return p.cleanUp(ctx)
 }
 
-func (p *pass) restore(ctx context.Context) (leftStale bool, err error) {
+func (p *pass) restore(ctx context.Context) error {
 	if slices.ContainsFunc(p.inv.Plan.ToDo(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
 		p.sync(ctx, true)
 	}
 	if state := loopback.Observe(p.inv.Plan.LocalhostLinks()); state.Fault() != "" {
 		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: state.Fault()}
-		p.do(ctx, action, func(context.Context) error { return state.Apply(p.source.Node.Host) })
+		p.do(ctx, action, func(context.Context) error { return state.Apply(p.Node.Host) })
 	}
 	p.narrowMasquerades(ctx)
-	return p.hasStale(), p.restoreChained(ctx)
+	return p.restoreChained(ctx)
 }
 
 func (p *pass) narrowMasquerades(ctx context.Context) {
 	for _, mode := range xtables.Modes() {
 		for _, family := range xtables.Families() {
-			backend := p.source.Node.Iptables(mode)
+			backend := p.Node.Iptables(mode)
 			if change, _ := backend.NarrowMasquerades(ctx, family); change != nil { // the inventory reports a failed read
 				what := fmt.Sprintf("the %s masquerade rules in %s", family, backend.Store())
 				p.do(ctx, Action{Kind: Restore, What: what, Why: "they act on other programs' marks"}, change.Commit)
@@ -144,29 +157,25 @@ func (p *pass) cleanUp(ctx context.Context) error {
 
 // sync reports in a dry run only what belongs to its half, since nothing is done in between.
 func (p *pass) sync(ctx context.Context, keepStale bool) {
-	result := p.source.Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{
-		Delete: p.isForced, Spare: p.Spare, KeepStale: keepStale, DryRun: p.DryRun, Patience: p.source.Node.Settings.TeardownTimeout,
+	result := p.Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{
+		Delete: p.isForced, Spare: p.Spare, KeepStale: keepStale, DryRun: p.DryRun, Patience: p.Node.Settings.TeardownTimeout,
 	})
 	for _, task := range result.Tasks {
 		if !p.DryRun || task.IsRemoval() != keepStale {
 			p.conclude(p.actionOf(task), task.Err)
 		}
 	}
-	p.inv = p.source.InventoryOf(result.Plan)
+	p.inv = p.InventoryOf(result.Plan)
 }
 
-// limit bounds one step, so that a hung iptables does not stop the others.
-func (p *pass) limit(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(ctx, p.source.Node.Settings.TeardownTimeout)
-}
-
+// do bounds each step, so that a hung iptables does not stop the others.
 func (p *pass) do(ctx context.Context, action Action, work func(context.Context) error) {
 	if ctx.Err() != nil {
 		return
 	}
 	var err error
 	if !p.DryRun {
-		ctx, cancel := p.limit(ctx)
+		ctx, cancel := context.WithTimeout(ctx, p.Node.Settings.TeardownTimeout)
 		defer cancel()
 		err = work(ctx)
 	}
