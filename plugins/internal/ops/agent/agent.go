@@ -49,14 +49,19 @@ type agent struct {
 }
 
 // run returns once it is signalled to stop, or with the error that a restart would cure.
-func run(signalled context.Context, o options, log *logrus.Logger) error {
+func run(signalled context.Context, o options) error {
+	log := logrus.New()
+	log.Formatter = &logrus.TextFormatter{DisableColors: true}
+	if o.json {
+		log.Formatter = &logrus.JSONFormatter{DisableHTMLEscape: true}
+	}
 	a := &agent{options: o, log: log, metrics: newMetrics(), findingsStale: make(chan struct{}, 1)}
 	presence, err := a.lockPresence()
 	if err != nil {
 		return err
 	}
 	defer presence.Close()
-	log.Info("portmap-shim-agent " + plugin.CurrentRelease().String() + " started")
+	log.Infof("portmap-shim-agent %s started", plugin.CurrentRelease())
 	// Go then collects garbage before the cgroup's limit is near. GOMEMLIMIT overrides this.
 	if limit, _ := memlimit.Set(memlimit.WithRatio(memoryShare)); limit < math.MaxInt64 {
 		log.Infof("aiming to use at most %d MiB of memory", limit>>20)
@@ -86,7 +91,9 @@ func run(signalled context.Context, o options, log *logrus.Logger) error {
 	<-stopping.Done()
 
 	if isDeleted {
-		a.removeFromNode(unsignalled)
+		log.Info("the DaemonSet was deleted, so the stock plugins go back")
+		// apply logs each failure. The usual one is that a running pod still needs the binaries.
+		_, _ = (&installLoop{agent: a, purge: true}).apply(unsignalled)
 		return nil
 	}
 	log.Info("stopped; the plugin and the rules stay")

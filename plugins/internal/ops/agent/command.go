@@ -13,7 +13,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
@@ -119,7 +118,7 @@ func (o *options) execute(ctx context.Context) error {
 	case os.Geteuid() != 0:
 		return errors.New("it must run as root, to reach the kernel's rules; try sudo")
 	}
-	return run(ctx, *o, o.logger())
+	return run(ctx, *o)
 }
 
 func (o *options) validate() error {
@@ -145,13 +144,4 @@ func isHostAndPort(address string) bool {
 	_, port, malformed := net.SplitHostPort(address)
 	_, unknown := net.LookupPort("tcp", port)
 	return malformed == nil && unknown == nil && port != ""
-}
-
-func (o *options) logger() *logrus.Logger {
-	logger := logrus.New()
-	logger.Formatter = &logrus.TextFormatter{DisableColors: true}
-	if o.json {
-		logger.Formatter = &logrus.JSONFormatter{DisableHTMLEscape: true}
-	}
-	return logger
 }

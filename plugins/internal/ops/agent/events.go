@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/doctor"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/repair"
@@ -48,10 +49,7 @@ func (p portsByPod) with(rows []inventory.Row) portsByPod {
 		p = portsByPod{}
 	}
 	for _, row := range rows {
-		port := fmt.Sprintf("%d/%s", row.HostPort, row.Protocol)
-		if row.Count > 1 {
-			port = fmt.Sprintf("%d-%d/%s", row.HostPort, int(row.HostPort)+row.Count-1, row.Protocol)
-		}
+		port := hostport.Span(row.HostPort, row.Count) + "/" + row.Protocol.String()
 		if pod, isPod := podOf(row.Owner); isPod && !slices.Contains(p[pod], port) {
 			p[pod] = append(p[pod], port)
 		}

@@ -43,7 +43,8 @@ type eventSink struct {
 	log       *logrus.Logger
 	gap       time.Duration
 	lastWrite time.Time
-	failures  logDeduper
+	// isFailing keeps a run of failures to one line in the log.
+	isFailing bool
 }
 
 func (s *eventSink) Create(event *corev1.Event) (*corev1.Event, error) {
@@ -65,9 +66,10 @@ func (s *eventSink) write(event *corev1.Event, request *rest.Request) (*corev1.E
 	err := request.Namespace(event.Namespace).Resource("events").Do(context.Background()).Into(&written)
 	s.lastWrite = time.Now()
 	// The recorder creates an event anew if the one to patch has expired.
-	if err != nil && !apierrors.IsNotFound(err) && s.failures.isNew("write") {
+	failed := err != nil && !apierrors.IsNotFound(err)
+	if failed && !s.isFailing {
 		s.log.WithError(err).Warn("cannot write Kubernetes events")
 	}
-	s.failures.nextRound()
+	s.isFailing = failed
 	return &written, err
 }

@@ -29,6 +29,8 @@ const (
 // with --install or --uninstall puts it right.
 type installLoop struct {
 	*agent
+	// purge overrides the flags, once the DaemonSet is deleted.
+	purge   bool
 	backOff backOff
 	logged  logDeduper
 	// wasDone is true once the node has been as the flags want it.
@@ -84,7 +86,7 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 		return wait, nil
 	}
 
-	changed, err := l.apply(ctx, l.change)
+	changed, err := l.apply(ctx)
 	if changed {
 		l.backOff.done(time.Now())
 	}
@@ -108,7 +110,7 @@ func (l *installLoop) check(ctx context.Context) (done bool) {
 	source := l.openReadOnly()
 	defer source.Close()
 	unprotected := install.CheckProtected(source, source.Snapshot(ctx))
-	l.metrics.setInstalled(unprotected == nil)
+	l.metrics.installed.Set(oneIf(unprotected == nil))
 
 	unready := ""
 	switch {
@@ -134,16 +136,8 @@ func (l *installLoop) check(ctx context.Context) (done bool) {
 	return done
 }
 
-// change does what the flags ask for.
-func (l *installLoop) change(ctx context.Context, target install.Target) error {
-	if l.uninstall {
-		return install.Uninstall(ctx, target, install.Rollback{Force: l.installing.Force})
-	}
-	return install.Install(ctx, target, l.installing)
-}
-
 // apply runs an install or an uninstall, and logs each action.
-func (l *installLoop) apply(ctx context.Context, work func(context.Context, install.Target) error) (changed bool, err error) {
+func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
 	source := l.openReadOnly()
 	defer source.Close()
 	var failures []error
@@ -171,7 +165,14 @@ func (l *installLoop) apply(ctx context.Context, work func(context.Context, inst
 			log.Info(message)
 		}
 	}}
-	err = work(ctx, target)
+	switch {
+	case l.purge:
+		err = install.Uninstall(ctx, target, install.Rollback{Purge: true})
+	case l.uninstall:
+		err = install.Uninstall(ctx, target, install.Rollback{Force: l.installing.Force})
+	default:
+		err = install.Install(ctx, target, l.installing)
+	}
 	if err != nil && !errors.Is(err, install.ErrIncomplete) {
 		l.warn(ctx, &l.logged, err)
 	}

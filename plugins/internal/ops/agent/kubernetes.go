@@ -14,7 +14,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/install"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/kubeapi"
 )
 
@@ -102,7 +101,7 @@ func (d *daemonSet) isDeleted(ctx context.Context) bool {
 // lockPresence takes the shared lock that each agent of the node holds. It waits for one that is uninstalling.
 func (a *agent) lockPresence() (lock *os.File, err error) {
 	const folder = "/run/portmap-shim"
-	err = a.node.Files().Do(func() (err error) {
+	err = a.node.Files().Do(func() error {
 		_ = os.MkdirAll(folder, 0o700) // the next step tells of a failure
 		lock, err = os.Open(folder)
 		return err
@@ -115,12 +114,4 @@ func (a *agent) lockPresence() (lock *os.File, err error) {
 
 func isOnlyAgent(presence *os.File) bool {
 	return unix.Flock(int(presence.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil
-}
-
-func (a *agent) removeFromNode(ctx context.Context) {
-	a.log.Info("the DaemonSet was deleted, so the stock plugins go back")
-	// apply logs each failure. The usual one is that a running pod still needs the binaries.
-	_, _ = (&installLoop{agent: a}).apply(ctx, func(ctx context.Context, target install.Target) error {
-		return install.Uninstall(ctx, target, install.Rollback{Purge: true})
-	})
 }

@@ -25,12 +25,10 @@ const (
 	failure = "failure"
 )
 
-// work is a value of the label "work".
-type work string
-
+// The values of the label "work".
 const (
-	repairWork  work = "repair"
-	installWork work = "install"
+	repairWork  = "repair"
+	installWork = "install"
 )
 
 var (
@@ -44,8 +42,9 @@ type metrics struct {
 	registry *prometheus.Registry
 
 	// mutex keeps a scrape from seeing gauges that are half replaced.
-	mutex         sync.Mutex
-	oldestPending time.Time
+	mutex sync.Mutex
+	// pendingSince has the time at which each pending teardown began; zero if that is not known.
+	pendingSince []time.Time
 
 	mappings, findings, backingOff *prometheus.GaugeVec
 	pending, installed             prometheus.Gauge
@@ -111,14 +110,16 @@ func (m *metrics) Gather() ([]*dto.MetricFamily, error) {
 }
 
 // oldestPendingAge is called by Gather.
-func (m *metrics) oldestPendingAge() float64 {
-	if m.oldestPending.IsZero() {
-		return 0
+func (m *metrics) oldestPendingAge() (seconds float64) {
+	for _, since := range m.pendingSince {
+		if !since.IsZero() {
+			seconds = max(seconds, time.Since(since).Seconds())
+		}
 	}
-	return max(0, time.Since(m.oldestPending).Seconds())
+	return seconds
 }
 
-func (m *metrics) setMappings(rows []inventory.Row) {
+func (m *metrics) setInventory(inv *inventory.Inventory) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	m.mappings.Reset()
@@ -127,22 +128,20 @@ func (m *metrics) setMappings(rows []inventory.Row) {
 			m.mappings.WithLabelValues(string(state), string(store))
 		}
 	}
-	for _, row := range rows {
+	for _, row := range inv.Rows() {
 		m.mappings.WithLabelValues(string(row.State), string(row.Store)).Add(float64(row.Count))
 	}
-}
 
-// setPending takes the time at which each pending teardown began; zero if that is not known.
-func (m *metrics) setPending(began []time.Time) {
-	m.mutex.Lock()
-	defer m.mutex.Unlock()
-	m.pending.Set(float64(len(began)))
-	m.oldestPending = time.Time{}
-	for _, since := range began {
-		if !since.IsZero() && (m.oldestPending.IsZero() || since.Before(m.oldestPending)) {
-			m.oldestPending = since
+	m.pendingSince = nil
+	for _, a := range inv.Attachments {
+		if a.Pending != nil && (!a.Busy || a.Pending.Value.Attempts > 0) {
+			m.pendingSince = append(m.pendingSince, a.Pending.Value.Since)
 		}
 	}
+	for _, teardown := range inv.Wrapped {
+		m.pendingSince = append(m.pendingSince, teardown.Value.Since)
+	}
+	m.pending.Set(float64(len(m.pendingSince)))
 }
 
 func (m *metrics) setFindings(findings []doctor.Finding) {
@@ -154,14 +153,8 @@ func (m *metrics) setFindings(findings []doctor.Finding) {
 	}
 }
 
-func (m *metrics) setInstalled(installed bool) { m.installed.Set(oneIf(installed)) }
-
-func (m *metrics) setBackingOff(work work, active bool) {
-	m.backingOff.WithLabelValues(string(work)).Set(oneIf(active))
-}
-
-func (m *metrics) countRepair(action repair.Action) {
-	m.repairs.WithLabelValues(string(action.Kind), outcome(action.Failure == nil)).Inc()
+func (m *metrics) setBackingOff(work string, active bool) {
+	m.backingOff.WithLabelValues(work).Set(oneIf(active))
 }
 
 // countOperation keeps the labels to known values, whatever another release of the plugin writes.

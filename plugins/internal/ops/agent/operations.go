@@ -17,6 +17,7 @@ import (
 
 // operationsReader follows logging.OperationsFile, from the time of its first
 // read. Any number of agents can, and whichever sees the file grow large removes it.
+// Its last files stay open until the agent exits.
 type operationsReader struct {
 	host mountns.Namespace
 	// previous was removed, but a call that opened it before that may still append.
@@ -47,15 +48,17 @@ func (r *operationsReader) read() ([]logging.Operation, error) {
 		operations = append(operations, r.current.newLines()...)
 	}
 	removed := info.Sys().(*syscall.Stat_t).Nlink == 0
-	if !removed && info.Size() < logging.OperationsLimit/4 {
-		return operations, nil
-	}
 	if !removed {
+		if info.Size() < logging.OperationsLimit/4 {
+			return operations, nil
+		}
 		if err := r.host.Do(func() error { return os.Remove(logging.OperationsFile) }); err != nil {
 			return operations, err
 		}
 	}
-	r.previous.close()
+	if r.previous != nil {
+		r.previous.Close()
+	}
 	r.previous, r.current = r.current, nil
 	return operations, r.open()
 }
@@ -77,11 +80,6 @@ func (r *operationsReader) open() error {
 	})
 }
 
-func (r *operationsReader) close() {
-	r.current.close()
-	r.previous.close()
-}
-
 // newLines leaves a line that is not whole yet for the next time, and skips one that is damaged.
 func (f *followedFile) newLines() (operations []logging.Operation) {
 	text, _ := io.ReadAll(io.NewSectionReader(f, f.offset, math.MaxInt32)) // what was not read stays for the next time
@@ -94,10 +92,4 @@ func (f *followedFile) newLines() (operations []logging.Operation) {
 		}
 	}
 	return operations
-}
-
-func (f *followedFile) close() {
-	if f != nil {
-		f.Close()
-	}
 }

@@ -22,17 +22,6 @@ func (a *agent) openReadOnly() *inventory.Source {
 	return inventory.Open(a.node, state.ReadOnly, logging.New(io.Discard))
 }
 
-// openForRepair also opens the plugin's log.
-func (a *agent) openForRepair() *inventory.Source {
-	if a.dryRun {
-		return a.openReadOnly()
-	}
-	log := logging.New(io.Discard).WithField("verb", "repair")
-	source := inventory.Open(a.node, state.ReadWrite, log)
-	logging.AddFile(log, source.Node.Host, source.Node.Settings.LogFile, source.Node.Settings.LogLevel)
-	return source
-}
-
 // pass reads the node, restores what is missing, and schedules the rest.
 func (l *rulesLoop) pass(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
@@ -46,11 +35,10 @@ func (l *rulesLoop) pass(ctx context.Context) {
 		l.passWithin(podDelay) // the runtime may not have cached the new pod yet
 	}
 	l.watcher.RetryNftables()
-	source := l.openForRepair()
+	source := repair.Open(l.node, l.dryRun, io.Discard)
 	defer source.Close()
 
-	before := source.Snapshot(ctx)
-	after, found := l.restore(ctx, source, before)
+	after, found := l.restore(ctx, source, source.Snapshot(ctx))
 	if found.leftStale {
 		l.cleanUps.schedule(l.nextCleanUp)
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in its way
@@ -59,7 +47,15 @@ func (l *rulesLoop) pass(ctx context.Context) {
 		l.passWithin(podDelay)
 	}
 	l.legacyDigest = legacyDigestOf(after)
-	l.publish(after, found)
+
+	l.metrics.setInventory(after)
+	l.metrics.setBackingOff(repairWork, l.backOff.active())
+	l.metrics.passes.Inc()
+	l.repairs.setUnready("")
+	if found != l.troubles {
+		l.troubles = found
+		l.renewFindings()
+	}
 }
 
 // isUnsettled is true of an attachment that needs work, and that had to be left for now.
@@ -134,31 +130,9 @@ type troubles struct {
 	leftStale         bool
 }
 
-func (l *rulesLoop) publish(inv *inventory.Inventory, found troubles) {
-	var pending []time.Time
-	for _, a := range inv.Attachments {
-		if a.Pending != nil && (!a.Busy || a.Pending.Value.Attempts > 0) {
-			pending = append(pending, a.Pending.Value.Since)
-		}
-	}
-	for _, teardown := range inv.Wrapped {
-		pending = append(pending, teardown.Value.Since)
-	}
-	l.metrics.setPending(pending)
-	l.metrics.setMappings(inv.Rows())
-	l.metrics.setBackingOff(repairWork, l.backOff.active())
-	l.metrics.passes.Inc()
-	l.repairs.setUnready("")
-
-	if found != l.troubles {
-		l.troubles = found
-		l.renewFindings()
-	}
-}
-
 // cleanUp finishes pending teardowns, and removes what dead pods have left.
 func (l *rulesLoop) cleanUp(ctx context.Context) (again time.Duration) {
-	source := l.openForRepair()
+	source := repair.Open(l.node, l.dryRun, io.Discard)
 	defer source.Close()
 	t := tally{agent: l.agent, source: source, logged: &l.cleanUpLog}
 	err := repair.CleanUp(ctx, source, repair.Options{DryRun: l.dryRun, Remove: l.remove}, func(action repair.Action) { t.note(ctx, action) })
@@ -201,7 +175,7 @@ func (t *tally) note(ctx context.Context, action repair.Action) {
 	tried := !t.dryRun && action.Kind != repair.Keep
 	done := tried && action.Failure == nil
 	if tried {
-		t.metrics.countRepair(action)
+		t.metrics.repairs.WithLabelValues(string(action.Kind), outcome(done)).Inc()
 		t.changed, t.failed = t.changed || done, t.failed || !done
 	}
 	if !done && !t.logged.isNew(fmt.Sprint(action.Kind, action.Owner, action.What)) {

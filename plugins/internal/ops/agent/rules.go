@@ -40,11 +40,12 @@ const (
 // sharedChains are those that the rules of every pod hang from, so that no reload
 // spares them. kube-proxy's everyday commits change none of them.
 func sharedChains() []netfilter.ChainName {
-	names := []netfilter.ChainName{{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"}}
-	for _, chain := range []string{"filter_INPUT_ZONES", "filter_INPUT_POLICIES"} {
-		names = append(names, netfilter.ChainName{Family: netfilter.Inet, Table: "firewalld", Chain: chain})
+	names := []netfilter.ChainName{
+		{Family: netfilter.Inet, Table: "cni_plugins_masquerade", Chain: "masq_checks"},
+		{Family: netfilter.Inet, Table: "firewalld", Chain: "filter_INPUT_ZONES"},
+		{Family: netfilter.Inet, Table: "firewalld", Chain: "filter_INPUT_POLICIES"},
 	}
-	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+	for _, family := range xtables.Families() {
 		for table, chains := range map[string][]string{
 			"nat":                {"PREROUTING", "OUTPUT", "POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"},
 			"filter":             {"FORWARD", "CNI-FORWARD", "INPUT_ZONES"},
@@ -91,32 +92,30 @@ type rulesLoop struct {
 
 func newRulesLoop(a *agent) *rulesLoop {
 	l := &rulesLoop{
-		agent:      a,
-		watcher:    netfilter.Watcher{Chains: sharedChains()},
-		operations: operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
-		limiter:    rate.NewLimiter(rate.Every(passInterval), passBurst),
+		agent:       a,
+		watcher:     netfilter.Watcher{Chains: sharedChains()},
+		operations:  operationsReader{host: config.Settings{HostRoot: a.node.HostRoot}.Host()},
+		limiter:     rate.NewLimiter(rate.Every(passInterval), passBurst),
+		nextCleanUp: time.Now(),
 	}
 	l.cleanUps = backgroundTask{work: l.cleanUp, due: time.Now().Add(tidyInterval)}
 	if l.remove != nil {
 		l.cleanUps.schedule(time.Now())
 	}
-	l.nextCleanUp = time.Now()
 	l.countOperations()
 	return l
 }
 
 func (l *rulesLoop) run(ctx context.Context) {
-	defer l.operations.close()
 	defer l.cleanUps.stop()
 	go l.watchAddresses(ctx)
 	go l.watchLinks(ctx)
-	polls := time.NewTicker(pollInterval)
-	defer polls.Stop()
+	polls := time.Tick(pollInterval)
 	for ctx.Err() == nil {
 		l.step(ctx)
 		select {
 		case <-ctx.Done():
-		case <-polls.C:
+		case <-polls:
 		}
 	}
 }

@@ -23,8 +23,13 @@ const (
 // serve answers until ctx ends. The agent's work matters more than its listener,
 // so it waits for an address that another agent has, or that the node has not yet.
 func (a *agent) serve(ctx context.Context) {
+	mux := http.NewServeMux()
+	scrapes := promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, DisableCompression: true}
+	mux.Handle("GET /metrics", promhttp.HandlerFor(a.metrics, scrapes))
+	mux.HandleFunc("GET /healthz", answerOK) // an agent that is stuck exits
+	mux.HandleFunc("GET /readyz", a.answerReady)
 	server := &http.Server{
-		Handler:        a.routes(),
+		Handler:        mux,
 		ReadTimeout:    requestTimeout,
 		WriteTimeout:   requestTimeout,
 		MaxHeaderBytes: maxHeaderBytes,
@@ -32,7 +37,7 @@ func (a *agent) serve(ctx context.Context) {
 	server.SetKeepAlivesEnabled(false)
 	context.AfterFunc(ctx, func() { server.Close() })
 	var failures logDeduper
-	for {
+	for ctx.Err() == nil {
 		listener, err := net.Listen("tcp", a.listen)
 		if err == nil {
 			a.log.Info("serving /metrics, /healthz and /readyz on " + listener.Addr().String())
@@ -42,25 +47,16 @@ func (a *agent) serve(ctx context.Context) {
 			a.log.WithError(err).Warn("cannot serve metrics and probes; trying again every second")
 		}
 		failures.nextRound()
-		if !sleep(ctx, time.Second) {
-			return
-		}
+		sleep(ctx, time.Second)
 	}
 }
 
-func (a *agent) routes() http.Handler {
-	mux := http.NewServeMux()
-	scrapes := promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, DisableCompression: true}
-	mux.Handle("GET /metrics", promhttp.HandlerFor(a.metrics, scrapes))
-	mux.HandleFunc("GET /healthz", answerOK) // an agent that is stuck exits
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, request *http.Request) {
-		if reason := cmp.Or(*a.repairs.unready.Load(), *a.installs.unready.Load()); reason != "" {
-			http.Error(w, reason, http.StatusServiceUnavailable)
-			return
-		}
-		answerOK(w, request)
-	})
-	return mux
+func (a *agent) answerReady(w http.ResponseWriter, request *http.Request) {
+	if reason := cmp.Or(*a.repairs.unready.Load(), *a.installs.unready.Load()); reason != "" {
+		http.Error(w, reason, http.StatusServiceUnavailable)
+		return
+	}
+	answerOK(w, request)
 }
 
 func answerOK(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }

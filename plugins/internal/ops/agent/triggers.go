@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
+	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
 // watchRouting renews the findings when a link goes down, or a route or a forwarding sysctl changes.
@@ -47,8 +48,8 @@ func mayKillPorts(message netlink.Message) bool {
 // That leaves the table's size as it was, so the rules loop does not see it.
 func (a *agent) pollLegacyPolicies(ctx context.Context) {
 	dropped := map[netfilter.Family]bool{}
-	for {
-		for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6} {
+	for ctx.Err() == nil {
+		for _, family := range xtables.Families() {
 			table, err := netfilter.Legacy(ctx, family, "filter")
 			if err != nil {
 				continue // doctor reports a table that cannot be read
@@ -58,8 +59,6 @@ func (a *agent) pollLegacyPolicies(ctx context.Context) {
 				a.renewFindings()
 			}
 		}
-		if !sleep(ctx, findingsPace) {
-			return
-		}
+		sleep(ctx, findingsPace)
 	}
 }
