@@ -96,19 +96,3 @@ func classify(name string, result Result, startErr error) *cause.Error {
 	}
 	return cause.New(cause.Unknown, name+" failed")
 }
-
-// isPassing reports whether a failure is likely to pass, and changed nothing.
-func isPassing(result Result, failure *cause.Error) bool {
-	return failure.Kind == cause.LockTimeout || failure.Kind == cause.ResourceExhausted && result.Status != killedStatus
-}
-
-// neverStarted reports whether the program failed before it could change
-// anything, so that another binary may be given the same command.
-func neverStarted(result Result, failure *cause.Error) bool {
-	return failure.Kind == cause.BinaryBroken && result.Status <= 127
-}
-
-// sawLockFile reports whether a busy command was refused by the lock file, not by the kernel.
-func sawLockFile(result Result) bool {
-	return strings.Contains(string(result.Stderr), "xtables lock")
-}

@@ -57,13 +57,13 @@ func (c *candidate) lacksTable(result Result) bool {
 func (c *candidate) missingModule(result Result) string {
 	stderr, prefix := string(result.Stderr), strings.TrimSuffix(c.family().Command(), "ables")
 	extension := submatch(result, "(?:Extension |Couldn't load match `|unknown option \")([\\w-]+)")
-	switch {
+	switch table := tableIn(result); {
 	case strings.Contains(stderr, "Failed to initialize nft"), strings.Contains(stderr, "generation id: Invalid argument"):
 		return nftablesModule
 	case strings.Contains(stderr, "Address family not supported"):
 		return ""
-	case tableIn(result) != "":
-		return cmp.Or(moduleIn(result), prefix+"able_"+tableIn(result))
+	case table != "":
+		return cmp.Or(moduleIn(result), prefix+"able_"+table)
 	case extension == "REJECT":
 		return prefix + "_REJECT"
 	case extension != "":

@@ -40,7 +40,8 @@ type Finder struct {
 	// this module's plugins, which keep one because closing it can wait for the kernel.
 	Conn *netfilter.Conn
 
-	seen map[location]*candidate
+	// seen goes by namespace and path alone.
+	seen map[Binary]*candidate
 	// longestHang is the longest that a binary was waited for in vain.
 	longestHang time.Duration
 	// shortage is the last lack of descriptors, processes or memory that was waited for.
@@ -72,7 +73,7 @@ func (b Binary) Defect() string {
 	switch {
 	case b.Mode != NFT:
 		return ""
-	case !b.Version.atLeast(Version{1, 8, 4}):
+	case !b.Version.atLeast(1, 8, 4):
 		return "in nft mode, 1.8.0 to 1.8.3 can duplicate rules or loop"
 	case b.Version == Version{1, 8, 7}:
 		return "in nft mode, 1.8.7 misreads the mark matches that later versions write"
@@ -87,8 +88,7 @@ type Verdict struct {
 }
 
 // Survey probes every candidate of both modes, in the order of the search.
-func (f *Finder) Survey(ctx context.Context, family Family) []Verdict {
-	var verdicts []Verdict
+func (f *Finder) Survey(ctx context.Context, family Family) (verdicts []Verdict) {
 	for c := range f.candidates(family, NFT, Legacy) {
 		rejection := f.probe(ctx, c)
 		verdicts = append(verdicts, Verdict{c.Binary, rejection})
@@ -121,7 +121,7 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 		case rejection != nil && (mode == NFT || c.Mode != NFT):
 			rejections = append(rejections, rejection)
 		case c.Mode != mode:
-			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", filepath.Base(c.Path), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
+			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", c.name(Plain), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
 		case best == nil || c.Defect() == "":
 			best = c
 		}
@@ -180,7 +180,7 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 		for _, namespace := range f.namespaces() {
 			for _, folder := range folders {
 				for _, name := range names {
-					c := f.candidateAt(location{namespace, filepath.Join(folder, name)})
+					c := f.candidateAt(Binary{Namespace: namespace, Path: filepath.Join(folder, name)})
 					if c == nil || slices.ContainsFunc(given, c.isSameFileAs) {
 						continue
 					}
@@ -194,11 +194,11 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 	}
 }
 
-func (f *Finder) candidateAt(where location) *candidate {
+func (f *Finder) candidateAt(where Binary) *candidate {
 	c, known := f.seen[where]
 	if !known {
 		if f.seen == nil {
-			f.seen = map[location]*candidate{}
+			f.seen = map[Binary]*candidate{}
 		}
 		// One that could not be looked at for a passing reason is looked at again.
 		if c = inspect(where); c == nil || c.file != nil || c.probed {

@@ -1,7 +1,6 @@
 package xtables
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
-	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // Lock is the state of the lock file that iptables-legacy takes.
@@ -76,18 +74,8 @@ func flockHolder(file fs.FileInfo) (pid int) {
 	return pid
 }
 
-// takeLock holds the lock for an iptables-restore that is too old to.
-func takeLock(ctx context.Context, b Binary) (release func(), ok bool) {
-	for range retry.Attempts(ctx) {
-		if release, ok = tryLock(b); ok || !mayWait(ctx) {
-			break
-		}
-	}
-	return release, ok
-}
-
-// tryLock passes over a lock that cannot be had at all: without it, that restore
-// runs as it always has.
+// tryLock passes over a lock that cannot be had at all: without it, an old
+// iptables-restore runs as it always has.
 func tryLock(b Binary) (release func(), ok bool) {
 	file, err := openLock(b.Namespace, os.O_RDONLY|os.O_CREATE)
 	socket := -1
@@ -97,7 +85,7 @@ func tryLock(b Binary) (release func(), ok bool) {
 	}
 	ok = err != nil || unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil
 	// Before 1.6.0 the lock is an abstract socket, unless a distribution brought the file in early.
-	if ok && !b.Version.atLeast(Version{1, 6, 0}) {
+	if ok && !b.Version.atLeast(1, 6, 0) {
 		socket, _ = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		ok = !errors.Is(unix.Bind(socket, &unix.SockaddrUnix{Name: "@xtables"}), unix.EADDRINUSE)
 	}

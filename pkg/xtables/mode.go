@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -70,7 +71,8 @@ func (f *Finder) Mode(ctx context.Context) Decision {
 	}
 	for _, plain := range []bool{true, false} {
 		for candidate := range f.candidates(IPv4, NFT, Legacy) {
-			if candidate.isPlain() == plain && f.probe(ctx, candidate) == nil {
+			isPlain := !strings.Contains(candidate.name(Plain), "-")
+			if isPlain == plain && f.probe(ctx, candidate) == nil {
 				return Decision{candidate.Mode, fmt.Sprintf("%s, and %s is in that mode", undecided, candidate.Binary)}
 			}
 		}
@@ -118,7 +120,11 @@ func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (s
 		names, err := c.tablesIn(mode, family)
 		seen.err = cmp.Or(seen.err, err)
 		for _, name := range names {
-			table, err := openTable(ctx, conn, mode, family, name)
+			var table netfilter.Table = netfilter.NFT{Conn: conn, Family: family, Name: name}
+			var err error
+			if mode != NFT {
+				table, err = netfilter.Legacy(ctx, family, name)
+			}
 			if err == nil {
 				seen.found, err = c.isIn(table)
 			}
@@ -153,11 +159,4 @@ func (c indicator) isIn(table netfilter.Table) (bool, error) {
 		failures = errors.Join(failures, err)
 	}
 	return false, failures
-}
-
-func openTable(ctx context.Context, conn *netfilter.Conn, mode Mode, family netfilter.Family, name string) (netfilter.Table, error) {
-	if mode == NFT {
-		return netfilter.NFT{Conn: conn, Family: family, Name: name}, nil
-	}
-	return netfilter.Legacy(ctx, family, name)
 }

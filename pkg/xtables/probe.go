@@ -11,17 +11,11 @@ import (
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/pkg/mountns"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
 )
 
 // shortProbe is how long `--version` may take when there is no reason for patience.
 const shortProbe = 3 * time.Second
-
-type location struct {
-	namespace mountns.Namespace
-	path      string
-}
 
 // candidate is a file with the name of an iptables.
 type candidate struct {
@@ -40,15 +34,15 @@ type candidate struct {
 }
 
 // inspect returns nil if there is no file, or if it is this very program.
-func inspect(where location) *candidate {
-	c := &candidate{Binary: Binary{Namespace: where.namespace, Path: where.path}}
-	err := where.namespace.Do(func() (err error) {
-		resolved, _ := filepath.EvalSymlinks(where.path) // if there is no file, Stat says so too
+func inspect(where Binary) *candidate {
+	c := &candidate{Binary: where}
+	err := c.Namespace.Do(func() (err error) {
+		resolved, _ := filepath.EvalSymlinks(c.Path) // if there is no file, Stat says so too
 		if own, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); own && isELF(resolved) {
 			c.multiCall = resolved
 		}
 		if c.file, err = os.Stat(resolved); err == nil {
-			c.restoreFile, _ = os.Stat(where.path + string(Restore))
+			c.restoreFile, _ = os.Stat(c.Path + string(Restore))
 		}
 		return nil
 	})
@@ -86,8 +80,6 @@ func (c *candidate) family() Family {
 	return IPv4
 }
 
-func (c *candidate) isPlain() bool { return !strings.Contains(filepath.Base(c.Path), "-") }
-
 func (c *candidate) isSameFileAs(other *candidate) bool {
 	if c.Namespace != other.Namespace {
 		return false
@@ -95,7 +87,7 @@ func (c *candidate) isSameFileAs(other *candidate) bool {
 	if c.file == nil { // the namespace is closed to us, which needs saying only once
 		return true
 	}
-	return filepath.Base(c.Path) == filepath.Base(other.Path) && os.SameFile(c.file, other.file)
+	return c.name(Plain) == other.name(Plain) && os.SameFile(c.file, other.file)
 }
 
 func (c *candidate) evidence(tool Tool, result Result) cause.Evidence {
@@ -138,18 +130,21 @@ func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
 			return failure
 		}
 		c.Version, c.Mode, _ = parseBanner(banner)
-		f.cacheVersion(c, banner)
+		// Only iptables' own binaries are cached. A script or a wrapper may answer otherwise tomorrow without changing.
+		if f.Cache != nil && c.multiCall != "" {
+			_ = f.Cache.WriteFile(c.cacheName(), []byte(banner), 0o600) // without it, the next call probes again
+		}
 	}
 	switch {
 	case c.restoreFile == nil:
-		return cause.New(cause.BinaryMissing, filepath.Base(c.Path)+" has no restore tool beside it").WithEvidence(c.evidence(Restore, Result{}))
-	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(Version{1, 8, 0}):
+		return cause.New(cause.BinaryMissing, c.name(Plain)+" has no restore tool beside it").WithEvidence(c.evidence(Restore, Result{}))
+	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(1, 8, 0):
 		return nil
 	}
 	// Links that were made by hand can leave the two tools in different modes.
 	banner, failure := f.banner(ctx, c, Restore)
 	if _, mode, _ := parseBanner(banner); failure == nil && mode != c.Mode {
-		failure = cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode but its restore tool is in %s mode", filepath.Base(c.Path), c.Mode, mode)).
+		failure = cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode but its restore tool is in %s mode", c.name(Plain), c.Mode, mode)).
 			WithEvidence(c.evidence(Restore, Result{}))
 	}
 	return failure
@@ -212,18 +207,4 @@ func (f *Finder) loadVersion(c *candidate) (ok bool) {
 		}
 	}
 	return ok
-}
-
-// cacheVersion keeps the answer of iptables' own multi-call binaries only. A script
-// or a wrapper may answer otherwise tomorrow without changing.
-func (f *Finder) cacheVersion(c *candidate, banner string) {
-	if f.Cache != nil && c.multiCall != "" {
-		_ = f.Cache.WriteFile(c.cacheName(), []byte(banner), 0o600) // without it, the next call probes again
-	}
-}
-
-func (f *Finder) dropCachedVersion(c *candidate) {
-	if f.Cache != nil {
-		_ = f.Cache.Remove(c.cacheName()) // it need not be there
-	}
 }

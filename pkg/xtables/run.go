@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -81,10 +82,11 @@ func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Resul
 		if failure == nil {
 			return result, nil
 		}
-		if failure.Kind == cause.BinaryBroken || failure.Kind == cause.CommandTimeout {
-			f.dropCachedVersion(c)
+		if f.Cache != nil && cause.Is(failure, cause.BinaryBroken, cause.CommandTimeout) {
+			_ = f.Cache.Remove(c.cacheName()) // it need not be there
 		}
-		if !neverStarted(result, failure) {
+		// Only a program that failed before it could change anything leaves the command to another binary.
+		if failure.Kind != cause.BinaryBroken || result.Status > 127 {
 			return result, failure
 		}
 		c.rejection = failure
@@ -105,15 +107,17 @@ func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *c
 			break // the time went on that fault, and this attempt merely met the end of it
 		}
 		result, failure = latest, outcome
-		if failure == nil || !isPassing(result, failure) || !j.repeatable || !mayWait(ctx) {
+		if failure == nil {
+			return result, nil
+		}
+		// These faults are likely to pass, and changed nothing.
+		isPassing := failure.Kind == cause.LockTimeout || failure.Kind == cause.ResourceExhausted && result.Status != killedStatus
+		if !isPassing || !j.repeatable || !mayWait(ctx) {
 			break
 		}
 	}
-	if failure == nil {
-		return result, nil
-	}
 	failure.Evidence = c.evidence(j.tool, result)
-	if c.Mode == Legacy && (failure.Kind == cause.LockTimeout || failure.Kind == cause.CommandTimeout) {
+	if c.Mode == Legacy && cause.Is(failure, cause.LockTimeout, cause.CommandTimeout) {
 		if lock := InspectLock(c.Namespace); lock.Held {
 			return result, cause.New(cause.LockTimeout, fmt.Sprintf("%s was still held by %s after %s",
 				lock.Path, lock.Holder, time.Since(began).Round(100*time.Millisecond)))
@@ -123,10 +127,14 @@ func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *c
 }
 
 func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocation) (Result, *cause.Error) {
-	lockFor := invocation.Tool == Restore && !c.Version.atLeast(Version{1, 6, 2}) && !c.restoreLocks
+	lockFor := invocation.Tool == Restore && !c.Version.atLeast(1, 6, 2) && !c.restoreLocks
 	release, free := func() {}, true
-	if lockFor {
-		release, free = takeLock(ctx, c.Binary)
+	if lockFor { // that iptables-restore is too old to take the lock itself
+		for range retry.Attempts(ctx) {
+			if release, free = tryLock(c.Binary); free || !mayWait(ctx) {
+				break
+			}
+		}
 	}
 	if !free {
 		return Result{}, cause.New(cause.LockTimeout, c.name(Restore)+" met a busy lock")
@@ -144,7 +152,7 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 		return result, nil
 	case err != nil && ctx.Err() != nil:
 		return result, c.killed(ctx, invocation.Tool, began)
-	case lockFor && sawLockFile(result):
+	case lockFor && strings.Contains(string(result.Stderr), "xtables lock"): // the lock file refused it, and not the kernel
 		c.restoreLocks = true
 		return f.runOnce(ctx, c, invocation)
 	}
@@ -175,15 +183,15 @@ func waitFlags(ctx context.Context, b Binary, tool Tool) []string {
 	switch {
 	case b.Mode == NFT || tool == Save || !mayWait(ctx):
 		return nil
-	case b.Version.atLeast(Version{1, 8, 8}):
+	case b.Version.atLeast(1, 8, 8):
 		return []string{"-w", seconds}
-	case b.Version.atLeast(Version{1, 6, 2}):
+	case b.Version.atLeast(1, 6, 2):
 		return []string{"-w", seconds, "-W", "20000"} // it polls, by default once a second
 	case tool == Restore:
 		return nil
-	case b.Version.atLeast(Version{1, 6, 0}):
+	case b.Version.atLeast(1, 6, 0):
 		return []string{"-w", seconds}
-	case b.Version.atLeast(Version{1, 4, 20}):
+	case b.Version.atLeast(1, 4, 20):
 		return []string{"-w"}
 	}
 	return nil

@@ -10,9 +10,9 @@
 package xtables
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -75,8 +75,8 @@ func (v Version) String() string {
 	return fmt.Sprintf("v%d.%d.%d", v.Major, v.Minor, v.Patch)
 }
 
-func (v Version) atLeast(other Version) bool {
-	return cmp.Or(cmp.Compare(v.Major, other.Major), cmp.Compare(v.Minor, other.Minor), cmp.Compare(v.Patch, other.Patch)) >= 0
+func (v Version) atLeast(release ...int) bool {
+	return slices.Compare([]int{v.Major, v.Minor, v.Patch}, release) >= 0
 }
 
 // parseBanner reads "iptables v1.8.9 (nf_tables)". Before 1.8 no mode is printed.

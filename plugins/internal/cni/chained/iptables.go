@@ -42,13 +42,16 @@ func keyOf(chain string, r netfilter.Rule) ruleKey {
 
 // spec is a rule as the plugin spells it.
 type spec struct {
-	ruleKey
+	chain, target, in, out string
+	source, dest           netip.Prefix
 	// first is true if it is inserted, and not appended.
 	first   bool
 	comment string
 	// matches are those that the key does not have.
 	matches []string
 }
+
+func (s spec) key() ruleKey { return ruleKey{s.chain, s.target, s.in, s.out, s.source, s.dest} }
 
 func (s spec) words() (words []string) {
 	for _, match := range [][2]string{{"-s", s.source.String()}, {"-d", s.dest.String()}, {"-i", s.in}, {"-o", s.out}} {
@@ -62,14 +65,6 @@ func (s spec) words() (words []string) {
 	return append(words, "-j", s.target)
 }
 
-// table is where the plugin's rules are.
-func (r Rules) table() string {
-	if r.Plugin == Firewall {
-		return "filter"
-	}
-	return "nat"
-}
-
 // specs returns the chains and rules for one of the pod's addresses.
 func (r Rules) specs(pod netip.Prefix) (chains []string, specs []spec) {
 	if r.Plugin == Firewall {
@@ -78,8 +73,8 @@ func (r Rules) specs(pod netip.Prefix) (chains []string, specs []spec) {
 		}
 		adminChain := cmp.Or(r.Keys.AdminChain, "CNI-ADMIN")
 		return append(chains, forwardChain, adminChain), slices.Concat([]spec{
-			{ruleKey: ruleKey{chain: "FORWARD", target: forwardChain}, first: true, comment: "CNI firewall plugin rules"},
-			{ruleKey: ruleKey{chain: forwardChain, target: adminChain}, first: true, comment: "CNI firewall plugin admin overrides"},
+			{chain: "FORWARD", target: forwardChain, first: true, comment: "CNI firewall plugin rules"},
+			{chain: forwardChain, target: adminChain, first: true, comment: "CNI firewall plugin admin overrides"},
 		}, specs, accepts(pod.Addr()))
 	}
 	chain, comment, multicast := utils.FormatChainName(r.ID.Network, r.ID.Container), utils.FormatComment(r.ID.Network, r.ID.Container), "224.0.0.0/4"
@@ -87,17 +82,17 @@ func (r Rules) specs(pod netip.Prefix) (chains []string, specs []spec) {
 		multicast = "ff00::/8"
 	}
 	return []string{chain}, []spec{
-		{ruleKey: ruleKey{chain: chain, target: netfilter.Accept, dest: pod.Masked()}, first: true, comment: comment},
-		{ruleKey: ruleKey{chain: chain, target: netfilter.Masquerade}, comment: comment, matches: []string{"!", "-d", multicast}},
-		{ruleKey: ruleKey{chain: "POSTROUTING", target: chain, source: hostport.Only(pod.Addr())}, comment: comment},
+		{chain: chain, target: netfilter.Accept, dest: pod.Masked(), first: true, comment: comment},
+		{chain: chain, target: netfilter.Masquerade, comment: comment, matches: []string{"!", "-d", multicast}},
+		{chain: "POSTROUTING", target: chain, source: hostport.Only(pod.Addr()), comment: comment},
 	}
 }
 
 func accepts(pod netip.Addr) []spec {
 	address := hostport.Only(pod)
 	return []spec{
-		{ruleKey: ruleKey{chain: forwardChain, target: netfilter.Accept, dest: address}, matches: []string{"-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED"}},
-		{ruleKey: ruleKey{chain: forwardChain, target: netfilter.Accept, source: address}},
+		{chain: forwardChain, target: netfilter.Accept, dest: address, matches: []string{"-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED"}},
+		{chain: forwardChain, target: netfilter.Accept, source: address},
 	}
 }
 
@@ -107,19 +102,17 @@ func (r Rules) isolation() (chains []string, specs []spec) {
 	if !r.Keys.isolates() || r.Bridge == "" || strings.HasSuffix(r.Bridge, "+") {
 		return nil, nil
 	}
-	comment := func(policy string) string {
-		return fmt.Sprintf("CNI firewall plugin rules (ingressPolicy: %s)", policy)
-	}
-	own, shared := comment(r.Keys.IngressPolicy), comment("same-bridge|isolated")
+	const comment = "CNI firewall plugin rules (ingressPolicy: %s)"
+	own, shared := fmt.Sprintf(comment, r.Keys.IngressPolicy), fmt.Sprintf(comment, "same-bridge|isolated")
 	specs = []spec{
-		{ruleKey: ruleKey{chain: "FORWARD", target: isolationChain}, first: true, comment: shared},
-		{ruleKey: ruleKey{chain: isolationChain, target: isolatedChain, in: r.Bridge}, first: true, comment: own, matches: []string{"!", "-o", r.Bridge}},
-		{ruleKey: ruleKey{chain: isolationChain, target: netfilter.Return}, comment: shared},
-		{ruleKey: ruleKey{chain: isolatedChain, target: netfilter.Drop, out: r.Bridge}, first: true, comment: shared},
-		{ruleKey: ruleKey{chain: isolatedChain, target: netfilter.Return}, comment: shared},
+		{chain: "FORWARD", target: isolationChain, first: true, comment: shared},
+		{chain: isolationChain, target: isolatedChain, in: r.Bridge, first: true, comment: own, matches: []string{"!", "-o", r.Bridge}},
+		{chain: isolationChain, target: netfilter.Return, comment: shared},
+		{chain: isolatedChain, target: netfilter.Drop, out: r.Bridge, first: true, comment: shared},
+		{chain: isolatedChain, target: netfilter.Return, comment: shared},
 	}
 	if r.Keys.IngressPolicy == "isolated" {
-		specs = append(specs, spec{ruleKey: ruleKey{chain: isolationChain, target: netfilter.Drop, in: r.Bridge, out: r.Bridge}, first: true, comment: own})
+		specs = append(specs, spec{chain: isolationChain, target: netfilter.Drop, in: r.Bridge, out: r.Bridge, first: true, comment: own})
 	}
 	return []string{isolationChain, isolatedChain}, specs
 }
@@ -174,8 +167,12 @@ func (d *draft) read(ctx context.Context, key tableKey, chain string) (*tableDra
 
 // ensure adds what the rules lack, and reports whether they lacked anything.
 func (d *draft) ensure(ctx context.Context, r Rules) (lacked bool) {
+	table := "nat"
+	if r.Plugin == Firewall {
+		table = "filter"
+	}
 	for _, pod := range r.Addresses {
-		key := tableKey{xtables.FamilyOf(pod.Addr()), r.table()}
+		key := tableKey{xtables.FamilyOf(pod.Addr()), table}
 		chains, specs := r.specs(pod)
 		for _, chain := range chains {
 			if t, exists := d.read(ctx, key, chain); !exists && !t.added[ruleKey{chain: chain}] {
@@ -183,7 +180,7 @@ func (d *draft) ensure(ctx context.Context, r Rules) (lacked bool) {
 			}
 		}
 		for _, s := range specs {
-			if t, _ := d.read(ctx, key, s.chain); t.positions[s.ruleKey] == 0 {
+			if t, _ := d.read(ctx, key, s.chain); t.positions[s.key()] == 0 {
 				lacked = true
 				t.add(s)
 			}
@@ -193,7 +190,7 @@ func (d *draft) ensure(ctx context.Context, r Rules) (lacked bool) {
 }
 
 func (t *tableDraft) add(s spec) {
-	if t.added[s.ruleKey] {
+	if t.added[s.key()] {
 		return
 	}
 	command := []string{"-A", s.chain}
@@ -204,25 +201,24 @@ func (t *tableDraft) add(s spec) {
 	if isolation := t.positions[ruleKey{chain: s.chain, target: isolationChain}]; s.target == forwardChain && isolation > 0 {
 		command = append(command, fmt.Sprint(isolation+1))
 	}
-	t.added[s.ruleKey], t.changes = true, append(t.changes, append(command, s.words()...))
+	t.added[s.key()], t.changes = true, append(t.changes, append(command, s.words()...))
 }
 
 // removeAccepts takes out the rules that firewall's DEL does.
 func (d *draft) removeAccepts(ctx context.Context, addresses []netip.Addr) {
 	for _, pod := range addresses {
 		for _, s := range accepts(pod) {
-			if t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain); t.positions[s.ruleKey] > 0 {
+			if t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain); t.positions[s.key()] > 0 {
 				t.changes = append(t.changes, append([]string{"-D", s.chain}, s.words()...))
 			}
 		}
 	}
 }
 
-func (d *draft) commit(ctx context.Context) error {
+func (d *draft) commit(ctx context.Context) (failure error) {
 	if d.err != nil {
 		return d.err
 	}
-	var failure error
 	for key, t := range d.tables {
 		failure = cmp.Or(failure, d.backend.RunCommands(ctx, key.family, key.name, slices.Concat(t.newChains, t.changes)))
 	}

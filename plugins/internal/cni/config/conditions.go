@@ -35,7 +35,7 @@ func (v value) conditions(key string, familyFlags ...string) ([]string, hostport
 		return nil, "", err
 	}
 	engine, problem := hostport.EngineIptables, ""
-	if strings.HasPrefix(words[0], "-") || strings.HasPrefix(words[0], "!") {
+	if strings.IndexAny(words[0], "-!") == 0 {
 		words, problem = parseIptables(words, familyFlags)
 	} else {
 		engine = hostport.EngineNftables
@@ -189,7 +189,10 @@ func isNftAction(token string) bool {
 	if _, err := netip.ParseAddr(address); err == nil && !strings.Contains(address, "%") {
 		token = token[len(address):]
 	}
-	if isNftName(strings.TrimPrefix(token, "@")) {
+	// A name is read as one word.
+	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	name := strings.TrimPrefix(token, "@")
+	if strings.IndexAny(name, letters) == 0 && strings.Trim(name, letters+"0123456789_.-") == "" {
 		return slices.Contains(nftActions, token)
 	}
 	afterNumber := strings.ContainsAny(token, "0123456789:")
@@ -200,10 +203,4 @@ func isNftAction(token string) bool {
 		}
 	}
 	return false
-}
-
-// isNftName reports whether nft reads the whole token as one word.
-func isNftName(token string) bool {
-	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-	return strings.IndexAny(token, letters) == 0 && strings.Trim(token, letters+"0123456789_.-") == ""
 }

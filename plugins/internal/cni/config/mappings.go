@@ -19,12 +19,7 @@ const (
 	maxHostIPs = 1024
 )
 
-type mappingDocument struct {
-	HostPort      scalar `json:"hostPort"`
-	ContainerPort scalar `json:"containerPort"`
-	Protocol      scalar `json:"protocol"`
-	HostIP        scalar `json:"hostIP"`
-}
+type mappingDocument struct{ HostPort, ContainerPort, Protocol, HostIP scalar }
 
 // Mappings returns runtimeConfig.portMappings, each mapping once.
 func (r *Request) Mappings() (hostport.Mappings, error) {

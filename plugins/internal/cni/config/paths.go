@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -110,13 +109,14 @@ func follow(link string) (string, error) {
 
 func ownerOf(info fs.FileInfo) int { return int(info.Sys().(*syscall.Stat_t).Uid) }
 
-// isTrusted allows for a user namespace, in which the machine's root has another number.
-func isTrusted(user int) bool {
-	trusted := []int{0, os.Geteuid()}
+func isTrusted(user int) bool { return user == 0 || user == os.Geteuid() || user == machineRoot() }
+
+// machineRoot is the owner of "/". In a user namespace, the machine's root has another number than 0.
+func machineRoot() int {
 	if root, err := os.Stat("/"); err == nil {
-		trusted = append(trusted, ownerOf(root))
+		return ownerOf(root)
 	}
-	return slices.Contains(trusted, user)
+	return 0
 }
 
 // Host returns the mount namespace that the settings mean by the host.

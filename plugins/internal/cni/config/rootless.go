@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -45,8 +44,7 @@ func inUserState(below, fallback string) string {
 
 // isRootless reports whether this is the root of a user namespace, to whom the machine's files belong to nobody.
 func isRootless() bool {
-	root, err := os.Stat("/")
-	return err == nil && os.Geteuid() == 0 && root.Sys().(*syscall.Stat_t).Uid != 0
+	return os.Geteuid() == 0 && machineRoot() != 0
 }
 
 // isForbidden reports whether permissions keep this process from making or filling a folder.

@@ -38,32 +38,24 @@ func Defaults() Settings {
 // Settings returns usable settings even with an error: a bad key has its default.
 func (r *Request) Settings() (Settings, error) {
 	s := Defaults()
+	mode, badMode := oneOf(r.IptablesMode, "iptablesMode", "auto", xtables.Legacy, xtables.NFT)
+	if mode != "auto" {
+		s.Mode = mode
+	}
+	level, badLevel := oneOf(r.LogLevel, "logLevel", "error", "warn", "warning", "info", "debug")
+	if level != "" {
+		s.LogLevel, badLevel = logrus.ParseLevel(level)
+	}
 	err := errors.Join(
-		r.IptablesMode.mode("iptablesMode", &s.Mode),
+		badMode,
 		r.HostRoot.path("hostRoot", "", &s.HostRoot),
 		r.Timeout.duration("timeout", &s.Timeout),
 		r.TeardownTimeout.duration("teardownTimeout", &s.TeardownTimeout),
 		r.DataDir.path("dataDir", "", &s.DataDir),
 		r.LogFile.path("logFile", ".log", &s.LogFile),
-		r.LogLevel.level("logLevel", &s.LogLevel),
+		badLevel,
 	)
 	return s, err
-}
-
-func (v value) mode(key string, into *xtables.Mode) error {
-	mode, err := oneOf(v, key, "auto", xtables.Legacy, xtables.NFT)
-	if mode != "auto" {
-		*into = mode
-	}
-	return err
-}
-
-func (v value) level(key string, into *logrus.Level) error {
-	name, err := oneOf(v, key, "error", "warn", "warning", "info", "debug")
-	if name != "" {
-		*into, err = logrus.ParseLevel(name)
-	}
-	return err
 }
 
 func (v value) duration(key string, into *time.Duration) error {

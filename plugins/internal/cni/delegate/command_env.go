@@ -22,9 +22,7 @@ const (
 	reportVariable   = "IPTABLES_SHIM_REPORT"
 )
 
-func variableFor() map[string]string {
-	return map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable}
-}
+var variableFor = map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable}
 
 // IsWrapped reports whether this process runs below the wrapper, which has then chosen its iptables.
 func IsWrapped() bool { return os.Getenv(deadlineVariable) != "" }
@@ -33,7 +31,7 @@ func IsWrapped() bool { return os.Getenv(deadlineVariable) != "" }
 // unless the command runs under the wrapper, whose keys they are.
 func InCommandTerms(message string) string {
 	if !IsWrapped() {
-		for key, variable := range variableFor() {
+		for key, variable := range variableFor {
 			message = strings.ReplaceAll(message, strconv.Quote(key), variable)
 		}
 	}
@@ -43,7 +41,7 @@ func InCommandTerms(message string) string {
 // CommandSettings returns the settings of the iptables command.
 func CommandSettings() (config.Settings, error) {
 	keys := map[string]string{}
-	for key, variable := range variableFor() {
+	for key, variable := range variableFor {
 		if value := os.Getenv(variable); value != "" {
 			keys[key] = value
 		}

@@ -43,11 +43,9 @@ type Record struct {
 	Rules *chained.Rules `json:"rules,omitempty"`
 }
 
-func recordsIn(dir *state.Dir) state.Folder[Record] {
-	return state.In[Record](dir, "wrapped").IndexedBy(func(r Record) []netip.Addr { return r.Addresses })
+func (m Manager) records() state.Folder[Record] {
+	return state.In[Record](m.Ports.State, "wrapped").IndexedBy(func(r Record) []netip.Addr { return r.Addresses })
 }
-
-func (m Manager) records() state.Folder[Record] { return recordsIn(m.Ports.State) }
 
 // Add runs the delegate's ADD, and returns its result.
 func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
@@ -80,8 +78,16 @@ func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call
 }
 
 func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) (*execution, error) {
-	if err := m.awaitReplays(ctx, key, call.Addresses); err != nil {
-		return nil, err
+	// Wait for the replays that began before the record said that these addresses
+	// are in use again. They would remove the new pod's rules.
+	for _, file := range m.Teardowns().At(call.Addresses...) {
+		if file.Delegate == key.Delegate {
+			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
+			if err != nil {
+				return nil, err
+			}
+			unlock()
+		}
 	}
 	unlock, err := m.Ports.State.Lock(ctx, state.LockOf(key))
 	if err != nil {
@@ -102,21 +108,6 @@ func attachmentOf(key state.Key, call Call) hostport.Attachment {
 	request, _ := config.Parse(call.Request)
 	a, _, _ := request.Attachment(idOf(key), config.PodIn(call.Args))
 	return a
-}
-
-// awaitReplays waits for those that began before the record said that these
-// addresses are in use again. They would remove the new pod's rules.
-func (m Manager) awaitReplays(ctx context.Context, key state.Key, addresses []netip.Addr) error {
-	for _, file := range m.Teardowns().At(addresses...) {
-		if file.Delegate == key.Delegate {
-			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
-			if err != nil {
-				return err
-			}
-			unlock()
-		}
-	}
-	return nil
 }
 
 // Pass runs the delegate for a verb that has no result.

@@ -65,10 +65,6 @@ func (c Call) with(key string, value any) Call {
 	return c
 }
 
-func (c Call) mayHaveIPv6() bool {
-	return len(c.Addresses) == 0 || slices.ContainsFunc(c.Addresses, netip.Addr.Is6)
-}
-
 // execution is one run of a delegate. It replaces invoke's own Exec, which waits
 // past its deadline for the delegate's children and cannot change their PATH.
 type execution struct {
@@ -136,7 +132,8 @@ func (e *execution) ExecPlugin(ctx context.Context, program string, request []by
 		return nil, err // in its own place, the plugin does as well without them as it did before the install
 	}
 	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
-	e.iptablesErr = links.readReport(e.call.mayHaveIPv6())
+	mayHaveIPv6 := len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6)
+	e.iptablesErr = links.readReport(mayHaveIPv6)
 
 	evidence := cause.Evidence{Path: program, ExitStatus: e.Status, Stderr: string(e.Stderr)}
 	var printed types.Error

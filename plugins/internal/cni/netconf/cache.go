@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -42,8 +41,8 @@ func cachePath(dir string, id hostport.ID) string {
 // reboot, so it does not prove that the pod runs.
 type CachedAttachment struct {
 	Container, Network, Interface, Netns string
-	// Args is the value of CNI_ARGS, and Pod and PodUID are the "namespace/name" and the UID in it.
-	Args, Pod, PodUID string
+	// Pod and PodUID are the "namespace/name" and the UID in CNI_ARGS.
+	Pod, PodUID string
 	// List is the conflist that the ADD used.
 	List List
 	// Result is empty if it cannot be read.
@@ -79,59 +78,60 @@ func readCache(dir string) (attachments []CachedAttachment) {
 	all, _ := libcni.NewCNIConfigWithCacheDir(nil, filepath.Dir(dir), nil).GetCachedAttachments("")
 	booted := time.Now().Add(-pod.Uptime())
 	for _, cached := range all {
-		var args []string
+		var args string
 		for _, pair := range cached.CniArgs {
-			args = append(args, pair[0]+"="+pair[1])
+			args += pair[0] + "=" + pair[1] + ";"
 		}
 		a := CachedAttachment{
 			Container: cached.ContainerID, Network: cached.Network, Interface: cached.IfName, Netns: cached.NetNS,
-			Args: strings.Join(args, ";"), List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
+			Pod: config.PodIn(args), PodUID: config.PodUIDIn(args),
+			List: parseList(cached.Config), capabilityArgs: cached.CapabilityArgs,
 		}
-		a.Result, a.Added = readResult(cachePath(dir, a.ID()))
+		// libcni's own reader converts the result, and panics on a null in it.
+		var file struct{ Result json.RawMessage }
+		path := cachePath(dir, a.ID())
+		text, _ := os.ReadFile(path)
+		if info, err := os.Stat(path); err == nil && json.Unmarshal(text, &file) == nil {
+			a.Result, _ = config.ParseResult(file.Result)
+			a.Added = info.ModTime()
+		}
 		for _, link := range a.Result.Interfaces {
 			a.Netns = cmp.Or(a.Netns, link.Sandbox) // older runtimes name it only there
 		}
 		_, err := os.Stat(a.Netns)
-		a.Pod, a.Addresses, a.HasNetns = config.PodIn(a.Args), a.Result.Addresses(""), err == nil
-		a.PodUID = config.PodUIDIn(a.Args)
+		a.Addresses, a.HasNetns = a.Result.Addresses(""), err == nil
 		a.Runs = a.HasNetns && !a.Added.Before(booted)
 		attachments = append(attachments, a)
 	}
 	return attachments
 }
 
-// readResult avoids libcni's reader, which converts the result and panics on a null in it.
-func readResult(path string) (result config.Result, written time.Time) {
-	var file struct{ Result json.RawMessage }
-	text, _ := os.ReadFile(path)
-	if info, err := os.Stat(path); err == nil && json.Unmarshal(text, &file) == nil {
-		result, _ = config.ParseResult(file.Result)
-		written = info.ModTime()
-	}
-	return result, written
-}
-
-// Request returns what the runtime would send to a plugin of List, with the cached
-// result as prevResult. For a wrapper, it is what the wrapper's delegate would get.
-func (a CachedAttachment) Request(p Plugin) (*config.Request, error) {
-	runtimeConfig := maps.Clone(a.capabilityArgs)
-	maps.DeleteFunc(runtimeConfig, func(capability string, _ any) bool { return !p.Capabilities[capability] })
-	conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: p.Inner().Request.Text}, map[string]any{
-		"name": a.Network, "cniVersion": a.List.Version, "prevResult": json.RawMessage(a.Result.Text), "runtimeConfig": runtimeConfig,
-	})
-	if err != nil {
-		return nil, err
-	}
-	return config.Parse(conf.Bytes)
-}
-
-// PortMapRequest is Request for the plugin that maps ports; nil if List has none.
+// PortMapRequest returns what the runtime would send to the plugin that maps ports, with the cached result as
+// prevResult; nil if List has none. For a wrapper, it is what the wrapper's delegate would get.
 func (a CachedAttachment) PortMapRequest() *config.Request {
 	for _, p := range a.List.Plugins {
-		if p.Inner().MapsPorts() {
-			request, _ := a.Request(p)
-			return request
+		if !p.Inner().MapsPorts() {
+			continue
 		}
+		runtimeConfig := maps.Clone(a.capabilityArgs)
+		maps.DeleteFunc(runtimeConfig, func(capability string, _ any) bool { return !p.Capabilities[capability] })
+		conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: p.Inner().Request.Text}, map[string]any{
+			"name": a.Network, "cniVersion": a.List.Version, "prevResult": json.RawMessage(a.Result.Text), "runtimeConfig": runtimeConfig,
+		})
+		if err != nil {
+			return nil
+		}
+		request, _ := config.Parse(conf.Bytes) // libcni wrote it as an object
+		return request
 	}
 	return nil
+}
+
+// Mappings returns the ports that the runtime had for the pod, whether or not it
+// gave them to a plugin. It returns none if they are not valid.
+func (a CachedAttachment) Mappings() hostport.Mappings {
+	text, _ := json.Marshal(map[string]map[string]any{"runtimeConfig": a.capabilityArgs}) // it was read from JSON
+	request, _ := config.Parse(text)                                                      // and is an object
+	mappings, _ := request.Mappings()
+	return mappings
 }

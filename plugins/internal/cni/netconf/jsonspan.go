@@ -10,16 +10,15 @@ import (
 
 // span is a JSON value and its place in a text that is known to be valid.
 type span struct {
-	start, end int
-	raw        []byte
+	start int
+	raw   json.RawMessage
 	// key is set for a member of an object.
 	key string
 }
 
 func rootSpan(text []byte) span {
 	raw := bytes.TrimSpace(text)
-	start := bytes.Index(text, raw)
-	return span{start: start, end: start + len(raw), raw: raw}
+	return span{start: bytes.Index(text, raw), raw: raw}
 }
 
 // children returns an object's members or an array's elements, whichever the
@@ -35,10 +34,8 @@ func (v span) children(opening json.Delim) (children []span) {
 			key, _ := decoder.Token()
 			child.key = key.(string)
 		}
-		var raw json.RawMessage
-		_ = decoder.Decode(&raw) // the text is valid
-		child.raw, child.end = raw, v.start+int(decoder.InputOffset())
-		child.start = child.end - len(raw)
+		_ = decoder.Decode(&child.raw) // the text is valid
+		child.start = v.start + int(decoder.InputOffset()) - len(child.raw)
 		children = append(children, child)
 	}
 	return children
@@ -70,7 +67,7 @@ func (v span) compact() string {
 
 // replacedIn returns the text that the value is in, with another value in its place.
 func (v span) replacedIn(text, value []byte) []byte {
-	return slices.Concat(text[:v.start], value, text[v.end:])
+	return slices.Concat(text[:v.start], value, text[v.start+len(v.raw):])
 }
 
 // withMember returns the text of an object that has other members too, with one member set to the JSON, if there is any.

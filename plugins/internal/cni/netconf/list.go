@@ -7,6 +7,9 @@ package netconf
 
 import (
 	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
 	"path/filepath"
 
 	"github.com/containernetworking/cni/libcni"
@@ -59,8 +62,12 @@ func singlePluginList(text []byte) (*libcni.NetworkConfigList, error) {
 }
 
 func newList(conf *libcni.NetworkConfigList, err error) List {
+	// Name the key, where the decoder would name a Go type.
+	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mistyped.Field != "" {
+		err = fmt.Errorf("a plugin's %q has a JSON %s, which is the wrong type", mistyped.Field, mistyped.Value)
+	}
 	if err != nil {
-		return List{Err: describeTypeError(err)}
+		return List{Err: err}
 	}
 	list := List{Name: conf.Name, Version: cmp.Or(conf.CNIVersion, "0.1.0")}
 	for _, plugin := range conf.Plugins {

@@ -18,23 +18,18 @@ func (l List) MapsPorts() bool {
 // PortMappingsProblem says why a pod's host ports would reach no plugin of the
 // list that maps them. Both results are empty if they would.
 func (l List) PortMappingsProblem() (problem, remedy string) {
-	lacks := func(p Plugin) string {
-		return p.Type + " lacks the portMappings capability, so the runtime gives it no ports"
-	}
+	const lacks = " lacks the portMappings capability, so the runtime gives it no ports"
 	for _, p := range l.Plugins {
-		// A wrapper's capabilities count, and its delegate's do not.
-		if !p.Capabilities[portMappings] && (p.Inner().MapsPorts() || p.Inner().IsMultus()) {
-			return lacks(p), addCapability
+		// A wrapper's capabilities count, and its delegate's do not. Multus passes ports on to other networks.
+		if !p.Capabilities[portMappings] && (p.Inner().MapsPorts() || strings.HasPrefix(p.Inner().Type, multus)) {
+			return p.Type + lacks, addCapability
 		}
 	}
 	switch {
 	case !slices.ContainsFunc(l.Plugins, func(p Plugin) bool { return p.Capabilities[portMappings] }):
 		return "no plugin has the portMappings capability, so host ports are ignored", "add portmap-shim to the end of the chain"
 	case l.Multus != nil && !l.Multus.Capabilities[portMappings]:
-		return lacks(*l.Multus), addCapability
+		return l.Multus.Type + lacks, addCapability
 	}
 	return "", ""
 }
-
-// IsMultus reports whether the plugin is Multus, which passes ports on to other networks.
-func (p Plugin) IsMultus() bool { return strings.HasPrefix(p.Type, multus) }

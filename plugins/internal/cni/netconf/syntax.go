@@ -24,11 +24,3 @@ func checkSyntax(text []byte) error {
 	column := 1 + utf8.RuneCount(before[bytes.LastIndexByte(before, '\n')+1:])
 	return fmt.Errorf("line %d, column %d: %w", 1+bytes.Count(before, []byte("\n")), column, err)
 }
-
-// describeTypeError names the key, where the decoder would name a Go type.
-func describeTypeError(err error) error {
-	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mistyped.Field != "" {
-		return fmt.Errorf("a plugin's %q has a JSON %s, which is the wrong type", mistyped.Field, mistyped.Value)
-	}
-	return err
-}

@@ -31,16 +31,14 @@ type Call struct {
 	Log *logrus.Entry
 	// Outcome is what a handler adds to the operation's one line.
 	Outcome logrus.Fields
-
-	began time.Time
 }
 
 // open takes settings that are usable, whatever was wrong with the request's.
-func open(began time.Time, verb Verb, args *skel.CmdArgs, request *config.Request, settings config.Settings) *Call {
-	call := &Call{Verb: verb, Request: request, Outcome: logrus.Fields{}, began: began}
-	call.ID.Network, _ = request.Network()
-	fields := logrus.Fields{"verb": string(verb), "network": logging.Clip(call.ID.Network)}
-	if verb.isForPod() {
+func (p *Plugin) open(args *skel.CmdArgs, settings config.Settings) *Call {
+	call := &Call{Verb: p.verb, Request: p.request, Outcome: logrus.Fields{}}
+	call.ID.Network, _ = p.request.Network()
+	fields := logrus.Fields{"verb": string(p.verb), "network": logging.Clip(call.ID.Network)}
+	if p.verb != GC && p.verb != Status {
 		call.ID.Container, call.ID.Interface = args.ContainerID, args.IfName
 		call.Netns, call.Pod, call.PodUID = args.Netns, config.PodIn(args.Args), config.PodUIDIn(args.Args)
 		maps.Copy(fields, call.ID.Fields())
@@ -74,19 +72,22 @@ type nothingPending struct{ error }
 func (n nothingPending) Unwrap() error { return n.error }
 
 // conclude writes the operation's line, and counts it for the agent.
-func (c *Call) conclude(err error) {
-	logging.CountOperation(c.Node.Host, string(c.Verb), time.Since(c.began), err)
-	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(c.began).Round(10*time.Microsecond).String())
-	switch {
-	case err == nil:
+func (c *Call) conclude(began time.Time, err error) {
+	logging.CountOperation(c.Node.Host, string(c.Verb), time.Since(began), err)
+	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(began).Round(10*time.Microsecond).String())
+	if err == nil {
 		log.Info(string(c.Verb) + " done")
+		return
+	}
+	log = logging.Failure(log, err)
+	switch {
 	case errors.As(err, &nothingPending{}):
-		logging.Failure(log, err).Error("DEL cannot tell what to remove; it reports success")
+		log.Error("DEL cannot tell what to remove; it reports success")
 	case errors.Is(err, state.ErrNotSaved):
-		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and no later call will finish it")
+		log.Error("DEL could not clean up; it reports success, and no later call will finish it")
 	case c.Verb == Del:
-		logging.Failure(log, err).Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
+		log.Error("DEL could not clean up; it reports success, and a later call or `portmap-shim repair` will finish it")
 	default:
-		logging.Failure(log, err).Error(string(c.Verb) + " failed")
+		log.Error(string(c.Verb) + " failed")
 	}
 }

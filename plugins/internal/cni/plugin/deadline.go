@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -24,32 +23,16 @@ const (
 	rollbackTime = 3 * time.Second
 )
 
-// deadline bounds a call twice. Its context ends first. Then its timer ends the
-// process, which may be stuck where no context reaches, as in a read of a dead disk.
-type deadline struct {
-	began time.Time
-	verb  Verb
-	timer *time.Timer
-	log   atomic.Pointer[logrus.Entry]
+// setDeadline applies the request's limits, which bound a call twice. The context that it returns ends first. Then
+// the timer ends the process, which may be stuck where no context reaches, as in a read of a dead disk.
+func (p *Plugin) setDeadline(settings config.Settings) (context.Context, context.CancelFunc) {
+	work, exit := p.limits(settings)
+	p.timer.Reset(time.Until(p.began.Add(exit)))
+	return context.WithDeadline(context.Background(), p.began.Add(work))
 }
 
-// startDeadline uses the default limits, since the request has not been read.
-func startDeadline(verb Verb) *deadline {
-	d := &deadline{began: time.Now(), verb: verb}
-	_, exit := d.limits(config.Defaults())
-	d.timer = time.AfterFunc(exit, d.expire)
-	return d
-}
-
-// set applies the request's limits, and returns the context for the work.
-func (d *deadline) set(settings config.Settings) (context.Context, context.CancelFunc) {
-	work, exit := d.limits(settings)
-	d.timer.Reset(time.Until(d.began.Add(exit)))
-	return context.WithDeadline(context.Background(), d.began.Add(work))
-}
-
-func (d *deadline) limits(settings config.Settings) (work, exit time.Duration) {
-	if d.verb != Del {
+func (p *Plugin) limits(settings config.Settings) (work, exit time.Duration) {
+	if p.verb != Del {
 		return settings.Timeout, max(settings.Timeout, settings.Timeout+rollbackTime) // the sum may overflow
 	}
 	// The end of a DEL's time is kept for killing a child, raising the fence and saying why, even on a busy node.
@@ -64,22 +47,24 @@ func defaultLog(verb Verb) *logrus.Entry {
 	return log
 }
 
-func (d *deadline) expire() {
-	stuck := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was still stuck in a read or a write after %s", d.verb, time.Since(d.began).Round(100*time.Millisecond))).
+func (p *Plugin) expire() {
+	stuck := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was still stuck in a read or a write after %s", p.verb, time.Since(p.began).Round(100*time.Millisecond))).
 		WithRemedy("check that the runtime closes stdin, the node's load, other programs' nftables commits, and the disks that hold hostRoot, dataDir and logFile")
 	status, line := 0, "DEL ran out of time; it reports success"
-	if d.verb != Del {
-		status, line = 1, string(d.verb)+" failed"
-		_ = toCNIError(d.verb, stuck).Print() // the exit status says it too
+	if p.verb != Del {
+		status, line = 1, string(p.verb)+" failed"
+		_ = toCNIError(p.verb, stuck).Print() // the exit status says it too
 	}
 	time.AfterFunc(logWait, func() {
-		releaseParent()
+		if isWorker() {
+			fmt.Println() // tells the parent not to wait for this process, which may be unable to end
+		}
 		os.Exit(status)
 	})
-	logging.CountOperation(mountns.Host(), string(d.verb), time.Since(d.began), stuck)
-	log := d.log.Load()
+	logging.CountOperation(mountns.Host(), string(p.verb), time.Since(p.began), stuck)
+	log := p.log.Load()
 	if log == nil {
-		log = defaultLog(d.verb)
+		log = defaultLog(p.verb)
 	}
 	logging.Failure(log, stuck).Error(line)
 }

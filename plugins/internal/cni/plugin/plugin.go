@@ -9,10 +9,13 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
+	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/retry"
@@ -32,8 +35,6 @@ const (
 	Status Verb = "STATUS"
 )
 
-func (v Verb) isForPod() bool { return v != GC && v != Status }
-
 // Handler does the work of one verb.
 type Handler func(context.Context, *Call) error
 
@@ -42,9 +43,13 @@ func Requested() bool { return os.Getenv("CNI_COMMAND") != "" }
 
 // Plugin is this process's one run as a CNI plugin.
 type Plugin struct {
-	verb     Verb
-	deadline *deadline
-	request  *config.Request
+	verb  Verb
+	began time.Time
+	// timer ends the process, and says why in log if the call has one by then.
+	timer *time.Timer
+	log   atomic.Pointer[logrus.Entry]
+
+	request *config.Request
 	// unreadable is why the request could not be read whole.
 	unreadable error
 	del        Handler
@@ -59,7 +64,9 @@ func Start() *Plugin {
 	if verb == Del {
 		moveToWorker()
 	}
-	p := &Plugin{verb: verb, deadline: startDeadline(verb), request: &config.Request{}}
+	p := &Plugin{verb: verb, began: time.Now(), request: &config.Request{}}
+	_, exit := p.limits(config.Defaults()) // the request has not been read
+	p.timer = time.AfterFunc(exit, p.expire)
 	if verb != "VERSION" && verb != "" {
 		p.request, p.unreadable = config.Read(os.Stdin)
 		p.unreadable = cmp.Or(p.unreadable, replaceStdin(p.request.Text))
@@ -117,13 +124,13 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 		defer surviveBug()
 	}
 	settings, invalid := p.request.Settings()
-	ctx, cancel := p.deadline.set(settings) // before the paths are checked, which can hang
+	ctx, cancel := p.setDeadline(settings) // before the paths are checked, which can hang
 	defer cancel()
 	settings, unsafe := config.CheckPaths(settings)
-	call := open(p.deadline.began, p.verb, args, p.request, settings)
+	call := p.open(args, settings)
 	defer call.Node.Close()
 	defer call.Ports.State.Close()
-	p.deadline.log.Store(call.Log)
+	p.log.Store(call.Log)
 
 	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))
 	switch {
@@ -132,7 +139,7 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	case err == nil:
 		err = retryOnShortage(ctx, handler, call)
 	}
-	call.conclude(err)
+	call.conclude(p.began, err)
 	if err != nil {
 		return toCNIError(p.verb, err)
 	}

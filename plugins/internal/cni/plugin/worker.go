@@ -73,10 +73,3 @@ func othersUseNetfilter() bool {
 }
 
 func isWorker() bool { return os.Getenv(workerVariable) == fmt.Sprint(os.Getppid()) }
-
-// releaseParent tells the parent not to wait for this process, which may be unable to end.
-func releaseParent() {
-	if isWorker() {
-		fmt.Println()
-	}
-}
