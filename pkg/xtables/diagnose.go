@@ -26,8 +26,12 @@ var extensionModules = map[string]string{
 func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Error {
 	name := c.name(tool)
 	failure := classify(name, result, startErr)
-	if failure.Kind == cause.LockTimeout && c.lacksTable(result) {
-		failure = cause.New(cause.KernelUnsupported, name+" needs a table that the kernel lacks").WithRemedy(loadModule)
+	// iptables-legacy says "Resource temporarily unavailable" of a busy table, and also of one whose module cannot load.
+	if table := tableIn(result); failure.Kind == cause.LockTimeout && table != "" {
+		loaded, err := netfilter.LegacyTables(c.family())
+		if err == nil && !slices.Contains(loaded, table) || moduleIn(result) != "" {
+			failure = cause.New(cause.KernelUnsupported, name+" needs a table that the kernel lacks").WithRemedy(loadModule)
+		}
 	}
 	switch module := c.missingModule(result); {
 	case failure.Kind != cause.KernelUnsupported:
@@ -37,20 +41,13 @@ func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Er
 	case c.Mode == Legacy && !proc.HasCapability(unix.CAP_NET_RAW):
 		return cause.New(cause.PermissionDenied, name+" needs CAP_NET_RAW")
 	case module != "":
-		failure.Remedy = strings.Replace(failure.Remedy, loadModule, howToLoad(module), 1)
+		advice := cause.Of(netfilter.MissingModule(module, "iptables")).Remedy
+		if module == nftablesModule {
+			advice += ", or use iptables-legacy"
+		}
+		failure.Remedy = strings.Replace(failure.Remedy, loadModule, advice, 1)
 	}
 	return failure
-}
-
-// lacksTable tells a table whose module cannot load from a busy one. iptables-legacy
-// says "Resource temporarily unavailable" of both.
-func (c *candidate) lacksTable(result Result) bool {
-	table := tableIn(result)
-	if table == "" {
-		return false
-	}
-	loaded, err := netfilter.LegacyTables(c.family())
-	return err == nil && !slices.Contains(loaded, table) || moduleIn(result) != ""
 }
 
 // missingModule names the kernel module whose absence the output shows, if it shows one.
@@ -86,12 +83,4 @@ func submatch(result Result, expression string) string {
 		return string(match[1])
 	}
 	return ""
-}
-
-func howToLoad(module string) string {
-	advice := cause.Of(netfilter.MissingModule(module, "iptables")).Remedy
-	if module == nftablesModule {
-		advice += ", or use iptables-legacy"
-	}
-	return advice
 }

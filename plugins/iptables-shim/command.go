@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,22 +70,16 @@ func (c command) run(words []string) int {
 	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
 		return fail(1, unwritten)
 	}
-	return c.status(result, err)
-}
 
-// status is iptables' own, whenever that got as far as an answer.
-func (c command) status(result xtables.Result, err error) int {
+	// The status is iptables' own, whenever that got as far as an answer.
 	if !delegate.IsUnusable(result, err) {
 		return result.Status
 	}
 	delegate.Report(c.family, cause.Of(err))
-	switch {
-	case cause.Is(err, cause.LockTimeout, cause.CommandTimeout, cause.ResourceExhausted):
+	if cause.Is(err, cause.LockTimeout, cause.CommandTimeout, cause.ResourceExhausted) {
 		return fail(busy, err)
-	case result.Status != 0:
-		return fail(result.Status, err)
 	}
-	return fail(unusable, err)
+	return fail(cmp.Or(result.Status, unusable), err)
 }
 
 func fail(status int, err error) int {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"io"
 	"os"
@@ -65,8 +64,7 @@ func peekStdin() ([]byte, error) {
 	}
 	file := os.NewFile(uintptr(fd), "request")
 	defer file.Close()
-	var text bytes.Buffer
-	_, unread := text.ReadFrom(io.LimitReader(os.Stdin, config.SizeLimit+1))
-	_, unwritten := file.WriteAt(text.Bytes(), 0)
-	return text.Bytes(), cmp.Or(unread, unwritten, unix.Dup3(fd, 0, 0))
+	text, unread := io.ReadAll(io.LimitReader(os.Stdin, config.SizeLimit+1))
+	_, unwritten := file.WriteAt(text, 0)
+	return text, cmp.Or(unread, unwritten, unix.Dup3(fd, 0, 0))
 }

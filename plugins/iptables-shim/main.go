@@ -47,7 +47,7 @@ func main() {
 		Add:    p.Serve(add),
 		Del:    p.ServeDel(del),
 		Check:  p.Serve(pass),
-		GC:     p.Serve(gc),
+		GC:     p.Serve(pass),
 		Status: p.Serve(pass),
 	}, version.All, ""))
 }

@@ -60,17 +60,15 @@ func del(ctx context.Context, call *plugin.Call) error {
 	return w.Del(ctx, w.key, call.Netns, w.call)
 }
 
-// pass is CHECK and STATUS.
+// pass is CHECK, GC and STATUS.
 func pass(ctx context.Context, call *plugin.Call) error {
 	w, err := wrap(call)
+	if call.Verb == plugin.GC { // whatever is wrong with the request
+		w.Forget()
+	}
 	if err != nil {
 		return err
 	}
 	defer w.Teardowns().CatchUp(ctx, state.IdleBudget)
 	return w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
-}
-
-func gc(ctx context.Context, call *plugin.Call) error {
-	delegate.Manager{Node: call.Node, Ports: call.Ports}.Forget()
-	return pass(ctx, call)
 }

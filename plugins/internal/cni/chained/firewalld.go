@@ -103,13 +103,12 @@ func changeZone(ctx context.Context, host mountns.Namespace, zone, flag string, 
 	for _, source := range sources {
 		command.Args = append(command.Args, flag+"="+source.String())
 	}
-	var result proc.Result
-	err := host.Do(func() (err error) {
-		result, err = proc.Run(ctx, command)
+	return host.Do(func() error {
+		result, err := proc.Run(ctx, command)
+		if err == nil && result.Status != 0 {
+			return cause.New(cause.Unknown, "firewall-cmd failed").
+				WithEvidence(cause.Evidence{Path: command.Path, ExitStatus: result.Status, Stderr: string(result.Stderr)})
+		}
 		return err
 	})
-	if err == nil && result.Status != 0 {
-		return cause.New(cause.Unknown, "firewall-cmd failed").WithEvidence(cause.Evidence{Path: command.Path, ExitStatus: result.Status, Stderr: string(result.Stderr)})
-	}
-	return err
 }

@@ -204,17 +204,6 @@ func (t *tableDraft) add(s spec) {
 	t.added[s.key()], t.changes = true, append(t.changes, append(command, s.words()...))
 }
 
-// removeAccepts takes out the rules that firewall's DEL does.
-func (d *draft) removeAccepts(ctx context.Context, addresses []netip.Addr) {
-	for _, pod := range addresses {
-		for _, s := range accepts(pod) {
-			if t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain); t.positions[s.key()] > 0 {
-				t.changes = append(t.changes, append([]string{"-D", s.chain}, s.words()...))
-			}
-		}
-	}
-}
-
 func (d *draft) commit(ctx context.Context) (failure error) {
 	if d.err != nil {
 		return d.err

@@ -132,7 +132,14 @@ func Remove(ctx context.Context, n *node.Node, r Rules) error {
 func RemoveAccepts(ctx context.Context, n *node.Node, addresses []netip.Addr) (err error) {
 	for _, mode := range xtables.Modes() {
 		d := newDraft(n.Iptables(mode))
-		d.removeAccepts(ctx, addresses)
+		for _, pod := range addresses {
+			for _, s := range accepts(pod) {
+				t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain)
+				if t.positions[s.key()] > 0 {
+					t.changes = append(t.changes, append([]string{"-D", s.chain}, s.words()...))
+				}
+			}
+		}
 		err = errors.Join(err, d.commit(ctx))
 	}
 	return err

@@ -60,14 +60,14 @@ func badMappings(problem string) error {
 func (d mappingDocument) mapping() (hostport.Mapping, error) {
 	hostPort, badHostPort := d.HostPort.number("hostPort", 1, 65535)
 	containerPort, badContainerPort := d.ContainerPort.number("containerPort", 1, 65535)
-	protocol, badProtocol := d.Protocol.protocol("protocol")
-	hostIP, badHostIP := d.HostIP.address("hostIP")
+	protocol, badProtocol := d.Protocol.protocol()
+	hostIP, badHostIP := d.HostIP.hostIP()
 	mapping := hostport.Mapping{Protocol: protocol, HostIP: hostIP, HostPort: uint16(hostPort), ContainerPort: uint16(containerPort)}
 	return mapping, cmp.Or(badHostPort, badContainerPort, badProtocol, badHostIP)
 }
 
-func (v value) protocol(key string) (protocol hostport.Protocol, err error) {
-	name, err := v.text(key)
+func (v value) protocol() (protocol hostport.Protocol, err error) {
+	name, err := v.text("protocol")
 	if name == "" {
 		return hostport.TCP, err
 	}
@@ -77,19 +77,19 @@ func (v value) protocol(key string) (protocol hostport.Protocol, err error) {
 		name = hostport.Protocol(number).String()
 	}
 	if protocol.UnmarshalText([]byte(name)) != nil {
-		return 0, v.invalid(key, `must be "tcp", "udp" or "sctp", or the number of one in quotes`)
+		return 0, v.invalid("protocol", `must be "tcp", "udp" or "sctp", or the number of one in quotes`)
 	}
 	return protocol, nil
 }
 
-func (v value) address(key string) (netip.Addr, error) {
-	text, err := v.text(key)
+func (v value) hostIP() (netip.Addr, error) {
+	text, err := v.text("hostIP")
 	if text == "" {
 		return netip.Addr{}, err
 	}
 	address, err := netip.ParseAddr(text)
 	if err != nil || strings.Contains(text, "%") {
-		return netip.Addr{}, v.invalid(key, "must be an IP address, with no zone")
+		return netip.Addr{}, v.invalid("hostIP", "must be an IP address, with no zone")
 	}
 	return address.Unmap(), nil
 }

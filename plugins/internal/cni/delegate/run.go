@@ -65,15 +65,11 @@ func (c Call) with(key string, value any) Call {
 	return c
 }
 
-// execution is one run of a delegate. It replaces invoke's own Exec, which waits
-// past its deadline for the delegate's children and cannot change their PATH.
+// execution is one run of a delegate.
 type execution struct {
-	invoke.DefaultExec
 	call     Call
 	mode     xtables.Mode
 	commands commands
-	// variables are the settings of the delegate's iptables commands.
-	variables []string
 	proc.Result
 	// iptablesErr is why one of those commands could not be carried out.
 	iptablesErr error
@@ -88,7 +84,7 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	if call.InPlaceOf == "" || m.needsIptables(verb, key, call) {
 		m.chooseCommands(ctx, e)
 	}
-	args := &invoke.Args{
+	args := invoke.Args{
 		Command: string(verb), ContainerID: key.Container, IfName: key.Interface, NetNS: netns, Path: call.Path, PluginArgsStr: call.Args,
 	}
 
@@ -96,13 +92,13 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	hostRoot := m.Node.Settings.HostRoot
 	var notFound error
 	for _, place := range slices.Compact([]mountns.Namespace{mountns.Here(), m.Node.Host}) {
-		e.variables = []string{
-			modeVariable + "=" + string(e.mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable + "=" + hostRoot,
-		}
+		env := append(args.AsEnv(),
+			modeVariable+"="+string(e.mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable+"="+hostRoot,
+		)
 		notFound = place.Do(func() error {
 			program, notFound := call.program()
 			if notFound == nil {
-				err = invoke.ExecPluginWithoutResult(ctx, program, e.call.Request, args, e) // a result passes through as it was printed
+				err = e.exec(ctx, program, env)
 			}
 			return notFound
 		})
@@ -121,17 +117,17 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	return e, cmp.Or(notFound, err)
 }
 
-// ExecPlugin implements invoke.Exec.
-func (e *execution) ExecPlugin(ctx context.Context, program string, request []byte, env []string) ([]byte, error) {
-	env = append(env, e.variables...)
+// exec leaves the delegate's result in Stdout, as it was printed. It replaces invoke's own
+// Exec, which waits past its deadline for the delegate's children and cannot change their PATH.
+func (e *execution) exec(ctx context.Context, program string, env []string) error {
 	links, err := makeLinks(e.call, e.commands)
 	if err == nil {
 		defer links.remove()
 		env = append(env, "PATH="+links.dir+":"+strings.Join(proc.Folders(), ":"), reportVariable+"="+links.report.Name())
 	} else if e.call.InPlaceOf == "" {
-		return nil, err // in its own place, the plugin does as well without them as it did before the install
+		return err // in its own place, the plugin does as well without them as it did before the install
 	}
-	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: request})
+	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: e.call.Request})
 	mayHaveIPv6 := len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6)
 	e.iptablesErr = links.readReport(mayHaveIPv6)
 
@@ -139,15 +135,15 @@ func (e *execution) ExecPlugin(ctx context.Context, program string, request []by
 	var printed types.Error
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
-		return nil, cause.New(cause.CommandTimeout, e.call.Type+" did not finish").WithEvidence(evidence)
+		return cause.New(cause.CommandTimeout, e.call.Type+" did not finish").WithEvidence(evidence)
 	case cause.Is(err, cause.ResourceExhausted):
-		return nil, err
+		return err
 	case err != nil:
-		return nil, cause.Wrap(cause.BinaryBroken, err)
+		return cause.Wrap(cause.BinaryBroken, err)
 	case e.Status == 0:
-		return e.Stdout, nil
+		return nil
 	case json.Unmarshal(e.Stdout, &printed) == nil && printed.Msg != "":
-		return nil, &printed
+		return &printed
 	}
-	return nil, cause.New(cause.BinaryBroken, e.call.Type+" failed without a CNI error").WithEvidence(evidence)
+	return cause.New(cause.BinaryBroken, e.call.Type+" failed without a CNI error").WithEvidence(evidence)
 }

@@ -15,11 +15,8 @@ import (
 	"github.com/containernetworking/cni/libcni"
 )
 
-// Where runtimes look unless they are told otherwise.
-const (
-	DefaultConfDir = "/etc/cni/net.d"
-	DefaultBinDir  = "/opt/cni/bin"
-)
+// DefaultBinDir is where runtimes look for plugins unless they are told otherwise.
+const DefaultBinDir = "/opt/cni/bin"
 
 // List is one network's chain of plugins.
 type List struct {

@@ -1,10 +1,10 @@
 package netconf
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"unicode/utf8"
 )
 
@@ -12,15 +12,16 @@ import (
 func checkSyntax(text []byte) error {
 	err := json.Unmarshal(text, &struct{}{})
 	syntax, isSyntax := errors.AsType[*json.SyntaxError](err)
+	source := string(text)
 	switch {
 	case err == nil:
 		return nil
 	case !isSyntax:
 		return errors.New("it is not a JSON object")
-	case bytes.HasPrefix(text, []byte("\ufeff")), bytes.HasPrefix(text, []byte("\xff\xfe")), bytes.HasPrefix(text, []byte("\xfe\xff")):
+	case strings.HasPrefix(source, "\ufeff"), strings.HasPrefix(source, "\xff\xfe"), strings.HasPrefix(source, "\xfe\xff"):
 		return errors.New("line 1, column 1: it starts with a byte order mark, which runtimes refuse; save it as UTF-8 without one")
 	}
-	before := text[:max(syntax.Offset-1, 0)]
-	column := 1 + utf8.RuneCount(before[bytes.LastIndexByte(before, '\n')+1:])
-	return fmt.Errorf("line %d, column %d: %w", 1+bytes.Count(before, []byte("\n")), column, err)
+	before := source[:max(syntax.Offset-1, 0)]
+	column := 1 + utf8.RuneCountInString(before[strings.LastIndexByte(before, '\n')+1:])
+	return fmt.Errorf("line %d, column %d: %w", 1+strings.Count(before, "\n"), column, err)
 }

@@ -134,8 +134,12 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 
 	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))
 	switch {
-	case p.verb == Del:
-		err = tearDown(ctx, handler, call, err)
+	case p.verb == Del && (call.ID.Network == "" || call.ID.Container == ""):
+		problem := "a DEL needs the network's name and CNI_CONTAINERID: " + cause.Of(err).Summary
+		err = NothingPending(cause.New(cause.InvalidConfig, problem).WithRemedy("run `portmap-shim repair`"))
+	case p.verb == Del && err != nil:
+		logging.Failure(call.Log, err).Warn("DEL ignores the bad parts of its request")
+		err = retryOnShortage(ctx, handler, call)
 	case err == nil:
 		err = retryOnShortage(ctx, handler, call)
 	}
@@ -144,18 +148,6 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 		return toCNIError(p.verb, err)
 	}
 	return nil
-}
-
-// tearDown needs only the names of the network and the container.
-func tearDown(ctx context.Context, del Handler, call *Call, badRequest error) error {
-	if call.ID.Network == "" || call.ID.Container == "" {
-		return NothingPending(cause.New(cause.InvalidConfig, "a DEL needs the network's name and CNI_CONTAINERID: "+cause.Of(badRequest).Summary).
-			WithRemedy("run `portmap-shim repair`"))
-	}
-	if badRequest != nil {
-		logging.Failure(call.Log, badRequest).Warn("DEL ignores the bad parts of its request")
-	}
-	return retryOnShortage(ctx, del, call)
 }
 
 func surviveBug() {
