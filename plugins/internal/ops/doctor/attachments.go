@@ -1,9 +1,11 @@
 package doctor
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
@@ -14,7 +16,7 @@ import (
 const runRepair = "run `portmap-shim repair`"
 
 func (e *examiner) checkAttachments(inv *inventory.Inventory) {
-	if inv.Err != nil && !e.has(MissingCapability) {
+	if !e.has(MissingCapability) {
 		e.findCause(UnreadableRules, Error, "", inv.Err)
 	}
 	var unknown []string
@@ -72,11 +74,11 @@ func findPending[T any](e *examiner, owner inventory.Owner, what string, pending
 }
 
 func (e *examiner) findUnreadable(err error) {
+	code := DamagedRecord
 	if cause.Is(err, cause.VersionSkew) {
-		e.findCause(NewerRecord, Warning, "", err)
-	} else {
-		e.findCause(DamagedRecord, Warning, "", err)
+		code = NewerRecord
 	}
+	e.findCause(code, Warning, "", err)
 }
 
 func (e *examiner) checkShadow(row inventory.Row) {
@@ -92,4 +94,30 @@ func (e *examiner) checkShadow(row inventory.Row) {
 	evidence := fmt.Sprintf("%s %s the traffic to %s of %s", winner, verb, hostport.Brief(shadow.DNATRules), row.Owner)
 	e.find(ShadowedPort, errorIf(row.Of.Liveness.Life == pod.Alive), evidence,
 		explain.ShadowRemedy(explain.Step{}, row, winner).Remedy(), row)
+}
+
+// checkChained looks for the rules of bridge, ptp and firewall. A reload takes every pod's, so each kind is one finding.
+func (e *examiner) checkChained(ctx context.Context, inv *inventory.Inventory) {
+	missing, _ := inv.MissingChained(ctx) // a store that cannot be read has its own finding
+	var kinds []string
+	pods := map[string][]string{}
+	for _, rules := range missing {
+		kind := rules.String()
+		if pods[kind] == nil {
+			kinds = append(kinds, kind)
+		}
+		pods[kind] = append(pods[kind], rules.Owner.String())
+	}
+	for _, kind := range kinds {
+		e.find(MissingRules, Error, fmt.Sprintf("%s are missing for these running pods: %s", kind, inventory.Some(pods[kind])), runRepair)
+	}
+}
+
+// checkLoopback takes the interfaces that must route 127.0.0.0/8 for the running pods.
+func (e *examiner) checkLoopback(links []string) {
+	guard := loopback.Observe(links)
+	e.findUnsupported(NoLoopbackGuard, Warning, "host ports cannot be served safely at 127.0.0.1: ", guard.Err)
+	if fault := guard.Fault(); fault != "" {
+		e.find(NoLoopbackGuard, Warning, fault, runRepair)
+	}
 }

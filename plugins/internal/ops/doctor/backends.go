@@ -31,11 +31,9 @@ func (e *examiner) checkBackEnd(ctx context.Context, n *node.Node, network strin
 		}
 	}
 	e.BackEnds = append(e.BackEnds, BackEnd{network, choice, options.Engine})
-	if err != nil {
-		return
-	}
-	if lack := conntrack.Validate(n.Conn); cause.Is(lack, cause.KernelUnsupported) {
-		e.findCause(MissingKernelFeature, Warning, "a UDP client may keep reaching the pod that had the port before: ", lack)
+	if err == nil {
+		e.findUnsupported(MissingKernelFeature, Warning, "a UDP client may keep reaching the pod that had the port before: ",
+			conntrack.Validate(n.Conn))
 	}
 }
 

@@ -92,16 +92,16 @@ func (e *examiner) checkPlugin(ctx context.Context, n network, plugin netconf.Pl
 		e.findCause(BadValue, Warning, n.where+inner.Type+" runs unwrapped: ", badSettings)
 	}
 	if inner.MapsPorts() {
-		e.checkMapper(ctx, n.where, n.List, inner, ours == netconf.Shim || inner.Type == netconf.Shim)
+		e.checkMapper(ctx, n.where, n.Name, inner, ours == netconf.Shim || inner.Type == netconf.Shim)
 	}
 }
 
 func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.Plugin) {
-	where := n.where
+	where, inner := n.where, plugin.Inner()
 	e.checkInstalled(ctx, n, plugin)
 	// podman and nerdctl find the subnets in use by reading each network's first plugin.
 	isTheirs := func(name string) bool { return strings.Contains(filepath.Base(n.Path), name) }
-	if plugin.Inner().Type == "bridge" && (isTheirs("podman") || isTheirs("nerdctl")) {
+	if inner.Type == "bridge" && (isTheirs("podman") || isTheirs("nerdctl")) {
 		e.find(BadValue, Warning, where+"bridge is inside a wrapper, so podman and nerdctl do not see its subnet and may give it to another network",
 			"take the wrapper out, and run `portmap-shim install`, which wraps bridge under its own name")
 	}
@@ -109,14 +109,14 @@ func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.P
 	_, badSettings := e.source.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
-	if inner := plugin.Inner(); plugin.Wrapped != nil && inner.Type != netconf.Shim {
+	if plugin.Wrapped != nil && inner.Type != netconf.Shim {
 		if misplaced, _ := inner.Request.Settings(); misplaced.Mode != "" || misplaced.HostRoot != "" {
 			e.find(MistypedKey, Warning, where+`iptables-shim ignores "iptablesMode" and "hostRoot" inside "delegate"`, "move them out, beside the wrapper's type")
 		}
 	}
 }
 
-func (e *examiner) checkMapper(ctx context.Context, where string, list netconf.List, plugin netconf.Plugin, ours bool) {
+func (e *examiner) checkMapper(ctx context.Context, where, networkName string, plugin netconf.Plugin, ours bool) {
 	e.checkKeys(where, plugin)
 	settings, badSettings := e.source.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
@@ -129,7 +129,7 @@ func (e *examiner) checkMapper(ctx context.Context, where string, list netconf.L
 		n = node.Open(settings, n.Log)
 		defer n.Close()
 	}
-	e.checkBackEnd(ctx, n, list.Name, options)
+	e.checkBackEnd(ctx, n, networkName, options)
 	if err := n.MarkChain(ctx, options); cause.Is(err, cause.InvalidConfig) {
 		e.findCause(MarkChainMissing, Error, where, err)
 	}

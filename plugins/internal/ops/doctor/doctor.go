@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -84,10 +85,17 @@ func (e *examiner) find(code Code, severity Severity, evidence, remedy string, p
 	e.Findings[i].Ports = append(e.Findings[i].Ports, ports...)
 }
 
-// findCause makes a finding of a failure, which has its own evidence and remedy.
+// findCause makes a finding of a failure, which has its own evidence and remedy. It makes none of nil.
 func (e *examiner) findCause(code Code, severity Severity, where string, err error) {
 	for _, failure := range logging.Causes(err) {
 		e.find(code, severity, where+string(failure.Kind)+": "+failure.Detail(), failure.Remedy)
+	}
+}
+
+// findUnsupported is findCause for a feature that the kernel lacks. Other failures have findings of their own.
+func (e *examiner) findUnsupported(code Code, severity Severity, where string, err error) {
+	if cause.Is(err, cause.KernelUnsupported) {
+		e.findCause(code, severity, where, err)
 	}
 }
 

@@ -43,9 +43,7 @@ func (e *examiner) checkPrivileges() {
 	if !proc.HasCapability(unix.CAP_NET_RAW) {
 		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
 	}
-	if err := e.node.Host.Do(func() error { return nil }); err != nil {
-		e.findCause(MissingCapability, Error, "", err)
-	}
+	e.findCause(MissingCapability, Error, "", e.node.Host.Do(func() error { return nil }))
 }
 
 func errorIf(serious bool) Severity {
@@ -69,15 +67,12 @@ func (e *examiner) checkIptables(ctx context.Context) {
 		}
 		// Without ip6tables, pods that have only IPv4 are as well off as ever.
 		severity := errorIf(family == xtables.IPv4)
-		if err != nil {
-			e.findCause(NoUsableIptables, severity, "", err)
-		}
-		if lack := e.node.Iptables(e.Mode).KernelSupport(family); cause.Is(lack, cause.KernelUnsupported) {
-			e.findCause(MissingKernelFeature, severity, "", lack)
-		}
+		e.findCause(NoUsableIptables, severity, "", err)
+		e.findUnsupported(MissingKernelFeature, severity, "", e.node.Iptables(e.Mode).KernelSupport(family))
 	}
-	if lack := e.node.Nftables().KernelSupport(); e.Mode == xtables.Legacy && cause.Is(lack, cause.KernelUnsupported) {
-		e.findCause(MissingKernelFeature, errorIf(e.has(NoUsableIptables)), "there is no fallback for iptables: ", lack)
+	if e.Mode == xtables.Legacy {
+		e.findUnsupported(MissingKernelFeature, errorIf(e.has(NoUsableIptables)), "there is no fallback for iptables: ",
+			e.node.Nftables().KernelSupport())
 	}
 	e.checkVersions()
 	e.checkModes(ctx)
@@ -125,8 +120,9 @@ func (e *examiner) checkModes(ctx context.Context) {
 }
 
 func (e *examiner) checkLock() {
-	host, here := xtables.InspectLock(e.node.Host), xtables.InspectLock(mountns.Here())
-	shared := e.node.Host == mountns.Here() || os.SameFile(host.File, here.File)
+	hostNS, ownNS := e.node.Host, mountns.Here()
+	host, here := xtables.InspectLock(hostNS), xtables.InspectLock(ownNS)
+	shared := hostNS == ownNS || os.SameFile(host.File, here.File)
 	const remedy = "if it stays held, find out what that process is waiting for"
 	for _, lock := range []xtables.Lock{host, here} {
 		if lock.File != nil && lock.File.IsDir() {
@@ -141,9 +137,9 @@ func (e *examiner) checkLock() {
 		e.find(LockHeld, Warning, fmt.Sprintf("this container's %s is held by %s", here.Path, here.Holder), remedy)
 	}
 	// Where neither has the file yet, it will be made in /run.
-	hostRun, _ := os.Stat(filepath.Join(e.node.Host.Dir(), "run"))
+	hostRun, _ := os.Stat(filepath.Join(hostNS.Dir(), "run"))
 	ownRun, _ := os.Stat("/run")
-	hasIptables := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Namespace == mountns.Here() })
+	hasIptables := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Namespace == ownNS })
 	if hasIptables && !shared && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
 		e.find(LockNotShared, Warning, fmt.Sprintf("%s here is not the host's, so iptables-legacy here and there can overwrite each other's changes", here.Path),
 			"mount the host's /run/xtables.lock into this container")

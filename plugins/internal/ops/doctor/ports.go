@@ -84,19 +84,18 @@ func severityOf(step explain.Step, row inventory.Row) Severity {
 
 // findStep makes a finding of one of explain's verdicts, which have the same names but for one.
 func (e *examiner) findStep(step explain.Step, severity Severity, ports ...inventory.Row) {
+	code := Code(step.Code)
 	switch step.Code {
 	case "", explain.NoMapping:
+		return
 	case explain.Dropped:
-		e.find(ForwardDrop, severity, step.Evidence(), step.Remedy(), ports...)
-	default:
-		e.find(Code(step.Code), severity, step.Evidence(), step.Remedy(), ports...)
+		code = ForwardDrop
 	}
+	e.find(code, severity, step.Evidence(), step.Remedy(), ports...)
 }
 
 // portHolders are the programs that bind a pod's host port only to reserve it.
-func portHolders() []string {
-	return []string{"conmon", "podman", "rootlessport", "nerdctl", "sleep", "crio", "kubelet", "cri-dockerd"}
-}
+var portHolders = []string{"conmon", "podman", "rootlessport", "nerdctl", "sleep", "crio", "kubelet", "cri-dockerd"}
 
 func (e *examiner) checkHostSockets(checker *explain.Checker, rows []inventory.Row) {
 	var sockets []explain.Socket
@@ -110,18 +109,16 @@ func (e *examiner) checkHostSockets(checker *explain.Checker, rows []inventory.R
 	}
 	holders := explain.Holders(sockets...)
 	for _, socket := range sockets {
-		holder := holders[socket.Inode]
+		holder, taker := holders[socket.Inode], takers[socket]
 		evidence := fmt.Sprintf("%s listens on %s on the node, but %s has that host port and takes its new connections",
-			holder, socket, takers[socket].Owner)
+			holder, socket, taker.Owner)
 		switch {
-		case slices.Contains(portHolders(), holder.Name):
-		case strings.HasPrefix(holder.Name,
-			"sshd") || holder.Name == "dropbear" || socket.Port() == 22 && socket.Protocol == hostport.TCP:
+		case slices.Contains(portHolders, holder.Name):
+		case strings.HasPrefix(holder.Name, "sshd") || holder.Name == "dropbear" || socket.Port() == 22 && socket.Protocol == hostport.TCP:
 			e.find(HostPortInUse, Error, "NEW SSH LOGINS GO TO A POD: "+evidence,
-				"keep this session open, and delete the pod or give it another host port", takers[socket])
+				"keep this session open, and delete the pod or give it another host port", taker)
 		default:
-			e.find(HostPortInUse, Warning, evidence, "give the pod another host port, or a hostIP that the daemon does not use",
-				takers[socket])
+			e.find(HostPortInUse, Warning, evidence, "give the pod another host port, or a hostIP that the daemon does not use", taker)
 		}
 	}
 }

@@ -31,10 +31,11 @@ type familyChain struct {
 
 // fromOutside is a ruleSource for a client on another machine, whose address is not known.
 func (c *Checker) fromOutside(of chain, p packet) (rules []rule) {
-	index, known := c.indexes[familyChain{of, p.family}]
+	id := familyChain{of, p.family}
+	index, known := c.indexes[id]
 	if !known {
 		index = c.index(c.rules(of), p.family)
-		c.indexes[familyChain{of, p.family}] = index
+		c.indexes[id] = index
 	}
 	if !p.dest.IsValid() {
 		return index.rules

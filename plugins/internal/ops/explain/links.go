@@ -130,13 +130,13 @@ func (n network) uplinks(faraway netip.Addr) (uplinks []address) {
 // lookup is what a route may depend on, beside the destination.
 type lookup = netlink.RouteGetOptions
 
-func routeTo(ip netip.Addr, options *lookup) (netlink.Route, error) {
+func routeTo(ip netip.Addr, options *lookup) (none netlink.Route, err error) {
 	if !ip.IsValid() {
-		return netlink.Route{}, unix.EDESTADDRREQ
+		return none, unix.EDESTADDRREQ
 	}
 	routes, err := netlink.RouteGetWithOptions(ip.AsSlice(), options)
 	if len(routes) == 0 {
-		return netlink.Route{}, cmp.Or(err, error(unix.ENETUNREACH))
+		return none, cmp.Or(err, error(unix.ENETUNREACH))
 	}
 	return routes[0], nil
 }
@@ -176,6 +176,6 @@ func (n network) hasSubnet(l *link, ip netip.Addr) bool {
 }
 
 func isLocal(ip netip.Addr) bool {
-	route, err := routeTo(ip, nil)
-	return err == nil && route.Type == unix.RTN_LOCAL
+	route, _ := routeTo(ip, nil) // with no route, it is not
+	return route.Type == unix.RTN_LOCAL
 }

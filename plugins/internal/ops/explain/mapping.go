@@ -107,7 +107,7 @@ func (m *mapping) checkAddress() Step {
 		if uplinks == nil {
 			return note("the node has no %s address for other machines", m.family)
 		}
-		working := slices.IndexFunc(uplinks, func(u address) bool { return u.hasCarrier() })
+		working := slices.IndexFunc(uplinks, address.hasCarrier)
 		held, found = uplinks[max(0, working)], true
 	}
 	switch {

@@ -6,10 +6,12 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
 
-// meeting is a rule that a traced packet matched.
+// meeting is a rule that a packet of the connection met, and where.
 type meeting struct {
 	rule
-	at crossing
+	at    packet
+	hook  trace.Hook
+	reply bool
 }
 
 // effect tells the rules that did something. It is given the rule's own event, or for legacy the checkpoint behind the table.
@@ -21,10 +23,10 @@ type effect func(rule, trace.Event) bool
 func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 	counted := func(c chain, _ packet) []rule { return c.with(o.Counters.Matched(c.legacyTable(), c.name)) }
 	for i, passed := range p.Checkpoints {
-		at := o.crossingAt(p, passed)
+		at := o.packetAt(p, passed)
 		keep := func(r rule, e trace.Event) {
 			if did(r, e) {
-				found = append(found, meeting{r, at})
+				found = append(found, meeting{r, at, passed.Hook, p == &o.Reply})
 			}
 		}
 		for _, e := range p.Events {
@@ -33,8 +35,7 @@ func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 			}
 		}
 		if passed.Stage == trace.Before {
-			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(at.hook)},
-				at.packet) {
+			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(passed.Hook)}, at) {
 				keep(r, p.Checkpoints[min(i+1, len(p.Checkpoints)-1)])
 			}
 		}
@@ -49,21 +50,22 @@ func (o observation) lastMet(p *trace.Packet, did effect) (last meeting, found b
 	return last, found
 }
 
-func (o observation) crossingAt(p *trace.Packet, e trace.Event) crossing {
+func (o observation) packetAt(p *trace.Packet, e trace.Event) packet {
 	source, here := e.Source.Addr(), e.Checkpoint
+	isRequest := p == &o.Request
 	at := packet{o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source),
 		isLocal(e.Dest.Addr())}
-	if p == &o.Request {
+	if isRequest {
 		at.states = netfilter.StateNew
 	}
-	if p != &o.Request || p.KnownFlow && o.Protocol != hostport.TCP {
+	if !isRequest || p.KnownFlow && o.Protocol != hostport.TCP {
 		at.states |= netfilter.StateEstablished
 	}
 	beforeConntrack := here.Hook == trace.Ingress || here.Hook == trace.Prerouting && here.Stage == trace.First || here.Table == "raw"
-	if !beforeConntrack && (p != &o.Request || e.Dest != o.first.Dest) {
+	if !beforeConntrack && (!isRequest || e.Dest != o.first.Dest) {
 		at.states |= netfilter.StateDNAT
 	}
-	return crossing{at, here.Hook, p == &o.Reply}
+	return at
 }
 
 func setsMark(r rule, at trace.Event) bool {

@@ -5,15 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/vishvananda/netlink"
-
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
 )
-
-// loopbackIndex is the index of lo in every network namespace.
-const loopbackIndex = 1
 
 // observation reads a traced connection. Its failures are certain, unless another
 // connection could tell more.
@@ -40,11 +35,6 @@ func (o observation) follow() (steps []Step) {
 	return steps
 }
 
-func observe(m *mapping, conn *trace.Connection) observation {
-	first := conn.Request.First()
-	return observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, loopbackIndex))}
-}
-
 func (o observation) nat() Step {
 	translated, ok := o.Request.Routed()
 	switch {
@@ -63,8 +53,9 @@ func (o observation) request() Step {
 		return o.stopped("request", p)
 	}
 	sent := p.Last()
-	step := pass("left for the pod by %s, from %s", o.name(sent.Out), sent.Source)
-	if route := o.step(RouteStep); o.name(sent.Out) == o.out && route.Status != Fail {
+	out := o.name(sent.Out)
+	step := pass("left for the pod by %s, from %s", out, sent.Source)
+	if route := o.step(RouteStep); out == o.out && route.Status != Fail {
 		if route.Status == Note && o.link.Index != 0 && o.received() == o.receivedBefore {
 			step = suspect(Unknown, "the request left by %s, and nothing shows that it reached %s", o.out, o.Owner).
 				advise("see where that link takes the packets for %s", o.PodIP)
@@ -80,10 +71,11 @@ func (o observation) reply() Step {
 		return o.silence().proven()
 	}
 	last := p.Last()
+	out := o.name(last.Out)
 	_, routed := p.Routed()
 	route, _ := routeTo(o.client, lookupOf(p))
 	hop := cmp.Or(addrOf(route.Gw), o.client)
-	_, silent := o.neighbourAt(hop, o.name(last.Out))
+	_, silent := o.neighbourAt(hop, out)
 	switch {
 	case p.First().Refusal:
 		return o.refusedByPod().proven()
@@ -95,13 +87,13 @@ func (o observation) reply() Step {
 		return o.stopped("reply", p)
 	// Another link may lead to the client too, and only the client's next packet can prove that.
 	case last.Out != o.first.In && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.first.In):
-		return o.wrongUplink(route)
+		return o.wrongUplink(route.Table, out)
 	case silent && !o.Confirmation.Seen():
 		return fail(Unreachable, "the reply to %s must go to %s, and nobody on %s answers for that address",
-			o.client, hop, o.name(last.Out)).
+			o.client, hop, out).
 			advise("correct the node's route to the client, or its gateway")
 	}
-	return pass("left for the client by %s, from %s", o.name(last.Out), last.Source)
+	return pass("left for the client by %s, from %s", out, last.Source)
 }
 
 func (o observation) handshake() Step {
@@ -131,13 +123,14 @@ func (o observation) silence() Step {
 // checkMasquerade is for a request that kept its source, though the reply passes the node only if it does not.
 func (o observation) checkMasquerade() Step {
 	sent, client := o.Request.Last(), o.client
+	bridged := o.bridgesCallNetfilter()
 	switch hairpin := o.checkHairpin(client); {
-	case hairpin.Code != "" && o.bridgesCallNetfilter():
+	case hairpin.Code != "" && bridged:
 		return hairpin
 	case sent.Source.Addr() != client:
 		return Step{}
 	case o.masquerades(client):
-	case o.first.In == sent.Out && o.subnet.Contains(client) && !o.bridgesCallNetfilter():
+	case o.first.In == sent.Out && o.subnet.Contains(client) && !bridged:
 		return o.needsSNAT(client)
 	default:
 		return Step{}
@@ -148,7 +141,7 @@ func (o observation) checkMasquerade() Step {
 		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Hook == trace.Postrouting && r.has(netfilter.Accept)
 	})
 	if found {
-		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit.rule), culprit.rule)
+		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit), culprit.rule)
 	}
 	return step.advise(`set "backend" to "nftables", which needs no mark, and recreate the pod; or masquerade by conntrack`).
 		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE",
@@ -160,10 +153,10 @@ func (o observation) iptablesOn(table string) string {
 }
 
 // wrongUplink explains a reply that left by another link than the request came in by.
-func (o observation) wrongUplink(route netlink.Route) Step {
-	rules, _ := o.routingRules(route.Table)
+func (o observation) wrongUplink(table int, out string) Step {
+	rules, _ := o.routingRules(table)
 	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
-		o.in, o.client, o.name(o.Reply.Last().Out), cmp.Or(rules, ", by the main table"))
+		o.in, o.client, out, cmp.Or(rules, ", by the main table"))
 	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
 	own, _ := routeTo(o.client, &lookup{SrcAddr: o.first.Dest.Addr().AsSlice()})
 	if o.Protocol != hostport.TCP && own.LinkIndex != o.first.In && rules == "" {
@@ -177,14 +170,17 @@ func (o observation) wrongUplink(route netlink.Route) Step {
 func (o observation) routeRepliesBack(step Step) Step {
 	step = step.advise("route the client's replies by %s, and add that to the node's network configuration", o.in)
 	// The source selects a table of that link's own. IPv6 keeps to the link only without one.
-	back, _ := routeTo(o.client, &lookup{OifIndex: o.first.In, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()})
-	if back.LinkIndex != o.first.In {
-		back, _ = routeTo(o.client, &lookup{OifIndex: o.first.In, FIBMatch: true})
+	in := o.first.In
+	as := &lookup{OifIndex: in, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()}
+	back, _ := routeTo(o.client, as)
+	if back.LinkIndex != in {
+		as.SrcAddr = nil
+		back, _ = routeTo(o.client, as)
 	}
-	if back.LinkIndex != o.first.In {
+	if back.LinkIndex != in {
 		return step
 	}
-	number, via := 1000+o.first.In, ""
+	number, via := 1000+in, ""
 	if back.Gw != nil {
 		via = fmt.Sprint(" via ", back.Gw)
 	}
@@ -210,7 +206,7 @@ func (o observation) answered() Step {
 		advise("none is needed; if another client fails, trace that one with --from")
 	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
 	if found && seen != o.client {
-		step = o.quote(step.adding(", because of %s", hider.rule), hider.rule)
+		step = o.quote(step.adding(", because of %s", hider), hider.rule)
 	}
 	if o.first.Hook == trace.Output {
 		return step.adding(". That client is this node; traffic from outside was not observed")

@@ -141,9 +141,9 @@ func (m *mapping) seesStack() bool {
 }
 
 // listener returns the socket that takes the mapping's packets.
-func (m *mapping) listener() (Socket, bool) {
+func (m *mapping) listener() (none Socket, found bool) {
 	if m.inside == nil {
-		return Socket{}, false
+		return none, false
 	}
 	for _, s := range m.inside.sockets {
 		// Unsigned, so that a port below the first is far beyond the last.
@@ -151,7 +151,7 @@ func (m *mapping) listener() (Socket, bool) {
 			return s, true
 		}
 	}
-	return Socket{}, false
+	return none, false
 }
 
 // checkSocket looks for what takes the port in the pod: a socket, or a rule that passes it on.

@@ -44,7 +44,13 @@ func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.Add
 	if err := conn.Bind(sockaddrOf(netip.AddrPortFrom(to.Addr(), 0))); err != nil {
 		return server, err
 	}
-	local, _ := conn.Getsockname()
+	var ownPort int
+	switch local, _ := conn.Getsockname(); local := local.(type) {
+	case *unix.SockaddrInet4:
+		ownPort = local.Port
+	case *unix.SockaddrInet6:
+		ownPort = local.Port
+	}
 	ctx, cancel := context.WithTimeout(m.ctx, wait)
 	defer cancel()
 	if _, err = conn.Connect(ctx, sockaddrOf(to)); err == nil && protocol == hostport.UDP {
@@ -52,7 +58,7 @@ func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.Add
 			_, _, err = conn.Recvfrom(ctx, make([]byte, 1), 0)
 		}
 	}
-	return conntrack.Server(m.conn, uint8(protocol), netip.AddrPortFrom(to.Addr(), portOf(local)), to), err
+	return conntrack.Server(m.conn, uint8(protocol), netip.AddrPortFrom(to.Addr(), uint16(ownPort)), to), err
 }
 
 func sockaddrOf(at netip.AddrPort) unix.Sockaddr {
@@ -60,16 +66,6 @@ func sockaddrOf(at netip.AddrPort) unix.Sockaddr {
 		return &unix.SockaddrInet4{Addr: at.Addr().As4(), Port: int(at.Port())}
 	}
 	return &unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port())}
-}
-
-func portOf(at unix.Sockaddr) uint16 {
-	switch at := at.(type) {
-	case *unix.SockaddrInet4:
-		return uint16(at.Port)
-	case *unix.SockaddrInet6:
-		return uint16(at.Port)
-	}
-	return 0
 }
 
 // checkProbe connects from the node, and weighs the outcome against the steps that were only read.

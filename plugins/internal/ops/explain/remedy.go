@@ -14,26 +14,19 @@ const (
 	fenceTable    = "portmap_shim_fence"
 )
 
-// crossing is a packet of the connection, at the place where it met a rule.
-type crossing struct {
-	packet
-	hook  trace.Hook
-	reply bool
-}
-
 // allow quotes a rule, and says how to let a connection past it with the tool that owns the rule.
-func (m *mapping) allow(step Step, r rule, at crossing) Step {
-	step = m.quote(step, r)
-	if cured := m.allowInFirewalld(step, r, at); cured.Advice != "" {
+func (m *mapping) allow(step Step, r meeting) Step {
+	step = m.quote(step, r.rule)
+	if cured := m.allowInFirewalld(step, r); cured.Advice != "" {
 		return cured
 	}
 	step = step.advise("if this traffic should pass, accept it there, and in the configuration that the firewall is loaded from")
-	iptablesMatch, nftMatch := m.matches(r, at)
+	iptablesMatch, nftMatch := m.matches(r)
 	switch {
 	case r.table == fenceTable:
 		return step.advise("this rule fences off a deleted pod; fix what `portmap-shim doctor` says of its teardown")
-	case at.hook == trace.Forward && m.isUfw(r):
-		return m.allowInUfw(step, r, at)
+	case r.hook == trace.Forward && m.isUfw(r.rule):
+		return m.allowInUfw(step, r)
 	case r.store != hostport.Nftables && r.Number == 0:
 		return step.run(m.iptables(r.chain)+" -A %s "+iptablesMatch+" -j ACCEPT", r.name)
 	case r.store != hostport.Nftables:
@@ -46,24 +39,24 @@ func (m *mapping) allow(step Step, r rule, at crossing) Step {
 
 // matches select the connection. They go by conntrack where they can, which covers the
 // replies too and outlasts the pod's address. With no client in mind they serve every host port.
-func (m *mapping) matches(r rule, at crossing) (iptables, nft string) {
+func (m *mapping) matches(r meeting) (iptables, nft string) {
 	hasConntrack := r.family == m.family || r.family == netfilter.Inet
 	both := func(iptables, nft string, args ...any) (string, string) {
 		return fmt.Sprintf(iptables, args...), fmt.Sprintf(nft, args...)
 	}
 	switch {
-	case !at.source.IsValid():
+	case !r.at.source.IsValid():
 		return "-m conntrack --ctstate DNAT", "ct status dnat"
-	case at.states&netfilter.StateDNAT != 0 && hasConntrack:
+	case r.at.states&netfilter.StateDNAT != 0 && hasConntrack:
 		return both("-p %s -m conntrack --ctstate DNAT --ctorigdstport %d",
 			"ct status dnat meta l4proto %s ct original proto-dst %d", m.Protocol, m.HostPort)
-	case at.source == m.PodIP && at.reply:
+	case r.at.source == m.PodIP && r.reply:
 		return both("-s %[2]s -p %s --sport %d", "%s saddr %s %s sport %d",
 			nftFamily(m.family), m.PodIP, m.Protocol, m.ContainerPort)
-	case at.reply:
+	case r.reply:
 		return "", fmt.Sprintf("%s sport %d", m.Protocol, m.HostPort) // only nftables sees a packet this late
 	}
-	return both("-p %s --dport %d", "%s dport %d", m.Protocol, at.dest.Port())
+	return both("-p %s --dport %d", "%s dport %d", m.Protocol, r.at.dest.Port())
 }
 
 // isUfw reports whether an active ufw owns a rule, or the policy behind its rules.
@@ -73,10 +66,10 @@ func (c *Checker) isUfw(r rule) bool {
 }
 
 // allowInUfw names the pod's address and port, because ufw sees a connection after its DNAT.
-func (m *mapping) allowInUfw(step Step, r rule, at crossing) Step {
+func (m *mapping) allowInUfw(step Step, r meeting) Step {
 	step = step.advise("ufw owns this chain, and sees the pod's address and port. Name the pods' subnet for a rule that outlasts this pod")
 	switch {
-	case strings.Contains(r.name, "-before-") || at.reply:
+	case strings.Contains(r.name, "-before-") || r.reply:
 		return step.advise("ufw loads this chain from before.rules or before6.rules in /etc/ufw; change it there, and run `ufw reload`")
 	case !m.PodIP.IsValid():
 		return step.advise("ufw owns this chain; run `ufw route allow to SUBNET` with the pods' subnet")

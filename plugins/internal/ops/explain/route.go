@@ -30,7 +30,7 @@ func (m *mapping) checkRoute(as *lookup) Step {
 	out := m.links[route.LinkIndex]
 	switch {
 	case err != nil:
-		return m.wrongRoute(suspect(Unreachable, "the node has no route to %s: %v", m.PodIP, err), route)
+		return m.wrongRoute(suspect(Unreachable, "the node has no route to %s: %v", m.PodIP, err), route.Table)
 	case m.inside != nil && m.inside.link.isSubinterface() && route.LinkIndex == m.inside.link.ParentIndex && route.Gw == nil:
 		return m.subinterfaceUnreachable(m.name(route.LinkIndex))
 	case out == nil, m.own == nil, m.own.Type() == "openvswitch", out.isDatapath() && route.Table == unix.RT_TABLE_MAIN:
@@ -49,17 +49,17 @@ func (m *mapping) checkRoute(as *lookup) Step {
 			advise("attach it again").
 			run("ip link set %s master %s", m.peer.Name, out.Name)
 	}
-	return m.wrongRoute(step, route)
+	return m.wrongRoute(step, route.Table)
 }
 
 // isDatapath reports whether a link hands packets to a BPF program on this node, as Cilium's does.
 func (l *link) isDatapath() bool { return l.Type() == "veth" && l.NetNsID < 0 }
 
-// wrongRoute adds the routing rules and the remedy. The route has no table if the kernel found none.
-func (m *mapping) wrongRoute(step Step, route netlink.Route) Step {
-	rules, first := m.routingRules(route.Table)
+// wrongRoute adds the routing rules and the remedy. The table is zero if the kernel found no route.
+func (m *mapping) wrongRoute(step Step, table int) Step {
+	rules, first := m.routingRules(table)
 	step = step.adding("%s", rules).advise("route the pod's address to its link, and add that to the node's network configuration")
-	if m.own != nil && (rules == "" || route.Table == 0) {
+	if m.own != nil && (rules == "" || table == 0) {
 		step = step.run("ip route replace %s dev %s", m.PodIP, m.own.Name)
 	}
 	if rules != "" {
@@ -72,13 +72,15 @@ func (m *mapping) wrongRoute(step Step, route netlink.Route) Step {
 func (m *mapping) routingRules(table int) (text string, first int) {
 	rules, _ := netlink.RuleList(int(m.family))
 	for _, r := range slices.Backward(rules) {
-		switch {
-		case r.Table >= unix.RT_TABLE_DEFAULT && r.Table <= unix.RT_TABLE_LOCAL, table != 0 && r.Table != table:
-		case r.Table == 0:
-			text, first = fmt.Sprintf("; routing rule %d may refuse it%s", r.Priority, text), r.Priority
-		default:
-			text, first = fmt.Sprintf("; routing rule %d looks up table %d%s", r.Priority, r.Table, text), r.Priority
+		builtIn := r.Table >= unix.RT_TABLE_DEFAULT && r.Table <= unix.RT_TABLE_LOCAL
+		if builtIn || table != 0 && r.Table != table {
+			continue
 		}
+		does := "may refuse it"
+		if r.Table != 0 {
+			does = fmt.Sprint("looks up table ", r.Table)
+		}
+		text, first = fmt.Sprintf("; routing rule %d %s%s", r.Priority, does, text), r.Priority
 	}
 	return text, first
 }

@@ -13,12 +13,19 @@ import (
 
 // findPaths takes from the inventory who has the port at each address: IPv4 first, and "every address" before single ones.
 func (e *explainer) findPaths() {
+	port := e.Port
 	byAddress := map[netip.Addr]*mapping{}
 	for _, row := range e.rows {
-		if !e.Port.In(row) || row.Standby {
+		if !port.In(row) || row.Standby {
 			continue
 		}
-		m := e.mappingOf(narrow(row, e.Port))
+		// Only the part of the row that has the port matters.
+		row.ContainerPort += port.Number - row.HostPort
+		row.HostPort, row.Count = port.Number, 1
+		if row.HostIP.IsUnspecified() && port.Address.IsValid() && !port.Address.IsUnspecified() {
+			row.HostIP = port.Address
+		}
+		m := e.mappingOf(row)
 		// Rows for one address come after those for all, and win among equals.
 		rival := byAddress[m.HostIP]
 		if m.HostIP != netip.IPv6Loopback() && (!e.From.IsValid() || e.From.Is4() == m.HostIP.Is4()) && m.urgency() >= rival.urgency() {
@@ -30,16 +37,6 @@ func (e *explainer) findPaths() {
 		byAddress[address].taken = addresses
 		e.paths = append(e.paths, byAddress[address])
 	}
-}
-
-// narrow returns the part of a row that has the port.
-func narrow(row inventory.Row, port HostPort) inventory.Row {
-	row.ContainerPort += port.Number - row.HostPort
-	row.HostPort, row.Count = port.Number, 1
-	if row.HostIP.IsUnspecified() && port.Address.IsValid() && !port.Address.IsUnspecified() {
-		row.HostIP = port.Address
-	}
-	return row
 }
 
 // isShadowed is false if the pod in front has only some other address of the node.
@@ -109,8 +106,8 @@ func whyGone(step Step, dead *reconcile.Decision) Step {
 			advise("remove what is left of it; if a new pod should have the port, see why that has not started").
 			run(repairCommand)
 	}
-	since, failure := dead.Pending.Value.Since, dead.Pending.Value.Cause
+	failure := dead.Pending.Value.Cause
 	return step.adding("; that pod was deleted, and its teardown is %s because of %s: %s",
-		inventory.PendingFor(since), failure.Kind, failure.Detail()).
+		inventory.PendingFor(dead.Pending.Value.Since), failure.Kind, failure.Detail()).
 		advise("%s; then run `%s`", failure.Remedy, repairCommand)
 }

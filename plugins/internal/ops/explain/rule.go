@@ -48,7 +48,9 @@ func (c chain) with(details []netfilter.Detail) (rules []rule) {
 }
 
 func (c chain) dropPolicy() rule {
-	return rule{chain: c, Detail: netfilter.Detail{Rule: netfilter.Rule{Target: netfilter.Drop}}}
+	policy := rule{chain: c}
+	policy.Target = netfilter.Drop
+	return policy
 }
 
 // nftFamily is nft's name for a family.

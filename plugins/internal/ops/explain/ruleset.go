@@ -142,5 +142,7 @@ func (s *ruleset) ruleOf(e trace.Event) rule {
 		}
 	}
 	// It was deleted since, so it has no place among the others.
-	return rule{chain: c, Detail: netfilter.Detail{Number: len(rules) + 1, Rule: netfilter.Rule{Handle: e.Handle}}}
+	deleted := rule{chain: c}
+	deleted.Number, deleted.Handle = len(rules)+1, e.Handle
+	return deleted
 }

@@ -28,10 +28,11 @@ type Socket struct {
 }
 
 func (s Socket) String() string {
+	text := fmt.Sprintf("%s/%s", s.AddrPort, s.Protocol)
 	if s.v6Only && s.Addr().IsUnspecified() {
-		return fmt.Sprintf("%s/%s (IPv6 only)", s.AddrPort, s.Protocol)
+		return text + " (IPv6 only)"
 	}
-	return fmt.Sprintf("%s/%s", s.AddrPort, s.Protocol)
+	return text
 }
 
 // serves reports whether the socket takes packets for an address, which may stand for all of a family.
@@ -46,21 +47,18 @@ func hasSCTP() bool {
 	return err == nil
 }
 
+// allSockets reads the current network namespace. It asks sock_diag itself because
+// vishvananda/netlink lists every connection, knows no SCTP, and omits IPV6_V6ONLY.
 func allSockets() []Socket {
-	return slices.Concat(listSockets(hostport.TCP), listSockets(hostport.UDP), listSockets(hostport.SCTP))
+	const unconnected, listening = 7, 10 // TCP_CLOSE and TCP_LISTEN
+	sockets := append(listSockets(hostport.TCP, listening), listSockets(hostport.UDP, unconnected)...)
+	if hasSCTP() {
+		return append(sockets, listSockets(hostport.SCTP, listening)...)
+	}
+	return sockets
 }
 
-// listSockets reads the current network namespace. It asks sock_diag itself because
-// vishvananda/netlink lists every connection, knows no SCTP, and omits IPV6_V6ONLY.
-func listSockets(protocol hostport.Protocol) (sockets []Socket) {
-	if protocol == hostport.SCTP && !hasSCTP() {
-		return nil
-	}
-	const unconnected, listening = 7, 10 // TCP_CLOSE and TCP_LISTEN
-	state := listening
-	if protocol == hostport.UDP {
-		state = unconnected
-	}
+func listSockets(protocol hostport.Protocol, state int) (sockets []Socket) {
 	for _, family := range xtables.Families() {
 		const requestLength = 56 // struct inet_diag_req_v2
 		question := make([]byte, requestLength)

@@ -33,21 +33,21 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 	case len(enders) > 1:
 		return o.oneOf(suspect(Dropped, "%s was dropped at %s", what, last.Hook), enders)
 	}
-	r := enders[0].rule
+	r := enders[0]
 	if p.Dropped() || r.drops() || r.has(netfilter.TProxy) {
-		return o.allow(fail(Dropped, "%s was dropped by %s", what, r), r, enders[0].at)
+		return o.allow(fail(Dropped, "%s was dropped by %s", what, r), r)
 	}
-	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, r), r).
+	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, r), r.rule).
 		advise("see the log of the program that this rule belongs to")
 }
 
 // markedAstray names the rule whose mark has changed a packet's route, as a transparent proxy's does.
 func (o observation) markedAstray(name string, p *trace.Packet) Step {
 	routed, _ := p.Routed()
-	as := lookupOf(p)
-	route, _ := routeTo(routed.Dest.Addr(), as)
+	dest, as := routed.Dest.Addr(), lookupOf(p)
+	route, _ := routeTo(dest, as)
 	as.Mark = 0
-	unmarked, _ := routeTo(routed.Dest.Addr(), as)
+	unmarked, _ := routeTo(dest, as)
 	marker, found := o.lastMet(p, func(r rule, at trace.Event) bool {
 		return at.Hook == routed.Hook && r.table != "nat" && setsMark(r, at)
 	})
@@ -56,7 +56,7 @@ func (o observation) markedAstray(name string, p *trace.Packet) Step {
 	}
 	rules, _ := o.routingRules(route.Table)
 	return o.allow(fail(Diverted, "the %s to %s was routed to %s and not to %s%s. It had the mark %#x from %s",
-		name, routed.Dest, o.name(route.LinkIndex), o.name(unmarked.LinkIndex), rules, routed.Mark, marker.rule), marker.rule, marker.at)
+		name, routed.Dest, o.name(route.LinkIndex), o.name(unmarked.LinkIndex), rules, routed.Mark, marker), marker)
 }
 
 // vanished explains a packet that no rule is known to have stopped.
@@ -122,8 +122,7 @@ func (o observation) unrouted(p *trace.Packet) Step {
 func (o observation) untracked(outcome string) Step {
 	for _, p := range []*trace.Packet{&o.Reply, &o.Request} {
 		if culprit, found := o.lastMet(p, func(r rule, _ trace.Event) bool { return r.SetsConntrack }); found {
-			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit.rule),
-				culprit.rule, culprit.at)
+			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit), culprit)
 		}
 	}
 	return suspect(Unknown, "%s, and no rule is known to be the cause", outcome).

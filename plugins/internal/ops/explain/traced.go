@@ -99,7 +99,8 @@ func (m *mapping) observed(conn *trace.Connection) Report {
 		return Report{m.steps, Verdict{failure}}
 	}
 	m.readRules(m.ctx) // they may have changed during the wait
-	o := observe(m, conn)
+	first := conn.Request.First()
+	o := observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, trace.LoopbackIndex))}
 	seen := o.follow()
 	verdict := seen[len(seen)-1]
 	if verdict.Status != Fail {

@@ -77,10 +77,11 @@ func CheckResult(cached netconf.CachedAttachment) Step {
 
 func (e *explainer) mappedOtherwise() Step {
 	var near []string
+	port := e.Port.Port
 	for _, row := range e.rows {
-		if (HostPort{Port: hostport.Port{Number: e.Port.Number}}).In(row) {
-			near = append(near, fmt.Sprintf("%s has %s/%s", row.Owner, netip.AddrPortFrom(row.HostIP, e.Port.Number), row.Protocol))
-		} else if row.Protocol == e.Port.Protocol && row.ContainerPort == e.Port.Number {
+		if (HostPort{Port: hostport.Port{Number: port.Number}}).In(row) {
+			near = append(near, fmt.Sprintf("%s has %s/%s", row.Owner, netip.AddrPortFrom(row.HostIP, port.Number), row.Protocol))
+		} else if row.Protocol == port.Protocol && row.ContainerPort == port.Number {
 			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d", row.Owner, row.HostPort))
 		}
 	}

@@ -80,16 +80,16 @@ func (v Verdict) MarshalJSON() ([]byte, error) {
 }
 
 func pass(format string, args ...any) Step {
-	return Step{Status: Pass, Detail: fmt.Sprintf(format, args...)}
+	return Step{Status: Pass}.adding(format, args...)
 }
 
 func note(format string, args ...any) Step {
-	return Step{Status: Note, Detail: fmt.Sprintf(format, args...)}
+	return Step{Status: Note}.adding(format, args...)
 }
 
 // suspect is a failure that may spare the client who is traced.
 func suspect(code Code, format string, args ...any) Step {
-	return Step{Status: Fail, Code: code, Detail: fmt.Sprintf(format, args...)}
+	return Step{Status: Fail, Code: code}.adding(format, args...)
 }
 
 func fail(code Code, format string, args ...any) Step { return suspect(code, format, args...).proven() }

@@ -47,22 +47,19 @@ type Checkpoint struct {
 }
 
 func (c Checkpoint) priority() int32 {
+	table := map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}[c.Table]
+	if c.Table == "nat" && (c.Hook == Input || c.Hook == Postrouting) {
+		table = 100
+	}
 	switch c.Stage {
 	case First:
 		return math.MinInt32 + 1 // br_netfilter needs to be first
 	case Before:
-		return c.tablePriority() - 1
+		return table - 1
 	case After:
-		return c.tablePriority() + 1
+		return table + 1
 	}
 	return math.MaxInt32 - 1 // conntrack confirms last
-}
-
-func (c Checkpoint) tablePriority() int32 {
-	if c.Table == "nat" && (c.Hook == Input || c.Hook == Postrouting) {
-		return 100
-	}
-	return map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}[c.Table]
 }
 
 // allCheckpoints returns them by the names of their chains.

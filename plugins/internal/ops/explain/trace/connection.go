@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// loopbackIndex is the index of lo in every network namespace.
-const loopbackIndex = 1
+// LoopbackIndex is the index of lo in every network namespace.
+const LoopbackIndex = 1
 
 // Packet is one packet's way through the node.
 type Packet struct {
@@ -46,7 +46,7 @@ func (p *Packet) Dropped() bool {
 
 // Left reports whether the packet passed the last hook on its way out of the node.
 func (p *Packet) Left() bool {
-	return p.Seen() && !p.Dropped() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != loopbackIndex
+	return p.Seen() && !p.Dropped() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != LoopbackIndex
 }
 
 // Delivered reports whether the packet passed the last hook on its way to the node's own sockets.
@@ -63,21 +63,6 @@ type Connection struct {
 	// sources are the client's address, and any that it was masqueraded to.
 	sources []netip.AddrPort
 	byID    map[uint32]*Packet
-}
-
-func newConnection(first Event) *Connection {
-	return &Connection{sources: []netip.AddrPort{first.Source}, byID: map[uint32]*Packet{}}
-}
-
-// Latest returns the last of the packets that was seen.
-func (c *Connection) Latest() *Packet {
-	switch {
-	case c.Confirmation.Seen():
-		return &c.Confirmation
-	case c.Reply.Seen():
-		return &c.Reply
-	}
-	return &c.Request
 }
 
 // packetOf goes by the addresses, since the kernel's ID changes at a bridge and is

@@ -68,10 +68,9 @@ func parseEvent(message netlink.Message) Event {
 		Family: netfilter.Family(message.Data[0]), Table: a.Get(unix.NFTA_TRACE_TABLE).Text(), Chain: a.Get(unix.NFTA_TRACE_CHAIN).Text(),
 		id: uint32(a.Get(unix.NFTA_TRACE_ID).Number()), Header: parseHeader(a), Mark: uint32(a.Get(unix.NFTA_TRACE_MARK).Number()),
 	}
-	switch a.Get(unix.NFTA_TRACE_TYPE).Number() {
-	case unix.NFT_TRACETYPE_POLICY:
+	if a.Get(unix.NFTA_TRACE_TYPE).Number() == unix.NFT_TRACETYPE_POLICY {
 		e.Action = Action(a.Get(unix.NFTA_TRACE_POLICY).Number())
-	default:
+	} else {
 		e.Handle = a.Get(unix.NFTA_TRACE_RULE_HANDLE).Number()
 		e.Action = Action(a.Get(unix.NFTA_TRACE_VERDICT).Get(unix.NFTA_VERDICT_CODE).Number())
 		if e.Action > 0 {

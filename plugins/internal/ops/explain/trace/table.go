@@ -56,14 +56,6 @@ func (t *Tracer) writeTable(lifetime time.Duration) error {
 	return nil
 }
 
-func (t *Tracer) removeTable() error {
-	err := RemoveLeftover(&t.conn, t.table)
-	if netfilter.Absent(err) {
-		return nil // a firewall reload took it
-	}
-	return err
-}
-
 // Leftovers names the tables of traces that have expired. Only a trace that was
 // killed on a kernel older than 5.12 leaves one, and by then it matches nothing.
 func Leftovers(conn *netfilter.Conn) (names []string, err error) {

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -70,7 +71,11 @@ func Start(ctx context.Context, selector Selector, duration time.Duration) (*Tra
 // Stop removes the trace's rules.
 func (t *Tracer) Stop() error {
 	defer t.conn.Close()
-	return errors.Join(t.removeTable(), t.events.Close())
+	err := RemoveLeftover(&t.conn, t.table)
+	if netfilter.Absent(err) {
+		err = nil // a firewall reload took it
+	}
+	return errors.Join(err, t.events.Close())
 }
 
 // Next returns the next connection, or nil when the trace's time is up.
@@ -100,7 +105,7 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 			t.baseline, latest = latest, TakeSnapshot(ctx)
 			pause = max(tick, 4*time.Since(began))
 		case e.Table == t.table && e.Handle != 0 && t.opens(e):
-			c := newConnection(e)
+			c := &Connection{sources: []netip.AddrPort{e.Source}, byID: map[uint32]*Packet{}}
 			c.record(e, true, t.checkpoints)
 			return c, nil
 		}
@@ -138,15 +143,21 @@ func (t *Tracer) follow(ctx context.Context, c *Connection) error {
 
 // patience is how long after its latest report a connection may have another.
 func (t *Tracer) patience(c *Connection) time.Duration {
-	latest := c.Latest()
+	latest := &c.Request
+	if c.Confirmation.Seen() {
+		latest = &c.Confirmation
+	} else if c.Reply.Seen() {
+		latest = &c.Reply
+	}
+	protocol := t.selector.Port.Protocol
 	switch {
 	case latest.Dropped(), c.Request.Delivered():
 		return 0
 	case !latest.Left() && !latest.Delivered():
 		return hookTime
-	case latest == &c.Confirmation, latest == &c.Reply && t.selector.Port.Protocol != hostport.TCP:
+	case latest == &c.Confirmation, latest == &c.Reply && protocol != hostport.TCP:
 		return 0
-	case t.selector.Port.Protocol == hostport.UDP:
+	case protocol == hostport.UDP:
 		return datagramReplyTime
 	}
 	return replyTime
