@@ -29,22 +29,23 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		}
 	}
 	for _, a := range inv.Attachments {
-		switch owner := a.Owner; {
+		owner, life, reason := a.Owner, a.Liveness.Life, a.Liveness.Reason
+		switch {
 		case a.Busy && (a.Pending == nil || a.Pending.Value.Attempts == 0): // its call is under way
 		case a.Pending != nil:
 			findPending(e, owner, "the teardown", a.Pending.Value)
 		case a.Fault != "":
 			e.find(MissingRules, Error, fmt.Sprintf("%s is running, but %s", owner, a.Fault), runRepair, missing[a]...)
-		case len(a.Installed) == 0 && a.Liveness.Life == pod.Unknown:
+		case len(a.Installed) == 0 && life == pod.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s",
-				owner, a.Liveness.Reason),
+				owner, reason),
 				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
 		case len(a.Installed) == 0:
-		case a.Liveness.Life == pod.Dead:
+		case life == pod.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s",
-				owner, hostport.Brief(a.DNATRules()), a.Liveness.Reason), runRepair)
-		case a.Liveness.Life == pod.Unknown:
-			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.DNATRules()), a.Liveness.Reason))
+				owner, hostport.Brief(a.DNATRules()), reason), runRepair)
+		case life == pod.Unknown:
+			unknown = append(unknown, fmt.Sprintf("%s (%s: %s)", owner, hostport.Brief(a.DNATRules()), reason))
 		}
 	}
 	if len(unknown) > 0 {

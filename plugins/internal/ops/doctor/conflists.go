@@ -31,7 +31,7 @@ type network struct {
 
 func (e *examiner) checkConflists(ctx context.Context) {
 	e.checkLayouts()
-	for _, l := range e.source.Layouts.All {
+	for _, l := range e.Layouts {
 		switch {
 		case l.Err != nil:
 			e.find(UnreadableConflist, Error, l.Err.Error(), "correct --conf-dir")
@@ -40,7 +40,7 @@ func (e *examiner) checkConflists(ctx context.Context) {
 		}
 		for _, list := range l.Lists {
 			name, _ := filepath.Rel(l.ConfDir, list.Path)
-			if list.Err != nil || len(e.source.Layouts.All) > 1 {
+			if list.Err != nil || len(e.Layouts) > 1 {
 				name = list.Path
 			}
 			if list.Multus != nil {

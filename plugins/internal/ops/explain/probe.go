@@ -29,19 +29,19 @@ const (
 // probe connects from the node and closes; UDP gets an empty datagram. It returns where
 // conntrack sent the connection, which a TCP reset makes it forget.
 func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.AddrPort, err error) {
-	protocol, kind := m.Protocol, unix.SOCK_STREAM
+	own, protocol, kind := to.Addr(), m.Protocol, unix.SOCK_STREAM
 	switch {
 	case protocol == hostport.UDP:
 		kind, wait = unix.SOCK_DGRAM, min(wait, datagramProbeTime)
 	case protocol == hostport.SCTP && !hasSCTP():
 		return server, unix.EPROTONOSUPPORT
 	}
-	conn, err := socket.Socket(int(xtables.FamilyOf(to.Addr())), kind, int(protocol), "probe", nil)
+	conn, err := socket.Socket(int(xtables.FamilyOf(own)), kind, int(protocol), "probe", nil)
 	if err != nil {
 		return server, err
 	}
 	defer conn.Close()
-	if err := conn.Bind(sockaddrOf(netip.AddrPortFrom(to.Addr(), 0))); err != nil {
+	if err := conn.Bind(sockaddrOf(netip.AddrPortFrom(own, 0))); err != nil {
 		return server, err
 	}
 	var ownPort int
@@ -58,7 +58,7 @@ func (m *mapping) probe(to netip.AddrPort, wait time.Duration) (server netip.Add
 			_, _, err = conn.Recvfrom(ctx, make([]byte, 1), 0)
 		}
 	}
-	return conntrack.Server(m.conn, uint8(protocol), netip.AddrPortFrom(to.Addr(), uint16(ownPort)), to), err
+	return conntrack.Server(m.conn, uint8(protocol), netip.AddrPortFrom(own, uint16(ownPort)), to), err
 }
 
 func sockaddrOf(at netip.AddrPort) unix.Sockaddr {

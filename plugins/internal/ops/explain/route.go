@@ -27,18 +27,18 @@ func (m *mapping) checkRoute(as *lookup) Step {
 		return fail(Unreachable, "the interface with %s is down in %s", m.PodIP, m.Owner).advise(recreatePod)
 	}
 	route, err := routeTo(m.PodIP, as)
-	out := m.links[route.LinkIndex]
+	out, outName := m.links[route.LinkIndex], m.name(route.LinkIndex)
 	switch {
 	case err != nil:
 		return m.wrongRoute(suspect(Unreachable, "the node has no route to %s: %v", m.PodIP, err), route.Table)
 	case m.inside != nil && m.inside.link.isSubinterface() && route.LinkIndex == m.inside.link.ParentIndex && route.Gw == nil:
-		return m.subinterfaceUnreachable(m.name(route.LinkIndex))
+		return m.subinterfaceUnreachable(outName)
 	case out == nil, m.own == nil, m.own.Type() == "openvswitch", out.isDatapath() && route.Table == unix.RT_TABLE_MAIN:
-		return note("by %s, which is not known to be the pod's own link", m.name(route.LinkIndex))
+		return note("by %s, which is not known to be the pod's own link", outName)
 	case out == m.own, out == m.peer:
-		return pass("to the pod by its own link, %s", out.Name)
+		return pass("to the pod by its own link, %s", outName)
 	}
-	step := suspect(Unreachable, "the route to %s leads to %s, but %s is on %s", m.PodIP, out.Name, m.Owner, m.own.Name)
+	step := suspect(Unreachable, "the route to %s leads to %s, but %s is on %s", m.PodIP, outName, m.Owner, m.own.Name)
 	switch {
 	case route.Table != unix.RT_TABLE_MAIN || !m.hasSubnet(out, m.PodIP):
 	case m.hasSubnet(m.own, m.PodIP):
@@ -47,7 +47,7 @@ func (m *mapping) checkRoute(as *lookup) Step {
 	case out.Type() == "bridge":
 		return step.adding("; %s is not a port of that bridge", m.peer.Name).
 			advise("attach it again").
-			run("ip link set %s master %s", m.peer.Name, out.Name)
+			run("ip link set %s master %s", m.peer.Name, outName)
 	}
 	return m.wrongRoute(step, route.Table)
 }

@@ -131,7 +131,8 @@ func (o observation) untracked(outcome string) Step {
 
 // misdirected explains a request that left NAT for somewhere else than the pod.
 func (o observation) misdirected(to netip.AddrPort) Step {
-	what, unchanged := fmt.Sprint("the request from ", o.first.Source), to == o.first.Dest
+	asked := o.first.Dest
+	what, unchanged := fmt.Sprint("the request from ", o.first.Source), to == asked
 	takers := o.met(&o.Request, func(r rule, _ trace.Event) bool { return r.sendsTo(to) })
 	// The last rule that ended a chain in the pod's own table has ended the way to the pod's rules.
 	skipper, skipped := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
@@ -142,11 +143,11 @@ func (o observation) misdirected(to netip.AddrPort) Step {
 	untracked := o.untracked(outcome)
 	switch {
 	case len(takers) == 1:
-		return o.diverted(takers[0].rule, what, o.first.Dest).adding(" and sent it to %s", to).proven()
+		return o.diverted(takers[0].rule, what, asked).adding(" and sent it to %s", to).proven()
 	case len(takers) > 1:
 		return o.oneOf(suspect(Diverted, "%s", outcome), takers)
 	case unchanged && skipped:
-		return o.diverted(skipper.rule, what, o.first.Dest).proven()
+		return o.diverted(skipper.rule, what, asked).proven()
 	case untracked.certain && !o.Request.KnownFlow:
 	case unchanged && o.Rules.Conditional:
 		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s on %s did not meet them",

@@ -4,21 +4,19 @@ import (
 	"fmt"
 	"math"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 // Hook is one of netfilter's hooks.
 type Hook uint32
 
-// The hooks.
+// The hooks, with the kernel's numbers: NF_INET_PRE_ROUTING to NF_INET_INGRESS.
 const (
-	Prerouting  Hook = unix.NF_INET_PRE_ROUTING
-	Input       Hook = unix.NF_INET_LOCAL_IN
-	Forward     Hook = unix.NF_INET_FORWARD
-	Output      Hook = unix.NF_INET_LOCAL_OUT
-	Postrouting Hook = unix.NF_INET_POST_ROUTING
-	Ingress     Hook = 5 // NF_INET_INGRESS
+	Prerouting Hook = iota
+	Input
+	Forward
+	Output
+	Postrouting
+	Ingress
 )
 
 func (h Hook) String() string {

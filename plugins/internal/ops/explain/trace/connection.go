@@ -67,7 +67,7 @@ type Connection struct {
 
 // packetOf goes by the addresses, since the kernel's ID changes at a bridge and is
 // used again. The ID only carries a packet across source NAT, and through a chain.
-func (c *Connection) packetOf(e Event, ours bool) *Packet {
+func (c *Connection) packetOf(e Event) *Packet {
 	switch {
 	case slices.Contains(c.sources, e.Source) && e.followUp:
 		return &c.Confirmation
@@ -75,15 +75,15 @@ func (c *Connection) packetOf(e Event, ours bool) *Packet {
 		return &c.Request
 	case slices.Contains(c.sources, e.Dest):
 		return &c.Reply
-	case ours && e.Handle != 0 && e.Source.IsValid():
+	case e.ours && e.Handle != 0 && e.Source.IsValid():
 		return nil // the start of another client's trace
 	}
 	return c.byID[e.id]
 }
 
 // record reports whether the event was news of this connection.
-func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoint) bool {
-	p := c.packetOf(e, ours)
+func (c *Connection) record(e Event) bool {
+	p := c.packetOf(e)
 	if c.byID[e.id] = p; p == nil || p.repeated {
 		return false
 	}
@@ -99,8 +99,8 @@ func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoin
 	}
 	e.Remarked, p.mark = e.Mark != p.mark, e.Mark
 	switch {
-	case ours:
-		p.pass(e, checkpoints)
+	case e.ours:
+		p.pass(e)
 	case p.Seen() && !strings.HasPrefix(e.Table, tablePrefix):
 		e.Checkpoint = p.Last().Checkpoint
 		p.Events = append(p.Events, e)
@@ -109,15 +109,13 @@ func (c *Connection) record(e Event, ours bool, checkpoints map[string]Checkpoin
 }
 
 // pass records an event in one of the trace's own chains.
-func (p *Packet) pass(e Event, checkpoints map[string]Checkpoint) {
-	checkpoint, isCheckpoint := checkpoints[e.Chain]
+func (p *Packet) pass(e Event) {
 	switch {
 	case slices.ContainsFunc(p.Checkpoints, func(passed Event) bool { return passed.Chain == e.Chain }):
 		p.repeated = true
 	case e.Handle != 0:
 		p.KnownFlow = p.KnownFlow || e.Chain == knownFlowChain
-	case isCheckpoint:
-		e.Checkpoint = checkpoint
+	case e.Stage != "": // the chain is a checkpoint
 		p.Checkpoints = append(p.Checkpoints, e)
 	}
 }

@@ -55,6 +55,8 @@ type Event struct {
 
 	// id is the same in a packet's events until a bridge hands the packet up to the node.
 	id uint32
+	// ours is true of an event in the trace's own table.
+	ours bool
 	// endOfChain is true if the packet merely ran out of rules. Only its header is news.
 	endOfChain bool
 }

@@ -104,9 +104,9 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 			began := time.Now()
 			t.baseline, latest = latest, TakeSnapshot(ctx)
 			pause = max(tick, 4*time.Since(began))
-		case e.Table == t.table && e.Handle != 0 && t.opens(e):
+		case e.ours && e.Handle != 0 && t.opens(e):
 			c := &Connection{sources: []netip.AddrPort{e.Source}, byID: map[uint32]*Packet{}}
-			c.record(e, true, t.checkpoints)
+			c.record(e)
 			return c, nil
 		}
 	}
@@ -116,7 +116,7 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 // opens tells a request from a later packet of an earlier one, and from a later part of its way.
 func (t *Tracer) opens(e Event) bool {
 	watched := e.Dest.Port() == t.selector.Port.Number && slices.Contains(t.selector.Addresses, e.Dest.Addr())
-	return watched && !e.followUp && t.checkpoints[e.Chain].Stage == First
+	return watched && !e.followUp && e.Stage == First
 }
 
 // follow reads until nothing more is to be expected of the connection.
@@ -127,7 +127,7 @@ func (t *Tracer) follow(ctx context.Context, c *Connection) error {
 		switch {
 		case err != nil:
 			return err
-		case ok && c.record(e, e.Table == t.table, t.checkpoints):
+		case ok && c.record(e):
 			latest, c.Counters.after = time.Now(), nil
 			continue
 		case ok && time.Since(latest) < 2*replyTime:
@@ -181,6 +181,7 @@ func (t *Tracer) read(ctx context.Context, wait time.Duration) (e Event, ok bool
 	}
 	if ok = len(t.queued) > 0; ok {
 		e, t.queued = parseEvent(t.queued[0]), t.queued[1:]
+		e.ours, e.Checkpoint = e.Table == t.table, t.checkpoints[e.Chain]
 	}
 	return e, ok, cmp.Or(err, ctx.Err())
 }
