@@ -56,24 +56,38 @@ func (a Attributes) Text() string {
 	return string(text)
 }
 
+// NumberOf reads the first attribute of that type as a number.
+func (a Attributes) NumberOf(kind uint16) uint64 { return a.Get(kind).Number() }
+
+// TextOf reads the first attribute of that type as text.
+func (a Attributes) TextOf(kind uint16) string { return a.Get(kind).Text() }
+
+// DataOf returns the value that nf_tables has wrapped in the first attribute of that type.
+func (a Attributes) DataOf(kind uint16) Attributes { return a.Get(kind).Get(unix.NFTA_DATA_VALUE) }
+
+// Bytes makes an attribute of a value as it is.
+func Bytes(kind uint16, value []byte) netlink.Attribute {
+	return netlink.Attribute{Type: kind, Data: value}
+}
+
 // Text makes an attribute of a string.
 func Text(kind uint16, text string) netlink.Attribute {
-	return netlink.Attribute{Type: kind, Data: nlenc.Bytes(text)}
+	return Bytes(kind, nlenc.Bytes(text))
 }
 
 // Uint32 makes an attribute of a number.
 func Uint32(kind uint16, number uint32) netlink.Attribute {
-	return netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint32(nil, number)}
+	return Bytes(kind, binary.BigEndian.AppendUint32(nil, number))
 }
 
 // Uint64 makes an attribute of a number.
 func Uint64(kind uint16, number uint64) netlink.Attribute {
-	return netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint64(nil, number)}
+	return Bytes(kind, binary.BigEndian.AppendUint64(nil, number))
 }
 
 // Nested makes an attribute that holds others, which must be less than 64 KiB in all.
 func Nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
-	return netlink.Attribute{Type: kind | netlink.Nested, Data: marshal(inner...)}
+	return Bytes(kind|netlink.Nested, marshal(inner...))
 }
 
 func marshal(attributes ...netlink.Attribute) Attributes {

@@ -63,7 +63,7 @@ type Conn struct {
 // deleted a rule it waits some 10 ms for the kernel, so hold no lock across it.
 func (c *Conn) Close() {
 	for _, socket := range c.opened {
-		socket.close()
+		unix.Close(socket.fd)
 	}
 	*c = Conn{}
 }
@@ -73,7 +73,7 @@ var generationRequest = Nftables(unix.NFT_MSG_GETGEN, unix.AF_UNSPEC)
 // Generation returns the number that every nf_tables commit increases.
 func (c *Conn) Generation() (uint32, error) {
 	answer, err := c.Get(generationRequest)
-	return uint32(answer.Get(unix.NFTA_GEN_ID).Number()), err
+	return uint32(answer.NumberOf(unix.NFTA_GEN_ID)), err
 }
 
 // Get sends one request, and returns the object in the answer, if there is one.
@@ -139,18 +139,26 @@ func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) 
 	if err := c.socket.send(requests); err != nil {
 		return classify(err)
 	}
-	for reply, err := range c.socket.replies() {
-		switch {
-		case err != nil:
+	for {
+		packet, err := c.socket.receive()
+		if err != nil {
 			return classify(err)
-		case reply.Header.Type == netlink.Error:
-			return nil
-		case !visit(reply):
-			c.socket = nil // nothing but closing it ends a dump early
-			return nil
-		case reply.Header.Type == netlink.Done:
-			return nil
+		}
+		for len(packet) > 0 {
+			var reply netlink.Message
+			if err := reply.UnmarshalBinary(packet); err != nil {
+				return err
+			}
+			packet = packet[(reply.Header.Length+3)&^3:]
+			switch err := refusalIn(reply); {
+			case err != nil, reply.Header.Type == netlink.Error:
+				return classify(err)
+			case !visit(reply):
+				c.socket = nil // nothing but closing it ends a dump early
+				return nil
+			case reply.Header.Type == netlink.Done:
+				return nil
+			}
 		}
 	}
-	return nil
 }

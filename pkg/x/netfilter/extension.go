@@ -33,7 +33,7 @@ func (r *Rule) matchExtension(name string, revision uint8, data info) {
 	switch {
 	case name == "comment" && r.Comment == "":
 		// iptables deletes by comparing matches in order, and ours have the comment first.
-		r.Comment, understood = data.text(0, len(data)), !r.hasPorts()
+		r.Comment, understood = data.text(0, len(data)), !r.HasPorts()
 	case name == "tcp" && data.u32(8) == 0, name == "udp" && data.u8(8) == 0:
 		understood = r.matchPorts(data.u16(4), data.u16(6)) && data.u16(0) == 0 && data.u16(2) == 0xffff
 	case name == "sctp":
@@ -57,11 +57,12 @@ func (r *Rule) matchExtension(name string, revision uint8, data info) {
 	r.More = r.More || !understood
 }
 
-func (m *Match) hasPorts() bool { return m.LastPort != 0 || m.Multiport[0] != 0 }
+// HasPorts reports whether there is a match on the destination port.
+func (m *Match) HasPorts() bool { return m.LastPort != 0 || m.Multiport[0] != 0 }
 
 // matchPorts keeps the first match on ports: a network's conditions come later.
 func (m *Match) matchPorts(first, last uint16) bool {
-	if m.hasPorts() {
+	if m.HasPorts() {
 		return false
 	}
 	if first != 0 || last != 0xffff {
@@ -72,7 +73,7 @@ func (m *Match) matchPorts(first, last uint16) bool {
 
 func (m *Match) matchMultiport(data info) bool {
 	const destination, ports, isRange, inverted = 1, 2, 32, 47
-	if m.hasPorts() || data.u8(0) != destination || data.u8(inverted) != 0 {
+	if m.HasPorts() || data.u8(0) != destination || data.u8(inverted) != 0 {
 		return false
 	}
 	var list [MaxMultiport]uint16

@@ -32,3 +32,14 @@ func (f Family) Command() string {
 	}
 	return "iptables"
 }
+
+// Keyword is the family's name in nft's language. It also starts the names of the legacy modules and files.
+func (f Family) Keyword() string {
+	switch f {
+	case IPv6:
+		return "ip6"
+	case Inet:
+		return "inet"
+	}
+	return "ip"
+}

@@ -96,7 +96,7 @@ func CheckLegacyExtension(family Family, extension Extension) error {
 // not loaded. The program loads it, and the kernel never does.
 func CheckLegacyLoaded(family Family) error {
 	if errors.Is(askLegacy(family, Extension{Name: "standard", Target: true}), unix.ENOPROTOOPT) {
-		return MissingModule(family.legacyPrefix()+"_tables", family.legacyPrefix()+"tables-legacy")
+		return MissingModule(family.Keyword()+"_tables", family.Command()+"-legacy")
 	}
 	return nil
 }
@@ -116,10 +116,10 @@ func CheckLegacyTable(family Family, name string) error {
 			answer <- CheckLegacyTable(family, name)
 			return
 		}
-		header := make([]byte, infoLength)
-		copy(header[:nameLength-1], name)
-		if unix.Unshare(unix.CLONE_NEWNET) == nil && errors.Is(legacyOption(family, getInfo, header), unix.ENOENT) {
-			answer <- MissingModule(family.legacyPrefix()+"table_"+name, "the legacy "+name+" table")
+		if unix.Unshare(unix.CLONE_NEWNET) == nil {
+			if _, err := legacyHeader(family, name); errors.Is(err, unix.ENOENT) {
+				answer <- MissingModule(family.Keyword()+"table_"+name, "the legacy "+name+" table")
+			}
 		}
 		close(answer)
 	}()

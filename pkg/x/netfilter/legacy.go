@@ -37,17 +37,9 @@ func alignLikeCounters(offset int) int {
 
 var hookNames = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
-// legacyPrefix starts the names of a family's modules and files.
-func (f Family) legacyPrefix() string {
-	if f == IPv6 {
-		return "ip6"
-	}
-	return "ip"
-}
-
 // LegacyTables lists the legacy tables that exist in this network namespace.
 func LegacyTables(family Family) ([]string, error) {
-	file := family.legacyPrefix() + "_tables_names"
+	file := family.Keyword() + "_tables_names"
 	names, err := os.ReadFile("/proc/thread-self/net/" + file) // the thread may be in a pod
 	if err != nil && lacksProcFile(file) {
 		return nil, nil // the module is not loaded
@@ -97,10 +89,15 @@ func lacksProcFile(name string) bool {
 	return err == nil
 }
 
-func fetchLegacy(family Family, name string) (header, entries info, err error) {
-	header = make(info, infoLength)
+// legacyHeader reads a table's struct ipt_getinfo.
+func legacyHeader(family Family, name string) (info, error) {
+	header := make(info, infoLength)
 	copy(header[:nameLength-1], name)
-	if err := legacyOption(family, getInfo, header); err != nil {
+	return header, legacyOption(family, getInfo, header)
+}
+
+func fetchLegacy(family Family, name string) (header, entries info, err error) {
+	if header, err = legacyHeader(family, name); err != nil {
 		return nil, nil, err
 	}
 	size := header.u32(infoLength - 4)

@@ -60,23 +60,6 @@ func (t NFT) dumpOnce(ctx context.Context, request Message, visit Visitor) error
 	return err
 }
 
-// dump reads until it gets a complete answer. Each try starts with restart, and is
-// complete unless visit or the dump's end says otherwise.
-func (t NFT) dump(ctx context.Context, request Message, restart func(), visit func(item Attributes, interrupted bool) (complete bool)) error {
-	for range retry.Attempts(ctx) {
-		restart()
-		complete := true
-		err := t.dumpOnce(ctx, request, func(item Attributes, interrupted bool) bool {
-			complete = visit(item, interrupted) && complete
-			return true
-		})
-		if err == nil && complete || err != nil && !errors.Is(err, ErrInterrupted) {
-			return err
-		}
-	}
-	return t.neverComplete()
-}
-
 func (t NFT) neverComplete() error {
 	return cause.Wrap(cause.LockTimeout, fmt.Errorf("table %s: %w, each time", t.Name, ErrInterrupted))
 }
@@ -162,7 +145,7 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 		return nil, err
 	}
 	// The kernel counts a chain's rules and the jumps to it together.
-	use := int(described.Get(unix.NFTA_CHAIN_USE).Number())
+	use := int(described.NumberOf(unix.NFTA_CHAIN_USE))
 	raw, err := t.RawRules(ctx, name, nil)
 	rules := make([]Rule, len(raw))
 	for i, rule := range raw {
@@ -175,7 +158,7 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 func (t NFT) Names(ctx context.Context) (names []string, err error) {
 	chains, err := t.dumpChains(ctx)
 	for _, chain := range chains {
-		names = append(names, chain.Get(unix.NFTA_CHAIN_NAME).Text())
+		names = append(names, chain.TextOf(unix.NFTA_CHAIN_NAME))
 	}
 	return names, err
 }
@@ -207,20 +190,27 @@ func (t NFT) Ports(ctx context.Context, set string) (pairs []PortPair, err error
 	elements, err := t.elements(ctx, set)
 	for _, element := range elements {
 		pairs = append(pairs, PortPair{
-			Key:   uint16(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE).Number()),
-			Value: uint16(element.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE).Number()),
+			Key:   uint16(element.DataOf(unix.NFTA_SET_ELEM_KEY).Number()),
+			Value: uint16(element.DataOf(unix.NFTA_SET_ELEM_DATA).Number()),
 		})
 	}
 	return pairs, err
 }
 
-func (t NFT) elements(ctx context.Context, set string) (elements []Attributes, err error) {
+// elements looks for no gaps: our own sets are constant, and others' are read only for a diagnosis.
+func (t NFT) elements(ctx context.Context, set string) ([]Attributes, error) {
 	request := t.Request(unix.NFT_MSG_GETSETELEM, Text(unix.NFTA_SET_ELEM_LIST_SET, set))
-	err = t.dump(ctx, request, func() { elements = nil }, func(item Attributes, _ bool) bool {
-		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			elements = append(elements, element)
+	for range retry.Attempts(ctx) {
+		var elements []Attributes
+		err := t.dumpOnce(ctx, request, func(item Attributes, _ bool) bool {
+			for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+				elements = append(elements, element)
+			}
+			return true
+		})
+		if !errors.Is(err, ErrInterrupted) {
+			return elements, err
 		}
-		return true // our own sets are constant, and others' are read only for a diagnosis
-	})
-	return elements, err
+	}
+	return nil, t.neverComplete()
 }

@@ -33,7 +33,7 @@ func (t NFT) handle() (uint64, error) {
 	if Absent(err) {
 		return absentTable, nil
 	}
-	return answer.Get(tableHandle).Number(), err
+	return answer.NumberOf(tableHandle), err
 }
 
 func (t NFT) version() (v version, err error) {
@@ -55,13 +55,8 @@ func (t NFT) Pin() (NFT, error) {
 func (t NFT) WasAbsent() bool { return t.pin != nil && t.pin.table == absentTable }
 
 // CheckHandles returns ErrChanged unless the handles that were read since Pin
-// still name the same rules, or none.
-func (t NFT) CheckHandles() error {
-	_, err := t.generationForHandles()
-	return err
-}
-
-func (t NFT) generationForHandles() (uint32, error) {
+// still name the same rules, or none. The answer holds for the generation that it returns.
+func (t NFT) CheckHandles() (generation uint32, err error) {
 	if t.pin == nil {
 		return 0, fmt.Errorf("table %s was not pinned before its handles were read", t.Name)
 	}
@@ -90,7 +85,7 @@ func (t NFT) changed() error {
 func (t NFT) CommitWithHandles(ctx context.Context, batch []Message) error {
 	messages := append(openBatch(batch), batchEnd.encode(0))
 	for {
-		generation, err := t.generationForHandles()
+		generation, err := t.CheckHandles()
 		if err != nil {
 			return err
 		}

@@ -53,7 +53,7 @@ func (l lookup) expand(cases []Detail, elements []Attributes, family Family) (ex
 			if verdict := element.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VERDICT); verdict != nil {
 				d.decide(verdict)
 			}
-			understood := !opaque && d.matchKey(l.key, info(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)))
+			understood := !opaque && d.matchKey(l.key, info(element.DataOf(unix.NFTA_SET_ELEM_KEY)))
 			d.More = d.More || !understood
 			expanded = append(expanded, d.Detail)
 		}

@@ -32,13 +32,13 @@ func (m *merger) restart() {
 
 // add takes the dump's next rule, and reports whether nothing is missing before it.
 func (m *merger) add(item Attributes, interrupted bool) (complete bool) {
-	handle := item.Get(unix.NFTA_RULE_HANDLE).Number()
+	handle := item.NumberOf(unix.NFTA_RULE_HANDLE)
 	next := m.known[handle]
 	if next == nil {
 		next = &RawRule{Handle: handle, family: m.family, item: item}
 		m.known[handle] = next
 	}
-	next.before = item.Get(unix.NFTA_RULE_POSITION).Number()
+	next.before = item.NumberOf(unix.NFTA_RULE_POSITION)
 
 	m.interrupted = m.interrupted || interrupted || m.pass > 1
 
@@ -74,7 +74,7 @@ type listedChain struct {
 }
 
 func (l *chainList) add(item Attributes, interrupted bool) bool {
-	key := chainKey{item.Get(unix.NFTA_CHAIN_TABLE).Text(), item.Get(unix.NFTA_CHAIN_HANDLE).Number()}
+	key := chainKey{item.TextOf(unix.NFTA_CHAIN_TABLE), item.NumberOf(unix.NFTA_CHAIN_HANDLE)}
 	if !interrupted {
 		l.next[l.last] = listedChain{key, item}
 	}

@@ -30,7 +30,7 @@ func (r *RawRule) Comment() string {
 func (r *RawRule) Ports() (protocol uint8, first, last uint16) {
 	d := decoder{family: r.family}
 	for _, expression := range r.item.Get(unix.NFTA_RULE_EXPRESSIONS).All() {
-		d.step(expression.Get(unix.NFTA_EXPR_NAME), expression.Get(unix.NFTA_EXPR_DATA))
+		d.step(expression)
 		if d.LastPort != 0 && d.LastPort != 0xffff { // a range may come as two comparisons
 			break
 		}

@@ -68,7 +68,7 @@ func (d *decoder) decode(rule Attributes) {
 			d.Handle = value.Number()
 		case unix.NFTA_RULE_EXPRESSIONS:
 			for _, expression := range value.All() {
-				d.step(expression.Get(unix.NFTA_EXPR_NAME), expression.Get(unix.NFTA_EXPR_DATA))
+				d.step(expression)
 			}
 		case unix.NFTA_RULE_USERDATA:
 			d.readComment(value)
@@ -87,24 +87,29 @@ func (d *decoder) readComment(data []byte) {
 	}
 }
 
-func (d *decoder) step(name, data Attributes) {
-	value := func(kind uint16) Attributes { return data.Get(kind).Get(unix.NFTA_DATA_VALUE) }
+func (d *decoder) step(expression Attributes) {
+	name, data := expression.Get(unix.NFTA_EXPR_NAME), expression.Get(unix.NFTA_EXPR_DATA)
 	switch string(bytes.TrimRight(name, "\x00")) {
 	case "counter":
 	case "payload":
 		d.load(d.payloadField(data))
 	case "meta":
-		d.meta(data)
+		key := data.NumberOf(unix.NFTA_META_KEY)
+		if key == unix.NFT_META_MARK && data.Get(unix.NFTA_META_SREG) != nil {
+			d.Target, d.SetBits = Mark, info(d.xor).u32(0)
+		} else {
+			d.load(metaFields[key])
+		}
 	case "fib":
 		d.load(fibField(data))
 	case "bitwise":
-		d.mask, d.xor = value(unix.NFTA_BITWISE_MASK), value(unix.NFTA_BITWISE_XOR)
+		d.mask, d.xor = data.DataOf(unix.NFTA_BITWISE_MASK), data.DataOf(unix.NFTA_BITWISE_XOR)
 	case "cmp":
-		understood := d.compare(data.Get(unix.NFTA_CMP_OP).Number(), value(unix.NFTA_CMP_DATA))
+		understood := d.compare(data.NumberOf(unix.NFTA_CMP_OP), data.DataOf(unix.NFTA_CMP_DATA))
 		d.More, d.key = d.More || !understood, nil
 	case "range":
-		understood := d.loaded == fieldPort && data.Get(unix.NFTA_RANGE_OP).Number() == unix.NFT_RANGE_EQ &&
-			d.matchPorts(uint16(value(unix.NFTA_RANGE_FROM_DATA).Number()), uint16(value(unix.NFTA_RANGE_TO_DATA).Number()))
+		understood := d.loaded == fieldPort && data.NumberOf(unix.NFTA_RANGE_OP) == unix.NFT_RANGE_EQ &&
+			d.matchPorts(uint16(data.DataOf(unix.NFTA_RANGE_FROM_DATA).Number()), uint16(data.DataOf(unix.NFTA_RANGE_TO_DATA).Number()))
 		d.More, d.key = d.More || !understood, nil
 	case "lookup":
 		d.lookup(data)
@@ -112,7 +117,12 @@ func (d *decoder) step(name, data Attributes) {
 	case "numgen":
 		d.load(fieldRandom)
 	case "immediate":
-		d.immediate(data.Get(unix.NFTA_IMMEDIATE_DREG).Number(), data.Get(unix.NFTA_IMMEDIATE_DATA))
+		register := data.NumberOf(unix.NFTA_IMMEDIATE_DREG)
+		if register == unix.NFT_REG_VERDICT {
+			d.decide(data.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT))
+		} else {
+			d.immediates[min(register, unix.NFT_REG_MAX)] = data.DataOf(unix.NFTA_IMMEDIATE_DATA)
+		}
 	case "nat":
 		d.nat(data)
 	case "masq":
@@ -130,11 +140,11 @@ func (d *decoder) step(name, data Attributes) {
 	case "ct":
 		d.load(conntrackField(data))
 		d.More = d.More || d.loaded == fieldUnknown
-		d.SetsConntrack = d.SetsConntrack || data.Get(unix.NFTA_CT_SREG) != nil && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_ZONE
+		d.SetsConntrack = d.SetsConntrack || data.Get(unix.NFTA_CT_SREG) != nil && data.NumberOf(unix.NFTA_CT_KEY) == unix.NFT_CT_ZONE
 	case "match":
-		d.matchExtension(data.Get(unix.NFTA_MATCH_NAME).Text(), uint8(data.Get(unix.NFTA_MATCH_REV).Number()), info(data.Get(unix.NFTA_MATCH_INFO)))
+		d.matchExtension(data.TextOf(unix.NFTA_MATCH_NAME), uint8(data.NumberOf(unix.NFTA_MATCH_REV)), info(data.Get(unix.NFTA_MATCH_INFO)))
 	case "target":
-		d.targetExtension(d.family, data.Get(unix.NFTA_TARGET_NAME).Text(), uint8(data.Get(unix.NFTA_TARGET_REV).Number()), info(data.Get(unix.NFTA_TARGET_INFO)))
+		d.targetExtension(d.family, data.TextOf(unix.NFTA_TARGET_NAME), uint8(data.NumberOf(unix.NFTA_TARGET_REV)), info(data.Get(unix.NFTA_TARGET_INFO)))
 	default:
 		d.load(fieldUnknown)
 		d.More = true
@@ -165,8 +175,8 @@ func AddressLayout(family Family) (sourceOffset, length uint32) {
 }
 
 func (d *decoder) payloadField(data Attributes) field {
-	base := data.Get(unix.NFTA_PAYLOAD_BASE).Number()
-	offset, length := uint32(data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()), uint32(data.Get(unix.NFTA_PAYLOAD_LEN).Number())
+	base := data.NumberOf(unix.NFTA_PAYLOAD_BASE)
+	offset, length := uint32(data.NumberOf(unix.NFTA_PAYLOAD_OFFSET)), uint32(data.NumberOf(unix.NFTA_PAYLOAD_LEN))
 	source, size := AddressLayout(d.family)
 	switch {
 	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2 && length == 2:
@@ -188,8 +198,8 @@ func (d *decoder) payloadField(data Attributes) field {
 }
 
 func fibField(data Attributes) field {
-	if data.Get(unix.NFTA_FIB_RESULT).Number() == unix.NFT_FIB_RESULT_ADDRTYPE {
-		switch data.Get(unix.NFTA_FIB_FLAGS).Number() {
+	if data.NumberOf(unix.NFTA_FIB_RESULT) == unix.NFT_FIB_RESULT_ADDRTYPE {
+		switch data.NumberOf(unix.NFTA_FIB_FLAGS) {
 		case unix.NFTA_FIB_F_SADDR:
 			return fieldSourceType
 		case unix.NFTA_FIB_F_DADDR:
@@ -200,7 +210,7 @@ func fibField(data Attributes) field {
 }
 
 func conntrackField(data Attributes) field {
-	switch key := data.Get(unix.NFTA_CT_KEY).Number(); {
+	switch key := data.NumberOf(unix.NFTA_CT_KEY); {
 	case data.Get(unix.NFTA_CT_DREG) == nil:
 	case key == unix.NFT_CT_STATE:
 		return fieldState
@@ -219,26 +229,14 @@ func statesIn(bits uint32) States {
 	return States(bits & common)
 }
 
-func (d *decoder) meta(data Attributes) {
-	key := data.Get(unix.NFTA_META_KEY).Number()
-	switch {
-	case data.Get(unix.NFTA_META_SREG) != nil && key == unix.NFT_META_MARK:
-		d.Target, d.SetBits = Mark, info(d.xor).u32(0)
-	case key == unix.NFT_META_L4PROTO:
-		d.load(fieldProtocol)
-	case key == unix.NFT_META_NFPROTO:
-		d.load(fieldFamily)
-	case key == unix.NFT_META_MARK:
-		d.load(fieldMark)
-	case key == unix.NFT_META_LEN:
-		d.load(fieldLength)
-	case key == unix.NFT_META_IIFNAME:
-		d.load(fieldIn)
-	case key == unix.NFT_META_OIFNAME:
-		d.load(fieldOut)
-	default:
-		d.load(fieldUnknown)
-	}
+// metaFields gives fieldUnknown for any other key.
+var metaFields = map[uint64]field{
+	unix.NFT_META_L4PROTO: fieldProtocol,
+	unix.NFT_META_NFPROTO: fieldFamily,
+	unix.NFT_META_MARK:    fieldMark,
+	unix.NFT_META_LEN:     fieldLength,
+	unix.NFT_META_IIFNAME: fieldIn,
+	unix.NFT_META_OIFNAME: fieldOut,
 }
 
 // compare reports whether it understood the comparison.
@@ -338,11 +336,11 @@ func (d *decoder) tag(value uint32) {
 }
 
 func (d *decoder) lookup(data Attributes) {
-	set := data.Get(unix.NFTA_LOOKUP_SET).Text()
+	set := data.TextOf(unix.NFTA_LOOKUP_SET)
 	register := data.Get(unix.NFTA_LOOKUP_DREG)
 	vmap := register != nil && register.Number() == unix.NFT_REG_VERDICT
 	switch {
-	case data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0:
+	case data.NumberOf(unix.NFTA_LOOKUP_FLAGS)&unix.NFT_LOOKUP_F_INV != 0:
 		d.More = true
 	case d.detailed && d.mask == nil && (vmap || d.loaded != fieldSource): // a set of sources may be a huge block list
 		d.lookups = append(d.lookups, lookup{set, d.key, vmap})
@@ -357,16 +355,8 @@ func (d *decoder) lookup(data Attributes) {
 	}
 }
 
-func (d *decoder) immediate(register uint64, data Attributes) {
-	if register != unix.NFT_REG_VERDICT {
-		d.immediates[min(register, unix.NFT_REG_MAX)] = data.Get(unix.NFTA_DATA_VALUE)
-		return
-	}
-	d.decide(data.Get(unix.NFTA_DATA_VERDICT))
-}
-
 func (d *decoder) decide(verdict Attributes) {
-	switch int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) {
+	switch int32(verdict.NumberOf(unix.NFTA_VERDICT_CODE)) {
 	case verdictDrop:
 		d.Target = Drop
 	case verdictAccept:
@@ -379,17 +369,17 @@ func (d *decoder) decide(verdict Attributes) {
 		d.Goto, d.More = true, d.More || !d.detailed
 		fallthrough
 	case unix.NFT_JUMP:
-		d.Target = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
+		d.Target = verdict.TextOf(unix.NFTA_VERDICT_CHAIN)
 	}
 }
 
 func (d *decoder) nat(data Attributes) {
-	if data.Get(unix.NFTA_NAT_TYPE).Number() != unix.NFT_NAT_DNAT {
+	if data.NumberOf(unix.NFTA_NAT_TYPE) != unix.NFT_NAT_DNAT {
 		d.Target = SNAT
 		return
 	}
 	read := func(kind uint16) Attributes {
-		return d.immediates[min(data.Get(kind).Number(), unix.NFT_REG_MAX)]
+		return d.immediates[min(data.NumberOf(kind), unix.NFT_REG_MAX)]
 	}
 	address, _ := netip.AddrFromSlice(read(unix.NFTA_NAT_REG_ADDR_MIN))
 	d.Target, d.To = DNAT, netip.AddrPortFrom(address, binary.BigEndian.Uint16(info(read(unix.NFTA_NAT_REG_PROTO_MIN)).at(0, 2)))

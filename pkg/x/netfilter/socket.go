@@ -2,7 +2,6 @@ package netfilter
 
 import (
 	"encoding/binary"
-	"iter"
 	"os"
 	"slices"
 
@@ -32,8 +31,6 @@ func dial() (*socket, error) {
 	return &socket{fd, make([]byte, bufferSize)}, nil
 }
 
-func (s *socket) close() { unix.Close(s.fd) }
-
 func (s *socket) send(messages []netlink.Message) error {
 	var packet []byte
 	for _, message := range messages {
@@ -47,32 +44,10 @@ func (s *socket) send(messages []netlink.Message) error {
 	return os.NewSyscallError("sendto", unix.Sendto(s.fd, packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
 }
 
-// replies yields messages until the caller has enough, or one reports a failure.
-func (s *socket) replies() iter.Seq2[netlink.Message, error] {
-	return func(yield func(netlink.Message, error) bool) {
-		for {
-			size, err := s.receive()
-			// Callers keep the rules that they are shown.
-			for rest := slices.Clone(s.buffer[:size]); err == nil && len(rest) > 0; {
-				var message netlink.Message
-				if err = message.UnmarshalBinary(rest); err == nil {
-					rest, err = rest[(message.Header.Length+3)&^3:], refusalIn(message)
-				}
-				if err == nil && !yield(message, nil) {
-					return
-				}
-			}
-			if err != nil {
-				yield(netlink.Message{}, err)
-				return
-			}
-		}
-	}
-}
-
-func (s *socket) receive() (int, error) {
+// receive returns a copy, since callers keep the rules that they are shown.
+func (s *socket) receive() ([]byte, error) {
 	size, _, err := unix.Recvfrom(s.fd, s.buffer, unix.MSG_DONTWAIT)
-	return max(size, 0), os.NewSyscallError("recvfrom", err)
+	return slices.Clone(s.buffer[:max(size, 0)]), os.NewSyscallError("recvfrom", err)
 }
 
 // discardReplies empties the socket, in which a failed batch leaves a reply for each bad request.

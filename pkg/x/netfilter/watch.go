@@ -84,7 +84,7 @@ func (w *Watcher) outlineOf(name ChainName) chainOutline {
 		return chainOutline{}
 	}
 	handle, _ := table.handle()
-	return chainOutline{handle, chain.Get(unix.NFTA_CHAIN_HANDLE).Number(), chain.Get(unix.NFTA_CHAIN_USE).Number()}
+	return chainOutline{handle, chain.NumberOf(unix.NFTA_CHAIN_HANDLE), chain.NumberOf(unix.NFTA_CHAIN_USE)}
 }
 
 func (w *Watcher) pollLegacy() Change {
@@ -109,9 +109,9 @@ func (w *Watcher) pollLegacy() Change {
 // built-in chain starts, where its policy is, and the table's entries and size.
 func (w *Watcher) legacyOutlineOf(family Family, name string) legacyOutline {
 	const starts, policies = nameLength + 4, nameLength + 24
-	outline, header := legacyOutline{family: family, name: name}, make(info, infoLength)
-	copy(header[:nameLength-1], name)
-	if legacyOption(family, getInfo, header) != nil {
+	outline := legacyOutline{family: family, name: name}
+	header, err := legacyHeader(family, name)
+	if err != nil {
 		return outline
 	}
 	outline.entries, outline.size = header.u32(infoLength-8), header.u32(infoLength-4)

@@ -1,11 +1,12 @@
 // Package retry paces the repetition of work that met contention. The pauses are
-// cenkalti/backoff's; this only lets them be a plain loop instead of a callback.
+// cenkalti/backoff's; this lets them be a plain loop instead of a callback.
 //
 // It is shared with the plugins, and has no compatibility promise.
 package retry
 
 import (
 	"context"
+	"errors"
 	"iter"
 	"time"
 
@@ -30,4 +31,14 @@ func Attempts(ctx context.Context) iter.Seq[int] {
 			}
 		}
 	}
+}
+
+// On repeats work for as long as it fails with the transient error, and returns its last result.
+func On(ctx context.Context, transient error, work func() error) (err error) {
+	for range Attempts(ctx) {
+		if err = work(); !errors.Is(err, transient) {
+			break
+		}
+	}
+	return err
 }

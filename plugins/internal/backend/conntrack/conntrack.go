@@ -8,6 +8,7 @@
 package conntrack
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -33,7 +34,7 @@ type Flow struct {
 // Validate returns an error if Purge cannot work on this kernel. It changes nothing.
 func Validate(conn *netfilter.Conn) error {
 	const getStatistics = 5 // IPCTNL_MSG_CT_GET_STATS
-	_, err := conn.Get(netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: getStatistics})
+	_, err := conn.Get(newRequest(getStatistics, unix.AF_UNSPEC))
 	if netfilter.LacksSubsystem(err) {
 		return netfilter.MissingModule("nf_conntrack_netlink", "clearing stale flows")
 	}
@@ -49,18 +50,16 @@ func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (
 	if err := Validate(conn); err != nil {
 		return 0, err
 	}
-	request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_GET, Family: family}
-	var found [][]netlink.Attribute
-	err = conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
+	var deletions []netfilter.Message
+	err = conn.Dump(newRequest(nl.IPCTNL_MSG_CT_GET, family), func(item netfilter.Attributes, _ bool) bool {
 		original := item.Get(nl.CTA_TUPLE_ORIG)
-		protocol := uint8(original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Number())
+		protocol := uint8(original.Get(nl.CTA_TUPLE_PROTO).NumberOf(nl.CTA_PROTO_NUM))
 		if stale(Flow{protocol, tupleOf(original, family), tupleOf(item.Get(nl.CTA_TUPLE_REPLY), family)}) {
-			found = append(found, identity(item))
+			deletions = append(deletions, newRequest(nl.IPCTNL_MSG_CT_DELETE, family, identity(item)...))
 		}
 		return true
 	})
-	request.Type = nl.IPCTNL_MSG_CT_DELETE
-	for _, request.Attributes = range found {
+	for _, request := range deletions {
 		if _, failure := conn.Get(request); failure == nil {
 			removed++
 		} else if err == nil && !errors.Is(failure, unix.ENOENT) {
@@ -76,12 +75,10 @@ func Purge(conn *netfilter.Conn, family xtables.Family, stale func(Flow) bool) (
 func tupleOf(tuple netfilter.Attributes, family xtables.Family) Tuple {
 	end := func(addressKind, portKind uint16) netip.AddrPort {
 		address, _ := netip.AddrFromSlice(tuple.Get(nl.CTA_TUPLE_IP).Get(addressKind))
-		return netip.AddrPortFrom(address, uint16(tuple.Get(nl.CTA_TUPLE_PROTO).Get(portKind).Number()))
+		return netip.AddrPortFrom(address, uint16(tuple.Get(nl.CTA_TUPLE_PROTO).NumberOf(portKind)))
 	}
-	if family == xtables.IPv6 {
-		return Tuple{end(nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)}
-	}
-	return Tuple{end(nl.CTA_IP_V4_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_PROTO_DST_PORT)}
+	source, dest := addressKinds(family)
+	return Tuple{end(source, nl.CTA_PROTO_SRC_PORT), end(dest, nl.CTA_PROTO_DST_PORT)}
 }
 
 // identity names exactly this flow, and not a newer one between the same ports.
@@ -89,8 +86,24 @@ func identity(flow netfilter.Attributes) []netlink.Attribute {
 	name := []netlink.Attribute{{Type: nl.CTA_TUPLE_ORIG | netlink.Nested, Data: flow.Get(nl.CTA_TUPLE_ORIG)}}
 	for _, kind := range []uint16{nl.CTA_ID, nl.CTA_ZONE} {
 		if value := flow.Get(kind); value != nil {
-			name = append(name, netlink.Attribute{Type: kind, Data: value})
+			name = append(name, netfilter.Bytes(kind, value))
 		}
 	}
 	return name
+}
+
+// addressKinds gives the attributes that hold a family's addresses in a tuple.
+func addressKinds(family xtables.Family) (source, dest uint16) {
+	if family == xtables.IPv6 {
+		return nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	}
+	return nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
+}
+
+func newRequest(kind uint8, family xtables.Family, attributes ...netlink.Attribute) netfilter.Message {
+	return netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: kind, Family: family, Attributes: attributes}
+}
+
+func portAttribute(kind, port uint16) netlink.Attribute {
+	return netfilter.Bytes(kind, binary.BigEndian.AppendUint16(nil, port))
 }

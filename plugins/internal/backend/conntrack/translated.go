@@ -6,7 +6,6 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -36,8 +35,7 @@ func PurgeTranslated(conn *netfilter.Conn, dnats []hostport.DNATRule) (done bool
 		}
 	}
 	for f := range translations {
-		request := netfilter.Message{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: nl.IPCTNL_MSG_CT_DELETE, Family: netfilter.IPv4}
-		request.Attributes = filterFor(f.Port, f.Target)
+		request := newRequest(nl.IPCTNL_MSG_CT_DELETE, netfilter.IPv4, filterFor(f.Port, f.Target)...)
 		if _, err := conn.Get(request); err != nil {
 			return false
 		}
@@ -48,13 +46,13 @@ func PurgeTranslated(conn *netfilter.Conn, dnats []hostport.DNATRule) (done bool
 func filterFor(port hostport.Port, target netip.AddrPort) []netlink.Attribute {
 	ports := func(kind, number uint16) netlink.Attribute {
 		return netfilter.Nested(nl.CTA_TUPLE_PROTO,
-			netlink.Attribute{Type: nl.CTA_PROTO_NUM, Data: []byte{byte(port.Protocol)}},
-			netlink.Attribute{Type: kind, Data: binary.BigEndian.AppendUint16(nil, number)})
+			netfilter.Bytes(nl.CTA_PROTO_NUM, []byte{byte(port.Protocol)}),
+			portAttribute(kind, number))
 	}
 	flags := func(kind uint16, bits uint32) netlink.Attribute {
-		return netlink.Attribute{Type: kind, Data: binary.NativeEndian.AppendUint32(nil, bits)}
+		return netfilter.Bytes(kind, binary.NativeEndian.AppendUint32(nil, bits))
 	}
-	server := netfilter.Nested(nl.CTA_TUPLE_IP, netlink.Attribute{Type: nl.CTA_IP_V4_SRC, Data: target.Addr().AsSlice()})
+	server := netfilter.Nested(nl.CTA_TUPLE_IP, netfilter.Bytes(nl.CTA_IP_V4_SRC, target.Addr().AsSlice()))
 	return []netlink.Attribute{
 		netfilter.Nested(nl.CTA_TUPLE_ORIG, ports(nl.CTA_PROTO_DST_PORT, port.Number)),
 		netfilter.Nested(nl.CTA_TUPLE_REPLY, server, ports(nl.CTA_PROTO_SRC_PORT, target.Port())),

@@ -146,10 +146,7 @@ func podRules(desired hostport.DesiredRules, emit func(netfilter.Rule)) {
 	}
 	emit(first)
 
-	markChain, sources := desired.Options.MarkChain, desired.MasqueradedSources()
-	if markChain == "" {
-		markChain = setMarkChain
-	}
+	markChain, sources := cmp.Or(desired.Options.MarkChain, setMarkChain), desired.MasqueradedSources()
 	for batch := range batchesOf(desired.DNATRules) {
 		mark := netfilter.Rule{Match: matchOf(batch...), Target: markChain}
 		for _, mark.Source = range sources {

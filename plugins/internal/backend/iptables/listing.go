@@ -77,7 +77,7 @@ func parseRule(words []string) (r netfilter.Rule) {
 func parseOption(r *netfilter.Rule, option, value string, negated bool) bool {
 	var err error
 	var mask uint32
-	locality, hasPorts := netfilter.Local, r.LastPort != 0 || r.Multiport[0] != 0
+	locality, hasPorts := netfilter.Local, r.HasPorts()
 	if negated {
 		option, locality = "! "+option, netfilter.NotLocal
 	}

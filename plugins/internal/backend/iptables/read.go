@@ -136,14 +136,10 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	var named []string
 	switch {
 	case query.All:
-		names, err := r.table.Names(r.ctx)
-		if err != nil {
+		var err error
+		if named, err = r.table.Names(r.ctx); err != nil {
 			return nil, err
 		}
-		named = slices.DeleteFunc(names, func(name string) bool {
-			_, hasJumps := position[name]
-			return hasJumps || !strings.HasPrefix(name, podPrefix)
-		})
 	case query.ID.Container != "":
 		named = chainNames(query.ID)
 	}
@@ -154,7 +150,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 		return !slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
 	})
 	for _, name := range named {
-		if _, hasJumps := position[name]; !hasJumps {
+		if _, hasJumps := position[name]; !hasJumps && strings.HasPrefix(name, podPrefix) {
 			wanted = append(wanted, ownedChain{name: name})
 		}
 	}
@@ -194,7 +190,7 @@ func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport
 		if jump.Source == owned.jumps[0].Source && jump.Dest == owned.jumps[0].Dest {
 			portsOf(jump, func(hostport.Port) { installed.Admitted++ })
 		}
-		admitsAll = admitsAll || jump.Multiport[0] == 0 && jump.LastPort == 0
+		admitsAll = admitsAll || !jump.HasPorts()
 		comment, installed.Conditional = jump.Comment, installed.Conditional || !isPlain(jump)
 	}
 	installed.Owner = ownerInJump(comment, owned.name)

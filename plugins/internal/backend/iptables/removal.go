@@ -87,11 +87,12 @@ func (t *transaction) commitByNumber(ctx context.Context, result xtables.Result,
 			}
 		}
 		result, failure = t.restore(ctx, append(s.text, t.text...))
+		if !cause.Is(failure, cause.Unknown) {
+			break
+		}
 		tried := numbers
-		if numbers = nil; cause.Is(failure, cause.Unknown) {
-			if now := t.oldJumpNumbers(ctx); !slices.Equal(now, tried) {
-				numbers = now
-			}
+		if numbers = t.oldJumpNumbers(ctx); slices.Equal(numbers, tried) {
+			break
 		}
 	}
 	return result, failure

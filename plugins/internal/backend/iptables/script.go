@@ -45,6 +45,8 @@ func (s *script) words(words ...string) {
 	}
 }
 
+var escaper = strings.NewReplacer(`"`, `\"`, `\`, `\\`)
+
 // word quotes if it must. Nothing can quote a newline: it starts a command even inside quotes.
 func (s *script) word(word string) {
 	plain := true
@@ -57,14 +59,7 @@ func (s *script) word(word string) {
 	case plain || word == "!":
 		s.text = append(s.text, word...)
 	default:
-		s.text = append(s.text, '"')
-		for i := range len(word) {
-			if word[i] == '"' || word[i] == '\\' {
-				s.text = append(s.text, '\\')
-			}
-			s.text = append(s.text, word[i])
-		}
-		s.text = append(s.text, '"')
+		s.text = fmt.Appendf(s.text, `"%s"`, escaper.Replace(word))
 	}
 	s.text = append(s.text, ' ')
 }

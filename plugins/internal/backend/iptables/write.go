@@ -14,13 +14,11 @@ import (
 // Prepare implements hostport.Ruleset.
 func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) {
 	t := &transaction{Backend: r.Backend, family: r.family, table: natTable, from: dnatChain}
-	taken := map[string]bool{}
-	for _, owned := range r.chains {
-		taken[owned.name] = true
-	}
+	taken := namesOf(r.chains)
 	var old []ownedChain
 	for _, installed := range change.Remove {
-		old, taken[r.chains[installed.Ref].name] = append(old, r.chains[installed.Ref]), false
+		owned := r.chains[installed.Ref]
+		old, taken[owned.name] = append(old, owned), false
 	}
 	if len(change.Insert) == 0 {
 		return r.removal(r.table, r.family, dnatChain, old), nil

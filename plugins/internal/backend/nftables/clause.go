@@ -125,7 +125,7 @@ func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) clause {
 func address(like netip.Addr, which uint32) (name string, load expr.Any) {
 	family := xtables.FamilyOf(like)
 	offset, length := netfilter.AddressLayout(family)
-	return familyName(family) + []string{" saddr", " daddr"}[which],
+	return family.Keyword() + []string{" saddr", " daddr"}[which],
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset + which*length, Len: length}
 }
 
@@ -149,9 +149,6 @@ func sourceIn(prefix netip.Prefix) clause    { return matchAddress(0, expr.CmpOp
 func destIn(prefix netip.Prefix) clause      { return matchAddress(1, expr.CmpOpEq, prefix) }
 func destOutside(prefix netip.Prefix) clause { return matchAddress(1, expr.CmpOpNeq, prefix) }
 
-func sourceIsLocal() clause { return isLocal("saddr") }
-func destIsLocal() clause   { return isLocal("daddr") }
-
 func isLocal(field string) clause {
 	load := &expr.Fib{Register: 1, FlagSADDR: field == "saddr", FlagDADDR: field == "daddr", ResultADDRTYPE: true}
 	local := compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))
@@ -162,23 +159,17 @@ func isLocal(field string) clause {
 // overwrite the packet's mark and the connection's, but a label can only be added.
 const masqLabel = 113
 
-func labelBits() []byte {
-	bits := make([]byte, 16)
-	bits[masqLabel/8] = 1 << (masqLabel % 8)
-	return bits
-}
+var (
+	labelBits = []byte{masqLabel / 8: 1 << (masqLabel % 8), 15: 0}
+	noLabels  = make([]byte, len(labelBits))
 
-func hasLabel() clause {
-	none := make([]byte, 16)
-	load := &expr.Ct{Key: expr.CtKeyLABELS, Register: 1}
-	return newClause(fmt.Sprint("ct label ", masqLabel), load, bitwise(labelBits(), none), compare(expr.CmpOpNeq, none))
-}
-
-func setLabel() clause {
-	value := &expr.Immediate{Register: 1, Data: labelBits()}
-	set := &expr.Ct{Key: expr.CtKeyLABELS, Register: 1, SourceRegister: true}
-	return newClause(fmt.Sprint("ct label set ", masqLabel), value, set).needing(labelModule)
-}
+	hasLabel = newClause(fmt.Sprint("ct label ", masqLabel),
+		conntrack(expr.CtKeyLABELS), bitwise(labelBits, noLabels), compare(expr.CmpOpNeq, noLabels))
+	setLabel = newClause(fmt.Sprint("ct label set ", masqLabel),
+		&expr.Immediate{Register: 1, Data: labelBits},
+		&expr.Ct{Key: expr.CtKeyLABELS, Register: 1, SourceRegister: true},
+	).needing(labelModule)
+)
 
 // dnat looks the port up in a map, so that a packet costs the same however many there are.
 func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair) clause {
@@ -196,22 +187,16 @@ func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair
 	return newClause(text, to, destPort(2), lookup, translate).lookingUp(lookup, ports).needing(natModule)
 }
 
-func masquerade() clause { return newClause("masquerade", &expr.Masq{}).needing(masqModule) }
-func drop() clause       { return newClause("drop", &expr.Verdict{Kind: expr.VerdictDrop}) }
+var (
+	sourceIsLocal = isLocal("saddr")
+	destIsLocal   = isLocal("daddr")
 
-func accept() clause         { return newClause("accept", &expr.Verdict{Kind: expr.VerdictAccept}) }
-func returnToCaller() clause { return newClause("return", &expr.Verdict{Kind: expr.VerdictReturn}) }
+	masquerade     = newClause("masquerade", &expr.Masq{}).needing(masqModule)
+	drop           = newClause("drop", &expr.Verdict{Kind: expr.VerdictDrop})
+	accept         = newClause("accept", &expr.Verdict{Kind: expr.VerdictAccept})
+	returnToCaller = newClause("return", &expr.Verdict{Kind: expr.VerdictReturn})
+)
 
 func jump(chain string) clause {
 	return newClause("jump "+chain, &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})
-}
-
-func familyName(family netfilter.Family) string {
-	switch family {
-	case netfilter.IPv6:
-		return "ip6"
-	case netfilter.Inet:
-		return "inet"
-	}
-	return "ip"
 }

@@ -3,6 +3,7 @@ package nftables
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -32,19 +33,19 @@ type baseChain struct {
 }
 
 func fenceHooks(like netip.Addr) []baseChain {
-	learn := rule{clauses: []clause{destIsLocal(), addDestTo(localSet, like)}}
+	learn := ruleOf(destIsLocal, addDestTo(localSet, like))
 	return []baseChain{
 		{chain{"prerouting", "filter", "prerouting", unix.NF_INET_PRE_ROUTING, -102}, learn},
 		{chain{"output", "filter", "output", unix.NF_INET_LOCAL_OUT, -102}, learn},
 		{chain{"postrouting", "filter", "postrouting", unix.NF_INET_POST_ROUTING, 0},
-			rule{clauses: []clause{isTranslatedRequest(), originalDestInSet(localSet, like), jumpByDest(podsMap, like)}}},
+			ruleOf(isTranslatedRequest, originalDestInSet(localSet, like), jumpByDest(podsMap, like))},
 	}
 }
 
 // earlyHooks put the pods in nftables ahead of a stale rule in iptables. Both have
 // priority -100, where the order depends on which came first.
 func earlyHooks(target string) []baseChain {
-	toPods := rule{clauses: []clause{destIsLocal(), jump(target)}}
+	toPods := ruleOf(destIsLocal, jump(target))
 	return []baseChain{
 		{chain{"fence_prerouting", "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -101}, toPods},
 		{chain{"fence_output", "nat", "output", unix.NF_INET_LOCAL_OUT, -101}, toPods},
@@ -70,11 +71,11 @@ func fenceRules(fence hostport.Fence) (rules []rule) {
 			rules = append(rules, rule{clauses, comment})
 		}
 	}
-	add(fence.Wanted, accept(), "")
+	add(fence.Wanted, accept, "")
 	for _, stale := range fence.Stale {
-		add(stale.DNATRules, drop(), stale.Label())
+		add(stale.DNATRules, drop, stale.Label())
 	}
-	return append(rules, rule{[]clause{returnToCaller()}, fence.Digest()})
+	return append(rules, rule{[]clause{returnToCaller}, fence.Digest()})
 }
 
 // HasFence implements hostport.Fencer.
@@ -86,7 +87,7 @@ func (b Backend) fenced(family xtables.Family) (addresses []netip.Addr, err erro
 	request := b.fenceTable(family).Request(unix.NFT_MSG_GETSETELEM, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap))
 	err = b.Conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
 		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			if address, ok := netip.AddrFromSlice(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)); ok {
+			if address, ok := netip.AddrFromSlice(element.DataOf(unix.NFTA_SET_ELEM_KEY)); ok {
 				addresses = append(addresses, address)
 			}
 		}
@@ -115,9 +116,10 @@ func (b Backend) ReadFences(ctx context.Context, family xtables.Family) (map[net
 			return nil, err
 		}
 		var fence hostport.InstalledFence
-		for i := 0; chain != nil && i < len(chain.Rules); i++ {
-			fence.Digest = chain.Rules[i].Comment
-			fence.Labels = append(fence.Labels, chain.Rules[i].Comment)
+		if chain != nil {
+			for _, rule := range chain.Rules {
+				fence.Digest, fence.Labels = rule.Comment, append(fence.Labels, rule.Comment)
+			}
 		}
 		if len(missing.messages)+len(missingEarly.messages) > 0 {
 			fence.Digest = ""
@@ -153,10 +155,11 @@ func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise
 		exists, unread := t.table.Has(name)
 		err = errors.Join(err, unread)
 		t.writeChain(chain{name: name}, exists, fenceRules(fence)...)
-		t.mapAddress(unix.NFT_MSG_NEWSETELEM, fence.Address)
+		t.mapAddress(fence.Address, name)
 	}
 	for _, address := range lift {
-		t.mapAddress(unix.NFT_MSG_DELSETELEM, address)
+		t.describe("delete element", fmt.Sprintf("%s { %s }", podsMap, address), nil)
+		t.changeElement(unix.NFT_MSG_DELSETELEM, 0, podsMap, element(address.AsSlice()))
 		t.FlushChain(fenceChain(address))
 		t.DeleteChain(fenceChain(address))
 	}

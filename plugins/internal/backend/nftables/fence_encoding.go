@@ -30,16 +30,15 @@ func marshal(family netfilter.Family, expression expr.Any) ([]byte, error) {
 	}
 	return netlink.MarshalAttributes([]netlink.Attribute{netfilter.Text(unix.NFTA_EXPR_NAME, "ct"), netfilter.Nested(unix.NFTA_EXPR_DATA,
 		netfilter.Uint32(unix.NFTA_CT_KEY, uint32(ct.Key)), netfilter.Uint32(unix.NFTA_CT_DREG, ct.Register),
-		netlink.Attribute{Type: unix.NFTA_CT_DIRECTION, Data: []byte{byte(ct.Direction)}})})
+		netfilter.Bytes(unix.NFTA_CT_DIRECTION, []byte{original}))})
 }
 
-func conntrack(key expr.CtKey) expr.Any { return &expr.Ct{Key: key, Register: 1, Direction: original} }
+// conntrack loads a key; that of the original direction if each has one.
+func conntrack(key expr.CtKey) expr.Any { return &expr.Ct{Key: key, Register: 1} }
 
-func isTranslatedRequest() clause {
-	return newClause("ct status dnat ct direction original",
-		conntrack(expr.CtKeySTATUS), bitwise(hostOrder(statusDNAT), hostOrder(0)), compare(expr.CmpOpNeq, hostOrder(0)),
-		conntrack(expr.CtKeyDIRECTION), compare(expr.CmpOpEq, []byte{original}))
-}
+var isTranslatedRequest = newClause("ct status dnat ct direction original",
+	conntrack(expr.CtKeySTATUS), bitwise(hostOrder(statusDNAT), hostOrder(0)), compare(expr.CmpOpNeq, hostOrder(0)),
+	conntrack(expr.CtKeyDIRECTION), compare(expr.CmpOpEq, []byte{original}))
 
 func originalPortIn(first, last uint16) clause {
 	text := "ct original proto-dst " + hostport.Span(first, int(last-first)+1)
@@ -82,30 +81,19 @@ func (t *Transaction) addFenceTable(like netip.Addr) {
 	if like.Is6() {
 		keyName, keyType = "ipv6_addr", ipv6Type
 	}
-	declare := func(name string, flags uint32, more netlink.Attribute) {
-		t.sets++
-		t.request(unix.NFT_MSG_NEWSET, netlink.Create, netfilter.Text(unix.NFTA_SET_NAME, name), netfilter.Uint32(unix.NFTA_SET_ID, t.sets),
-			netfilter.Uint32(unix.NFTA_SET_FLAGS, flags), netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, keyType),
-			netfilter.Uint32(unix.NFTA_SET_KEY_LEN, uint32(like.BitLen()/8)), more)
-	}
+	keyLength := uint32(like.BitLen() / 8)
 	t.addTable()
 	t.describe("add set", fmt.Sprintf("%s { type %s; size 65535; flags dynamic; }", localSet, keyName), nil)
-	declare(localSet, unix.NFT_SET_EVAL, netfilter.Nested(unix.NFTA_SET_DESC, netfilter.Uint32(unix.NFTA_SET_DESC_SIZE, 65535)))
+	t.declareSet(localSet, unix.NFT_SET_EVAL, keyType, keyLength, setSize(65535))
 	t.describe("add map", fmt.Sprintf("%s { type %s : verdict; }", podsMap, keyName), nil)
-	declare(podsMap, unix.NFT_SET_MAP, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT))
+	t.declareSet(podsMap, unix.NFT_SET_MAP, keyType, keyLength, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT))
 }
 
-// mapAddress adds or deletes the element that leads to an address's chain.
-func (t *Transaction) mapAddress(kind uint8, address netip.Addr) {
-	element := []netlink.Attribute{netfilter.Nested(unix.NFTA_SET_ELEM_KEY, netlink.Attribute{Type: unix.NFTA_DATA_VALUE, Data: address.AsSlice()})}
-	if kind == unix.NFT_MSG_DELSETELEM {
-		t.describe("delete element", fmt.Sprintf("%s { %s }", podsMap, address), nil)
-	} else {
-		t.describe("add element", fmt.Sprintf("%s { %s : jump %s }", podsMap, address, fenceChain(address)), nil)
-		code := int32(unix.NFT_JUMP)
-		element = append(element, netfilter.Nested(unix.NFTA_SET_ELEM_DATA, netfilter.Nested(unix.NFTA_DATA_VERDICT,
-			netfilter.Uint32(unix.NFTA_VERDICT_CODE, uint32(code)), netfilter.Text(unix.NFTA_VERDICT_CHAIN, fenceChain(address)))))
-	}
-	t.request(kind, 0, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap),
-		netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, netfilter.Nested(unix.NFTA_LIST_ELEM, element...)))
+// mapAddress adds the element that leads to an address's chain.
+func (t *Transaction) mapAddress(address netip.Addr, chain string) {
+	const jumpCode = 1<<32 + unix.NFT_JUMP // a negative number, as the kernel's unsigned field holds it
+	verdict := netfilter.Nested(unix.NFTA_SET_ELEM_DATA, netfilter.Nested(unix.NFTA_DATA_VERDICT,
+		netfilter.Uint32(unix.NFTA_VERDICT_CODE, jumpCode), netfilter.Text(unix.NFTA_VERDICT_CHAIN, chain)))
+	t.describe("add element", fmt.Sprintf("%s { %s : jump %s }", podsMap, address, chain), nil)
+	t.changeElement(unix.NFT_MSG_NEWSETELEM, 0, podsMap, element(address.AsSlice(), verdict))
 }

@@ -89,25 +89,27 @@ func ownerIn(rule *netfilter.Rule) hostport.Owner {
 	return owner
 }
 
-// group is the mappings that one nftables rule carries out.
-type group struct {
+// destination is what the mappings of a group have in common.
+type destination struct {
 	protocol hostport.Protocol
 	hostIP   netip.Addr
+}
+
+// group is the mappings that one nftables rule carries out.
+type group struct {
+	destination
 	// ports are in ascending order.
 	ports []netfilter.PortPair
 }
 
 func groupsOf(dnats []hostport.DNATRule) (groups []*group) {
-	type key struct {
-		hostport.Protocol
-		netip.Addr
-	}
-	found := map[key]*group{}
+	found := map[destination]*group{}
 	for _, f := range dnats {
-		g := found[key{f.Protocol, f.HostIP}]
+		key := destination{f.Protocol, f.HostIP}
+		g := found[key]
 		if g == nil {
-			g = &group{protocol: f.Protocol, hostIP: f.HostIP}
-			found[key{f.Protocol, f.HostIP}], groups = g, append(groups, g)
+			g = &group{destination: key}
+			found[key], groups = g, append(groups, g)
 		}
 		g.ports = append(g.ports, netfilter.PortPair{Key: f.Number, Value: f.Target.Port()})
 	}
@@ -124,11 +126,8 @@ func isContiguous(ports []netfilter.PortPair) bool {
 }
 
 // podRules returns the attachment's rules for hostports, and for masquerading.
-// The scope is a match that the shared chains leave to the pod's rules.
+// It must have DNAT rules. The scope is a match that the shared chains leave to the pod's rules.
 func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading []rule) {
-	if len(desired.DNATRules) == 0 {
-		return nil, nil
-	}
 	comment := commentOf(desired.ID)
 	tags := []clause{tagMatch(tag(desired.ID.Network)), tagMatch(tag(desired.ID.Interface))}
 	if desired.Unrecorded {
@@ -138,18 +137,16 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 
 	// The ports come first, since they turn most packets away. The tags end the conditions.
 	match := func(g *group, some []netfilter.PortPair, more ...clause) rule {
-		clauses := []clause{portRange(g.protocol, some[0].Key, some[len(some)-1].Key)}
-		if len(conditions) > 0 {
-			clauses = append(clauses, verbatim(conditions))
-		}
-		clauses = append(clauses, tags...)
+		inRange := portRange(g.protocol, some[0].Key, some[len(some)-1].Key)
+		clauses := append([]clause{inRange, verbatim(conditions)}, tags...)
 		switch {
 		case desired.Family == xtables.IPv6 && (!g.hostIP.IsValid() || g.hostIP.IsLoopback()):
 			clauses = append(clauses, destOutside(hostport.Only(netip.IPv6Loopback()))) // the kernel cannot forward it
 		case g.hostIP.IsLoopback():
-			clauses = append(clauses, sourceIsLocal())
+			clauses = append(clauses, sourceIsLocal)
 		}
-		return rule{slices.Concat(clauses, []clause{scope, destIn(hostport.Only(g.hostIP))}, more), comment}
+		clauses = append(clauses, scope, destIn(hostport.Only(g.hostIP)))
+		return rule{append(clauses, more...), comment}
 	}
 
 	for _, g := range groupsOf(desired.DNATRules) {
@@ -159,7 +156,7 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 		}
 		for _, source := range desired.MasqueradedSources() {
 			for some := range slices.Chunk(g.ports, perRule) {
-				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel()))
+				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel))
 			}
 		}
 		ports = append(ports, match(g, g.ports, dnat(g.protocol, desired.Address.Addr(), g.ports)))
@@ -168,7 +165,7 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 	// Stock's CHECK counts one rule for each source.
 	for _, source := range desired.MasqueradedSources() {
 		toPod := destIn(hostport.Only(desired.Address.Addr()))
-		clauses := slices.Concat(tags, []clause{sourceIn(source), toPod, hasLabel(), masquerade()})
+		clauses := slices.Concat(tags, []clause{sourceIn(source), toPod, hasLabel, masquerade})
 		masquerading = append(masquerading, rule{clauses, comment})
 	}
 	return ports, masquerading

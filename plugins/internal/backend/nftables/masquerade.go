@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"context"
-	"errors"
 	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils"
@@ -14,13 +13,25 @@ import (
 
 // RemoveMasquerade removes the rules that bridge and ptp make for "ipMasq". Their
 // comments start with a hash of the network, and one of the interface and the container.
-func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) (err error) {
-	for range retry.Attempts(ctx) {
-		if err = b.removeMasquerade(ctx, id); !errors.Is(err, netfilter.ErrChanged) {
-			break
+func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
+	return retry.On(ctx, netfilter.ErrChanged, func() error {
+		owner := masqueradeOwner(id)
+		table, err := b.masqueradeTable().Pin()
+		if err != nil {
+			return err
 		}
-	}
-	return err
+		chain, err := table.Chain(ctx, masqChecksChain)
+		if chain == nil || err != nil {
+			return err
+		}
+		t := NewTransaction(table)
+		for _, rule := range chain.Rules {
+			if strings.HasPrefix(rule.Comment, owner) {
+				t.DeleteRule(masqChecksChain, rule.Handle)
+			}
+		}
+		return t.Commit(ctx)
+	})
 }
 
 const masqChecksChain = "masq_checks"
@@ -32,23 +43,4 @@ func (b Backend) masqueradeTable() netfilter.NFT {
 func masqueradeOwner(id hostport.ID) string {
 	hash := func(text string) string { return utils.MustFormatHashWithPrefix(16, "", text) }
 	return hash(id.Network) + "-" + hash(id.Interface+":"+id.Container)
-}
-
-func (b Backend) removeMasquerade(ctx context.Context, id hostport.ID) error {
-	owner := masqueradeOwner(id)
-	table, err := b.masqueradeTable().Pin()
-	if err != nil {
-		return err
-	}
-	chain, err := table.Chain(ctx, masqChecksChain)
-	if chain == nil || err != nil {
-		return err
-	}
-	t := NewTransaction(table)
-	for _, rule := range chain.Rules {
-		if strings.HasPrefix(rule.Comment, owner) {
-			t.DeleteRule(masqChecksChain, rule.Handle)
-		}
-	}
-	return t.Commit(ctx)
 }

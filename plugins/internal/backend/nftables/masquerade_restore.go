@@ -9,7 +9,6 @@ import (
 
 	"github.com/google/nftables/expr"
 
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -58,7 +57,7 @@ func (m *Masquerades) Ensure(id hostport.ID, addresses []netip.Prefix) (lacked b
 			continue
 		}
 		lacked = true
-		clauses := []clause{familyIs(address), sourceIn(hostport.Only(address)), destOutside(pod.Masked()), masquerade()}
+		clauses := []clause{inFamilyOf(address), sourceIn(hostport.Only(address)), destOutside(pod.Masked()), masquerade}
 		m.appendRule(masqChecksChain, rule{clauses, comment})
 	}
 	return lacked || !m.hooked
@@ -71,13 +70,8 @@ func (m *Masquerades) addHook() {
 	}
 	skip := func(subnet string) rule {
 		multicast := netip.MustParsePrefix(subnet)
-		return ruleOf(familyIs(multicast.Addr()), destIn(multicast), returnToCaller())
+		return ruleOf(inFamilyOf(multicast.Addr()), destIn(multicast), returnToCaller)
 	}
 	toChecks := newClause("goto "+masqChecksChain, &expr.Verdict{Kind: expr.VerdictGoto, Chain: masqChecksChain})
 	m.writeChain(sourceNAT("postrouting"), m.hasHook, skip("224.0.0.0/4"), skip("ff00::/8"), ruleOf(toChecks))
-}
-
-// familyIs has no text, because nft adds it to any match on an address.
-func familyIs(like netip.Addr) clause {
-	return newClause("", meta(expr.MetaKeyNFPROTO), compare(expr.CmpOpEq, []byte{byte(xtables.FamilyOf(like))}))
 }

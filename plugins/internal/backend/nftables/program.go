@@ -84,7 +84,7 @@ type textTransaction struct {
 // opens /dev/stdin, and under a hostRoot that is not ours.
 func (t textTransaction) Commit(ctx context.Context) error {
 	if t.hasHandles {
-		if err := t.table.CheckHandles(); err != nil {
+		if _, err := t.table.CheckHandles(); err != nil {
 			return err
 		}
 	}

@@ -55,7 +55,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, takesPort) {
 			continue
 		}
-		installed, err := r.readInstalled(ctx, rules)
+		installed, err := r.readInstalled(rules)
 		if err != nil {
 			return nil, err
 		}
@@ -157,7 +157,7 @@ func byOwner(rules []chainRule) (groups [][]chainRule) {
 	return groups
 }
 
-func (r *ruleset) readInstalled(ctx context.Context, rules []chainRule) (installed hostport.InstalledRules, err error) {
+func (r *ruleset) readInstalled(rules []chainRule) (installed hostport.InstalledRules, err error) {
 	// Stock's rules go by the address alone. Ours need a rule that sets the label (0), or an earlier release's mark.
 	var byAddress hostport.Sources
 	masqueraded := map[uint32]hostport.Sources{}
@@ -184,7 +184,7 @@ func (r *ruleset) readInstalled(ctx context.Context, rules []chainRule) (install
 		}
 		pairs := []netfilter.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
 		if rule.Native != nil && rule.Native.PortMap != "" {
-			if pairs, err = r.table.Ports(ctx, rule.Native.PortMap); err != nil {
+			if pairs, err = r.table.Ports(r.ctx, rule.Native.PortMap); err != nil {
 				return installed, err
 			}
 		}

@@ -43,12 +43,12 @@ func (f serviceFilter) renew(t *Transaction) {
 	}
 	var rules []rule
 	for _, wanted := range f.addresses.Rules() {
-		match, verdict := destIn(wanted.Dest), accept()
+		match, verdict := destIn(wanted.Dest), accept
 		if !wanted.Dest.IsValid() {
-			match = destIsLocal() // the base chains of stock 1.7 let in any address
+			match = destIsLocal // the base chains of stock 1.7 let in any address
 		}
 		if wanted.Target == netfilter.Return {
-			verdict = returnToCaller()
+			verdict = returnToCaller
 		}
 		rules = append(rules, ruleOf(match, verdict))
 	}

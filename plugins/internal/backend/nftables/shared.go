@@ -100,7 +100,7 @@ func (s *sharedState) addChains(t *Transaction, snat bool) {
 		for _, target := range c.jumps {
 			var scope clause
 			if c.kind != "" {
-				scope = destIsLocal()
+				scope = destIsLocal
 			}
 			t.appendRule(c.name, ruleOf(scope, jump(target)))
 		}

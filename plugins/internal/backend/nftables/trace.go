@@ -63,28 +63,18 @@ func (t *Trace) Commit() error {
 
 // AddTable adds the table, with the table flags, and its sets.
 func (t *Trace) AddTable(flags uint32, lifetime time.Duration) {
-	const ipv4Type, ipv6Type = 7, 8 // nft's numbers for ipv4_addr and ipv6_addr
 	t.batch.request(unix.NFT_MSG_NEWTABLE, netlink.Create, netfilter.Uint32(unix.NFTA_TABLE_FLAGS, flags))
 	t.addSet(xtables.IPv4.String(), ipv4Type, 4, lifetime)
 	t.addSet(xtables.IPv6.String(), ipv6Type, 16, lifetime)
 	t.addSet(clientsSet, portType, 2, clientsTime)
 	t.addSet(confirmedSet, portType, 2, clientsTime)
 	for _, address := range t.Addresses {
-		key := netfilter.Nested(unix.NFTA_SET_ELEM_KEY, netlink.Attribute{Type: unix.NFTA_DATA_VALUE, Data: address.AsSlice()})
-		t.batch.request(unix.NFT_MSG_NEWSETELEM, netlink.Create,
-			netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, xtables.FamilyOf(address).String()),
-			netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, netfilter.Nested(unix.NFTA_LIST_ELEM, key)))
+		t.batch.changeElement(unix.NFT_MSG_NEWSETELEM, netlink.Create, xtables.FamilyOf(address).String(), element(address.AsSlice()))
 	}
 }
 
 func (t *Trace) addSet(name string, keyType, keyLength uint32, timeout time.Duration) {
-	t.batch.sets++
-	t.batch.request(unix.NFT_MSG_NEWSET, netlink.Create,
-		netfilter.Text(unix.NFTA_SET_NAME, name),
-		netfilter.Uint32(unix.NFTA_SET_ID, t.batch.sets),
-		netfilter.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL),
-		netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, keyType),
-		netfilter.Uint32(unix.NFTA_SET_KEY_LEN, keyLength),
+	t.batch.declareSet(name, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL, keyType, keyLength,
 		netfilter.Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())))
 }
 
@@ -104,14 +94,12 @@ func (t *Trace) AddChain(name string, hook uint32, priority int32, place ...netl
 func (t *Trace) StartTraces(chain string) {
 	const syn, ack = 0x02, 0x10
 	toPort := portRange(t.Port.Protocol, t.Port.Number, t.Port.Number)
-	var opening, from clause
+	from := sourceIn(hostport.Only(t.From))
+	var opening clause
 	if t.Port.Protocol == hostport.TCP {
 		opening = tcpFlags(syn|ack, syn)
-		unconfirmed := newClause("", sourcePort(), &expr.Lookup{SourceRegister: 1, SetName: confirmedSet, Invert: true})
-		t.trace(chain, toPort, tcpFlags(syn, 0), inSet(sourcePort(), clientsSet), unconfirmed, remember(confirmedSet))
-	}
-	if t.From.IsValid() {
-		from = sourceIn(hostport.Only(t.From))
+		unconfirmed := newClause("", sourcePort, &expr.Lookup{SourceRegister: 1, SetName: confirmedSet, Invert: true})
+		t.trace(chain, toPort, tcpFlags(syn, 0), inSet(sourcePort, clientsSet), unconfirmed, remember(confirmedSet))
 	}
 	for _, like := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
 		if !t.From.IsValid() || t.From.Is4() == like.Is4() {
@@ -122,7 +110,7 @@ func (t *Trace) StartTraces(chain string) {
 	}
 	for _, target := range t.Targets {
 		t.trace(chain, inFamilyOf(target.Addr()), t.inProtocol(), sourceIn(hostport.Only(target.Addr())),
-			equal(sourcePort(), wireOrder(target.Port())), inSet(destPort(1), clientsSet), limit(repliesPerSecond))
+			equal(sourcePort, wireOrder(target.Port())), inSet(destPort(1), clientsSet), limit(repliesPerSecond))
 	}
 }
 
@@ -130,18 +118,18 @@ func (t *Trace) StartTraces(chain string) {
 func (t *Trace) TraceMasqueradedReplies(chain string) {
 	const reply = 1 // IP_CT_DIR_REPLY
 	t.trace(chain, t.inProtocol(),
-		equal(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, []byte{reply}),
-		equal(&expr.Ct{Key: expr.CtKeyPROTODST, Register: 1}, wireOrder(t.Port.Number)),
-		inSet(&expr.Ct{Key: expr.CtKeyPROTOSRC, Register: 1}, clientsSet),
+		equal(conntrack(expr.CtKeyDIRECTION), []byte{reply}),
+		equal(conntrack(expr.CtKeyPROTODST), wireOrder(t.Port.Number)),
+		inSet(conntrack(expr.CtKeyPROTOSRC), clientsSet),
 		limit(repliesPerSecond))
 }
 
 // ReportKnownFlows adds a rule that a packet matches if conntrack had an entry for it.
 func (t *Trace) ReportKnownFlows(chain string) {
 	confirmed := hostOrder(1 << 3) // IPS_CONFIRMED
-	known := newClause("", &expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, bitwise(confirmed, hostOrder(0)),
+	known := newClause("", conntrack(expr.CtKeySTATUS), bitwise(confirmed, hostOrder(0)),
 		compare(expr.CmpOpEq, confirmed))
-	t.batch.appendRule(chain, rule{clauses: []clause{known}})
+	t.batch.appendRule(chain, ruleOf(known))
 }
 
 // The trace is never printed, so its own clauses have no text.
@@ -155,6 +143,7 @@ func (t *Trace) inProtocol() clause {
 	return equal(meta(expr.MetaKeyL4PROTO), []byte{byte(t.Port.Protocol)})
 }
 
+// inFamilyOf needs no text in any rule, because nft adds it to any match on an address.
 func inFamilyOf(like netip.Addr) clause {
 	return equal(meta(expr.MetaKeyNFPROTO), []byte{byte(xtables.FamilyOf(like))})
 }
@@ -168,7 +157,7 @@ func inSet(load expr.Any, set string) clause {
 }
 
 func remember(set string) clause {
-	return newClause("", sourcePort(), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})
+	return newClause("", sourcePort, &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})
 }
 
 func limit(perSecond uint32) clause {
@@ -180,6 +169,4 @@ func tcpFlags(mask, want byte) clause {
 	return newClause("", flags, bitwise([]byte{mask}, []byte{0}), compare(expr.CmpOpEq, []byte{want}))
 }
 
-func sourcePort() expr.Any {
-	return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 2}
-}
+var sourcePort = &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 2}

@@ -127,7 +127,7 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 		for _, expression := range clause.expressions {
 			encoded, err := marshal(t.table.Family, expression)
 			t.err = errors.Join(t.err, err)
-			list = append(list, netlink.Attribute{Type: unix.NFTA_LIST_ELEM | netlink.Nested, Data: encoded})
+			list = append(list, netfilter.Bytes(unix.NFTA_LIST_ELEM|netlink.Nested, encoded))
 		}
 	}
 	attributes := []netlink.Attribute{
@@ -136,7 +136,7 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 	}
 	if r.comment != "" {
 		comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
-		attributes = append(attributes, netlink.Attribute{Type: unix.NFTA_RULE_USERDATA, Data: comment})
+		attributes = append(attributes, netfilter.Bytes(unix.NFTA_RULE_USERDATA, comment))
 	}
 	if handle != 0 {
 		t.hasHandles = true
@@ -149,30 +149,23 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 
 // addSet makes an anonymous set or map, which goes with its rule, and points the lookup at it.
 func (t *Transaction) addSet(lookup *expr.Lookup, ports []netfilter.PortPair) {
-	t.sets++
-	lookup.SetID, lookup.SetName = t.sets, "__set%d" // the kernel numbers it
+	lookup.SetName = "__set%d" // the kernel numbers it
 	var flags uint32 = unix.NFT_SET_ANONYMOUS | unix.NFT_SET_CONSTANT
-	var set []netlink.Attribute
+	more := []netlink.Attribute{setSize(len(ports))}
 	if lookup.IsDestRegSet {
 		lookup.SetName, flags = "__map%d", flags|unix.NFT_SET_MAP
-		set = append(set, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, portType), netfilter.Uint32(unix.NFTA_SET_DATA_LEN, 2))
+		more = append(more, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, portType), netfilter.Uint32(unix.NFTA_SET_DATA_LEN, 2))
 	}
-	t.request(unix.NFT_MSG_NEWSET, netlink.Create, append(set,
-		netfilter.Text(unix.NFTA_SET_NAME, lookup.SetName), netfilter.Uint32(unix.NFTA_SET_ID, lookup.SetID),
-		netfilter.Uint32(unix.NFTA_SET_FLAGS, flags),
-		netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, portType), netfilter.Uint32(unix.NFTA_SET_KEY_LEN, 2),
-		netfilter.Nested(unix.NFTA_SET_DESC, netfilter.Uint32(unix.NFTA_SET_DESC_SIZE, uint32(len(ports)))))...)
+	t.declareSet(lookup.SetName, flags, portType, 2, more...)
+	lookup.SetID = t.sets
 
-	port := func(kind, number uint16) netlink.Attribute {
-		return netfilter.Nested(kind, netlink.Attribute{Type: unix.NFTA_DATA_VALUE, Data: wireOrder(number)})
-	}
 	for some := range slices.Chunk(ports, elementsPerMessage) {
 		list := make([]netlink.Attribute, len(some))
 		for i, pair := range some {
-			if key := port(unix.NFTA_SET_ELEM_KEY, pair.Key); lookup.IsDestRegSet {
-				list[i] = netfilter.Nested(unix.NFTA_LIST_ELEM, key, port(unix.NFTA_SET_ELEM_DATA, pair.Value))
+			if lookup.IsDestRegSet {
+				list[i] = element(wireOrder(pair.Key), dataValue(unix.NFTA_SET_ELEM_DATA, wireOrder(pair.Value)))
 			} else {
-				list[i] = netfilter.Nested(unix.NFTA_LIST_ELEM, key)
+				list[i] = element(wireOrder(pair.Key))
 			}
 		}
 		t.request(unix.NFT_MSG_NEWSETELEM, netlink.Create, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, lookup.SetName),
@@ -181,11 +174,41 @@ func (t *Transaction) addSet(lookup *expr.Lookup, ports []netfilter.PortPair) {
 	}
 }
 
+// declareSet adds a set, whose ID in the batch is then t.sets.
+func (t *Transaction) declareSet(name string, flags, keyType, keyLength uint32, more ...netlink.Attribute) {
+	t.sets++
+	t.request(unix.NFT_MSG_NEWSET, netlink.Create, append(more,
+		netfilter.Text(unix.NFTA_SET_NAME, name),
+		netfilter.Uint32(unix.NFTA_SET_ID, t.sets),
+		netfilter.Uint32(unix.NFTA_SET_FLAGS, flags),
+		netfilter.Uint32(unix.NFTA_SET_KEY_TYPE, keyType),
+		netfilter.Uint32(unix.NFTA_SET_KEY_LEN, keyLength))...)
+}
+
+func setSize(size int) netlink.Attribute {
+	return netfilter.Nested(unix.NFTA_SET_DESC, netfilter.Uint32(unix.NFTA_SET_DESC_SIZE, uint32(size)))
+}
+
+// element is one of a set or, with data, of a map.
+func element(key []byte, data ...netlink.Attribute) netlink.Attribute {
+	return netfilter.Nested(unix.NFTA_LIST_ELEM, append(data, dataValue(unix.NFTA_SET_ELEM_KEY, key))...)
+}
+
+func dataValue(kind uint16, value []byte) netlink.Attribute {
+	return netfilter.Nested(kind, netfilter.Bytes(unix.NFTA_DATA_VALUE, value))
+}
+
+// changeElement adds an element to a named set, or deletes it.
+func (t *Transaction) changeElement(kind uint8, flags netlink.HeaderFlags, set string, element netlink.Attribute) {
+	t.request(kind, flags,
+		netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, set), netfilter.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, element))
+}
+
 // String gives the transaction as a script for nft.
 func (t *Transaction) String() string {
 	var script strings.Builder
 	for _, c := range t.commands {
-		line := fmt.Sprintf("%s %s %s %s", c.verb, familyName(t.table.Family), t.table.Name, c.object)
+		line := fmt.Sprintf("%s %s %s %s", c.verb, t.table.Family.Keyword(), t.table.Name, c.object)
 		if c.rule != nil {
 			line += " " + c.rule.String()
 		}
@@ -222,7 +245,7 @@ func (t *Transaction) Commit(ctx context.Context) (err error) {
 }
 
 func (t *Transaction) refusal(err error) error {
-	err = fmt.Errorf("the kernel refused a change to table %s %s: %w", familyName(t.table.Family), t.table.Name, err)
+	err = fmt.Errorf("the kernel refused a change to table %s %s: %w", t.table.Family.Keyword(), t.table.Name, err)
 	switch {
 	case errors.Is(err, unix.EMSGSIZE):
 		return cause.Wrap(cause.PermissionDenied, err).WithRemedy(tooLargeRemedy)

@@ -29,7 +29,7 @@ func reload(ctx context.Context, table netfilter.NFT, comments ...string) error 
 	t.addTable()
 	t.addChain(chain{name: "c"})
 	for _, comment := range comments {
-		t.appendRule("c", rule{[]clause{accept()}, comment})
+		t.appendRule("c", rule{[]clause{accept}, comment})
 	}
 	return t.Commit(ctx)
 }
@@ -105,7 +105,7 @@ func TestRefusedBatchNamesTheOneModuleThatIsMissing(t *testing.T) {
 		tr := NewTransaction(tableNamed(n, "t"))
 		tr.addTable()
 		tr.addChain(sharedChains[len(sharedChains)-1].chain)
-		tr.appendRule(masqChain, rule{clauses: []clause{destIsLocal(), absent, masquerade()}})
+		tr.appendRule(masqChain, rule{clauses: []clause{destIsLocal, absent, masquerade}})
 
 		err := tr.Commit(n.Context())
 		testbed.Equal(n, "cause", cause.Of(err).Kind, cause.KernelUnsupported)

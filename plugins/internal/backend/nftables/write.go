@@ -45,7 +45,7 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	shared.addChains(t, slices.ContainsFunc(insertions, func(i hostport.Insertion) bool { return i.Options.SNAT }))
 	var scope clause
 	if shared.direct {
-		scope = destIsLocal()
+		scope = destIsLocal
 	}
 	// Older releases of stock left rules in the chain that comes before hostports.
 	first := portsChain
