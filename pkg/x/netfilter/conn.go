@@ -116,7 +116,7 @@ func (c *Conn) require(subsystem uint8) error {
 		return nil
 	}
 	if !c.asked {
-		err := c.exchange([]netlink.Message{generationRequest.encode(netlink.Acknowledge)}, func(netlink.Message) bool { return true })
+		err := c.exchange([]netlink.Message{generationRequest.encode(netlink.Acknowledge)}, ignoreReply)
 		if c.noNftables = LacksSubsystem(err); err != nil && !c.noNftables {
 			return err
 		}
@@ -162,3 +162,5 @@ func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) 
 		}
 	}
 }
+
+func ignoreReply(netlink.Message) bool { return true }

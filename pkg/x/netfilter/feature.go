@@ -20,10 +20,11 @@ type Extension struct {
 }
 
 func (e Extension) missing() error {
+	kind := " match"
 	if e.Target {
-		return MissingModule(e.Module, "the "+e.Name+" target")
+		kind = " target"
 	}
-	return MissingModule(e.Module, "the "+e.Name+" match")
+	return MissingModule(e.Module, "the "+e.Name+kind)
 }
 
 // MissingModule is the error for a feature whose kernel module cannot be loaded.

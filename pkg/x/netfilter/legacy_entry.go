@@ -68,9 +68,9 @@ func (e entry) rule(chainAt map[int]string) Rule {
 
 func (e entry) detail(chainAt map[int]string) (r Detail) {
 	size := e.address
-	source, sourceOK := prefix(e.at(0, size), e.at(2*size, size))
-	dest, destOK := prefix(e.at(size, size), e.at(3*size, size))
-	r.Source, r.Dest = source, dest
+	var sourceOK, destOK bool
+	r.Source, sourceOK = prefix(e.at(0, size), e.at(2*size, size))
+	r.Dest, destOK = prefix(e.at(size, size), e.at(3*size, size))
 	r.In, r.Out = e.text(4*size, interfaceLength), e.text(4*size+interfaceLength, interfaceLength)
 	flags, inverted := e.u8(e.flags), e.u8(e.flags+1)
 	r.Goto = flags&e.gotoFlag != 0
@@ -101,9 +101,10 @@ func (e entry) detail(chainAt map[int]string) (r Detail) {
 		matches = matches[length:]
 	}
 
+	target := e.target()
 	switch verdict, standard := e.verdict(); {
 	case !standard:
-		r.targetExtension(e.family, e.target().text(2, 29), e.target().u8(31), e.target()[extensionHeader:])
+		r.targetExtension(e.family, target.text(2, 29), target.u8(31), target[extensionHeader:])
 	case verdict == -1:
 		r.Target = Drop
 	case verdict == -2:

@@ -114,24 +114,6 @@ func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*Raw
 	return nil, t.neverComplete()
 }
 
-// dumpChains returns the table's chains. The kernel sends those of every table in the family.
-func (t NFT) dumpChains(ctx context.Context) ([]Attributes, error) {
-	list := chainList{next: map[chainKey]listedChain{}}
-	for range retry.Attempts(ctx) {
-		list.last = chainKey{}
-		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETCHAIN), list.add)
-		if err == nil {
-			list.end()
-		} else if !errors.Is(err, ErrInterrupted) {
-			return nil, err
-		}
-		if chains, complete := list.of(t.Name); complete {
-			return chains, nil
-		}
-	}
-	return nil, t.neverComplete()
-}
-
 // Has implements Table.
 func (t NFT) Has(chain string) (bool, error) {
 	answer, err := t.describe(chain)
@@ -154,13 +136,25 @@ func (t NFT) Chain(ctx context.Context, name string) (*Chain, error) {
 	return &Chain{Rules: rules, References: use - len(rules)}, err
 }
 
-// Names implements Table.
+// Names implements Table. The kernel sends the chains of every table in the family.
 func (t NFT) Names(ctx context.Context) (names []string, err error) {
-	chains, err := t.dumpChains(ctx)
-	for _, chain := range chains {
-		names = append(names, chain.TextOf(unix.NFTA_CHAIN_NAME))
+	list := chainList{next: map[chainKey]listedChain{}}
+	for range retry.Attempts(ctx) {
+		list.last = chainKey{}
+		err := t.dumpOnce(ctx, t.Request(unix.NFT_MSG_GETCHAIN), list.add)
+		if err == nil {
+			list.end()
+		} else if !errors.Is(err, ErrInterrupted) {
+			return nil, err
+		}
+		if chains, complete := list.of(t.Name); complete {
+			for _, chain := range chains {
+				names = append(names, chain.TextOf(unix.NFTA_CHAIN_NAME))
+			}
+			return names, nil
+		}
 	}
-	return names, err
+	return nil, t.neverComplete()
 }
 
 // HasRules implements Table.

@@ -130,9 +130,11 @@ func (c *Conn) sendBatch(messages []netlink.Message) error {
 	if err := c.require(unix.NFNL_SUBSYS_NFTABLES); err != nil {
 		return err
 	}
-	err := c.exchange(messages, func(netlink.Message) bool { return true })
-	if err != nil && c.socket != nil {
-		c.socket.discardReplies()
+	err := c.exchange(messages, ignoreReply)
+	// A failed batch leaves a reply in the socket for each bad request.
+	for more := err != nil && c.socket != nil; more; {
+		_, drained := c.socket.receive()
+		more = drained == nil
 	}
 	return err
 }

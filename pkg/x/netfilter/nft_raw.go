@@ -20,9 +20,7 @@ func (r *RawRule) Decode() Rule { return decodeNFT(r.family, r.item) }
 
 // Comment reads the comment of a native rule.
 func (r *RawRule) Comment() string {
-	var d decoder
-	d.readComment(r.item.Get(unix.NFTA_RULE_USERDATA))
-	return d.Comment
+	return commentIn(r.item.Get(unix.NFTA_RULE_USERDATA))
 }
 
 // Ports reads no further than the rule's first match on the destination port.

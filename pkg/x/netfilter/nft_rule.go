@@ -71,20 +71,21 @@ func (d *decoder) decode(rule Attributes) {
 				d.step(expression)
 			}
 		case unix.NFTA_RULE_USERDATA:
-			d.readComment(value)
+			d.Comment = commentIn(value)
 		}
 	}
 }
 
-// readComment finds type 0 among items of one byte of type and one of length.
-func (d *decoder) readComment(data []byte) {
+// commentIn finds type 0 among items of one byte of type and one of length.
+func commentIn(data Attributes) (comment string) {
 	for len(data) >= 2 && len(data) >= 2+int(data[1]) {
 		end := 2 + int(data[1])
 		if data[0] == 0 {
-			d.Comment = Attributes(data[2:end]).Text()
+			comment = data[2:end].Text()
 		}
 		data = data[end:]
 	}
+	return comment
 }
 
 func (d *decoder) step(expression Attributes) {
@@ -241,12 +242,13 @@ var metaFields = map[uint64]field{
 
 // compare reports whether it understood the comparison.
 func (d *decoder) compare(op uint64, value Attributes) bool {
+	port := uint16(value.Number())
 	equal, unequal, word := op == unix.NFT_CMP_EQ, op == unix.NFT_CMP_NEQ, info(value).u32(0)
 	switch {
 	case d.loaded == fieldPort && op == unix.NFT_CMP_GTE:
-		return d.matchPorts(uint16(value.Number()), 0xffff)
+		return d.matchPorts(port, 0xffff)
 	case d.loaded == fieldPort && op == unix.NFT_CMP_LTE && d.LastPort == 0xffff:
-		d.LastPort = uint16(value.Number())
+		d.LastPort = port
 	case d.loaded == fieldLength && unequal && word&TagBit != 0:
 		d.tag(word)
 	case d.loaded == fieldSourceType && (equal || unequal):
@@ -270,7 +272,7 @@ func (d *decoder) compare(op uint64, value Attributes) bool {
 	case d.loaded == fieldProtocol && d.Protocol == 0:
 		d.Protocol = uint8(value.Number())
 	case d.loaded == fieldPort, d.loaded == fieldPorts:
-		return d.matchPorts(uint16(value.Number()), uint16(value.Number())) && d.loaded == fieldPort
+		return d.matchPorts(port, port) && d.loaded == fieldPort
 	case d.loaded == fieldSource:
 		return d.address(&d.Source, value)
 	case d.loaded == fieldDest:

@@ -50,13 +50,6 @@ func (s *socket) receive() ([]byte, error) {
 	return slices.Clone(s.buffer[:max(size, 0)]), os.NewSyscallError("recvfrom", err)
 }
 
-// discardReplies empties the socket, in which a failed batch leaves a reply for each bad request.
-func (s *socket) discardReplies() {
-	for err := error(nil); err == nil; {
-		_, err = s.receive()
-	}
-}
-
 func refusalIn(message netlink.Message) error {
 	if message.Header.Type != netlink.Error && message.Header.Type != netlink.Done || len(message.Data) < 4 {
 		return nil

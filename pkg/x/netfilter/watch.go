@@ -67,24 +67,18 @@ func (w *Watcher) pollNftables() Change {
 		return Unchanged
 	}
 	before := w.nftChains
-	w.generation, w.nftChains = generation, nil
-	for _, name := range w.Chains {
-		w.nftChains = append(w.nftChains, w.outlineOf(name))
+	w.generation, w.nftChains = generation, make([]chainOutline, len(w.Chains))
+	for i, name := range w.Chains {
+		table := NFT{Conn: &w.conn, Family: name.Family, Name: name.Table}
+		if chain, _ := table.describe(name.Chain); chain != nil {
+			handle, _ := table.handle()
+			w.nftChains[i] = chainOutline{handle, chain.NumberOf(unix.NFTA_CHAIN_HANDLE), chain.NumberOf(unix.NFTA_CHAIN_USE)}
+		}
 	}
 	if slices.Equal(before, w.nftChains) {
 		return RulesetChanged
 	}
 	return WatchedChainChanged
-}
-
-func (w *Watcher) outlineOf(name ChainName) chainOutline {
-	table := NFT{Conn: &w.conn, Family: name.Family, Name: name.Table}
-	chain, _ := table.describe(name.Chain)
-	if chain == nil {
-		return chainOutline{}
-	}
-	handle, _ := table.handle()
-	return chainOutline{handle, chain.NumberOf(unix.NFTA_CHAIN_HANDLE), chain.NumberOf(unix.NFTA_CHAIN_USE)}
 }
 
 func (w *Watcher) pollLegacy() Change {

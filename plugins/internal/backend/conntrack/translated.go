@@ -2,7 +2,6 @@ package conntrack
 
 import (
 	"encoding/binary"
-	"net/netip"
 
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -35,28 +34,28 @@ func PurgeTranslated(conn *netfilter.Conn, dnats []hostport.DNATRule) (done bool
 		}
 	}
 	for f := range translations {
-		request := newRequest(nl.IPCTNL_MSG_CT_DELETE, netfilter.IPv4, filterFor(f.Port, f.Target)...)
-		if _, err := conn.Get(request); err != nil {
+		if _, err := conn.Get(deletionOf(f)); err != nil {
 			return false
 		}
 	}
 	return true
 }
 
-func filterFor(port hostport.Port, target netip.AddrPort) []netlink.Attribute {
+// deletionOf is a request with a filter for the flows that the rule has translated.
+func deletionOf(dnat hostport.DNATRule) netfilter.Message {
 	ports := func(kind, number uint16) netlink.Attribute {
 		return netfilter.Nested(nl.CTA_TUPLE_PROTO,
-			netfilter.Bytes(nl.CTA_PROTO_NUM, []byte{byte(port.Protocol)}),
+			netfilter.Bytes(nl.CTA_PROTO_NUM, []byte{byte(dnat.Protocol)}),
 			portAttribute(kind, number))
 	}
 	flags := func(kind uint16, bits uint32) netlink.Attribute {
 		return netfilter.Bytes(kind, binary.NativeEndian.AppendUint32(nil, bits))
 	}
-	server := netfilter.Nested(nl.CTA_TUPLE_IP, netfilter.Bytes(nl.CTA_IP_V4_SRC, target.Addr().AsSlice()))
-	return []netlink.Attribute{
-		netfilter.Nested(nl.CTA_TUPLE_ORIG, ports(nl.CTA_PROTO_DST_PORT, port.Number)),
-		netfilter.Nested(nl.CTA_TUPLE_REPLY, server, ports(nl.CTA_PROTO_SRC_PORT, target.Port())),
+	server := netfilter.Nested(nl.CTA_TUPLE_IP, netfilter.Bytes(nl.CTA_IP_V4_SRC, dnat.Target.Addr().AsSlice()))
+	return newRequest(nl.IPCTNL_MSG_CT_DELETE, netfilter.IPv4,
+		netfilter.Nested(nl.CTA_TUPLE_ORIG, ports(nl.CTA_PROTO_DST_PORT, dnat.Number)),
+		netfilter.Nested(nl.CTA_TUPLE_REPLY, server, ports(nl.CTA_PROTO_SRC_PORT, dnat.Target.Port())),
 		netfilter.Nested(ctaFilter, flags(ctaFilterOriginal, byProtocol|byDestPort), flags(ctaFilterReply, bySource|byProtocol|bySourcePort)),
 		netfilter.Uint32(nl.CTA_STATUS, statusDNAT), netfilter.Uint32(ctaStatusMask, statusDNAT),
-	}
+	)
 }

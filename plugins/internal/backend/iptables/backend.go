@@ -54,18 +54,18 @@ func (b Backend) CheckMarkChain(ctx context.Context, family xtables.Family, opti
 	if err != nil {
 		return err
 	}
-	return b.checkMarkChain(table, family, options)
+	return b.newRuleset(ctx, table, family).checkMarkChain(options)
 }
 
-func (b Backend) checkMarkChain(table netfilter.Table, family xtables.Family, options hostport.Options) error {
+func (r *ruleset) checkMarkChain(options hostport.Options) error {
 	if options.MarkChain == "" || !options.SNAT {
 		return nil
 	}
-	if found, err := table.Has(options.MarkChain); found || err != nil {
+	if found, err := r.table.Has(options.MarkChain); found || err != nil {
 		return err
 	}
 	problem := fmt.Sprintf("externalSetMarkChain %q: there is no such chain in the %s nat table of %s",
-		options.MarkChain, family, b.Store())
+		options.MarkChain, r.family, r.Store())
 	return cause.New(cause.InvalidConfig, problem).
 		WithRemedy("remove the key, or start what makes that chain; kubelet no longer makes KUBE-MARK-MASQ")
 }

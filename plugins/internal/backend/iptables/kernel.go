@@ -30,7 +30,7 @@ var (
 // KernelSupport returns an error if the kernel is known to lack something that
 // every ADD needs. It is quick enough to ask before each.
 func (b Backend) KernelSupport(family xtables.Family) error {
-	return b.checkExtensions(family, portExtensions...)
+	return b.checkExtensions(family, portExtensions)
 }
 
 // Validate returns an error if the kernel would refuse the rules of an ADD with
@@ -46,7 +46,7 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 	if marksItself(options) {
 		extensions = append(extensions, snatExtensions...)
 	}
-	return b.checkExtensions(family, extensions...)
+	return b.checkExtensions(family, extensions)
 }
 
 func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error {
@@ -66,7 +66,7 @@ func (b Backend) checkNATTable(ctx context.Context, family xtables.Family) error
 	return netfilter.CheckLegacyTable(family, natTable)
 }
 
-func (b Backend) checkExtensions(family xtables.Family, extensions ...netfilter.Extension) (err error) {
+func (b Backend) checkExtensions(family xtables.Family, extensions []netfilter.Extension) (err error) {
 	for _, extension := range extensions {
 		if b.Mode == xtables.Legacy {
 			err = netfilter.CheckLegacyExtension(family, extension)

@@ -3,7 +3,6 @@ package iptables
 import (
 	"cmp"
 	"fmt"
-	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -81,11 +80,6 @@ func ownerInJump(comment, chain string) hostport.Owner {
 	return owner
 }
 
-func ownerInFirstRule(comment string) (owner hostport.Owner, ok bool) {
-	_, err := fmt.Sscanf(comment, ownerFormat, &owner.Network, &owner.Container, &owner.Interface)
-	return owner, err == nil
-}
-
 // sharedRule is a rule that all pods need, and the chain that it is in.
 type sharedRule struct {
 	// command is "-A" or "-I".
@@ -147,7 +141,7 @@ func podRules(desired hostport.DesiredRules, emit func(netfilter.Rule)) {
 	emit(first)
 
 	markChain, sources := cmp.Or(desired.Options.MarkChain, setMarkChain), desired.MasqueradedSources()
-	for batch := range batchesOf(desired.DNATRules) {
+	for _, batch := range batchesOf(desired.DNATRules) {
 		mark := netfilter.Rule{Match: matchOf(batch...), Target: markChain}
 		for _, mark.Source = range sources {
 			emit(mark)
@@ -164,27 +158,23 @@ func podRules(desired hostport.DesiredRules, emit func(netfilter.Rule)) {
 // quadratic time to list a chain.
 const maxPortsWithOwnMarks = 512
 
-// batchesOf yields the DNAT rules that share their mark rules.
-func batchesOf(dnats []hostport.DNATRule) iter.Seq[[]hostport.DNATRule] {
+// batchesOf returns the DNAT rules that share their mark rules.
+func batchesOf(dnats []hostport.DNATRule) (batches [][]hostport.DNATRule) {
 	if len(dnats) <= maxPortsWithOwnMarks {
-		return slices.Chunk(dnats, 1)
+		return slices.Collect(slices.Chunk(dnats, 1))
 	}
 	// The zero address, which stands for all, must stay last.
 	order := func(a, b hostport.DNATRule) int {
 		return cmp.Or(b.HostIP.Compare(a.HostIP), cmp.Compare(a.Protocol, b.Protocol))
 	}
-	return func(yield func([]hostport.DNATRule) bool) {
-		for rest := slices.SortedStableFunc(slices.Values(dnats), order); len(rest) > 0; {
-			size := 1
-			for size < min(len(rest), netfilter.MaxMultiport) && order(rest[0], rest[size]) == 0 {
-				size++
-			}
-			if !yield(rest[:size]) {
-				return
-			}
-			rest = rest[size:]
+	for rest := slices.SortedStableFunc(slices.Values(dnats), order); len(rest) > 0; {
+		size := 1
+		for size < min(len(rest), netfilter.MaxMultiport) && order(rest[0], rest[size]) == 0 {
+			size++
 		}
+		batches, rest = append(batches, rest[:size]), rest[size:]
 	}
+	return batches
 }
 
 // matchOf takes DNAT rules that have one protocol and one host address.

@@ -9,22 +9,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/coreos/go-iptables/iptables"
-
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
-
-// listChain returns the commands that `iptables -S` prints for a chain.
-func (b Backend) listChain(ctx context.Context, family xtables.Family, table, chain string) ([][]string, error) {
-	var lines []string
-	err := b.Finder.WithIPTables(ctx, b.Mode, family, func(handle *iptables.IPTables) (err error) {
-		lines, err = handle.List(table, chain)
-		return err
-	})
-	return parseListing(strings.Join(lines, "\n")), err
-}
 
 // listedTable is a table as the iptables program lists it. Its rules have no handles.
 type listedTable struct {

@@ -3,6 +3,7 @@ package iptables
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -107,18 +108,13 @@ func (b Backend) read(ctx context.Context, table netfilter.Table, family xtables
 
 func isJump(rule netfilter.Rule) bool { return strings.HasPrefix(rule.Target, podPrefix) }
 
-func (r *ruleset) dispatchRules() []netfilter.Rule {
-	rules, _ := r.sharedChain(dnatChain)
-	return rules
-}
-
 // candidates are the pods' chains that the query may want, judged by their jumps.
 // They come in the order of their last jumps, and those with none at the end.
 func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	var all []ownedChain
 	position := map[string]int{}
 	// From the end: a chain whose jumps got in between another's is ahead of that one for some ports.
-	for _, rule := range slices.Backward(r.dispatchRules()) {
+	for _, rule := range slices.Backward(r.sharedChain(dnatChain)) {
 		if !isJump(rule) {
 			continue
 		}
@@ -204,7 +200,9 @@ func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport
 		}
 		switch {
 		case rule.Target == netfilter.Return:
-			if owner, ok := ownerInFirstRule(rule.Comment); ok {
+			var owner hostport.Owner
+			_, err := fmt.Sscanf(rule.Comment, ownerFormat, &owner.Network, &owner.Container, &owner.Interface)
+			if err == nil {
 				installed.Owner, installed.Unrecorded = owner, strings.HasSuffix(rule.Comment, unrecordedSuffix)
 			}
 		case rule.Target != netfilter.DNAT:

@@ -5,6 +5,9 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
+
+	"github.com/coreos/go-iptables/iptables"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
@@ -55,9 +58,13 @@ func (t *transaction) listedDeletions(ctx context.Context, chains []ownedChain) 
 	if chains == nil {
 		return s, nil
 	}
-	listing, err := t.listChain(ctx, t.family, t.table, t.from)
+	var lines []string
+	err = t.Finder.WithIPTables(ctx, t.Mode, t.family, func(handle *iptables.IPTables) (err error) {
+		lines, err = handle.List(t.table, t.from)
+		return err
+	})
 	wanted := namesOf(chains)
-	for _, words := range listing {
+	for _, words := range parseListing(strings.Join(lines, "\n")) {
 		if words[0] == "-A" && wanted[words[len(words)-1]] {
 			words[0] = "-D"
 			s.command(words...)

@@ -39,48 +39,31 @@ func (s *script) emptyChain(name string, exists bool) {
 // end takes the place of the space after the last word.
 func (s *script) end() { s.text = append(bytes.TrimSuffix(s.text, []byte(" ")), '\n') }
 
-func (s *script) words(words ...string) {
-	for _, word := range words {
-		s.word(word)
-	}
-}
-
 var escaper = strings.NewReplacer(`"`, `\"`, `\`, `\\`)
 
-// word quotes if it must. Nothing can quote a newline: it starts a command even inside quotes.
-func (s *script) word(word string) {
-	plain := true
-	for i := range len(word) {
-		plain = plain && word[i] > '\'' && word[i] != '\\' && word[i] < 0x7f
+// words quotes if it must. Nothing can quote a newline: it starts a command even inside quotes.
+func (s *script) words(words ...string) {
+	for _, word := range words {
+		plain := true
+		for i := range len(word) {
+			plain = plain && word[i] > '\'' && word[i] != '\\' && word[i] < 0x7f
+		}
+		switch {
+		case word == "" || len(word) > longestWord || !plain && strings.ContainsFunc(word, unicode.IsControl):
+			s.err = cause.New(cause.InvalidConfig, fmt.Sprintf("%.80q cannot be written in an iptables rule", word))
+		case plain || word == "!":
+			s.text = append(s.text, word...)
+		default:
+			s.text = fmt.Appendf(s.text, `"%s"`, escaper.Replace(word))
+		}
+		s.text = append(s.text, ' ')
 	}
-	switch {
-	case word == "" || len(word) > longestWord || !plain && strings.ContainsFunc(word, unicode.IsControl):
-		s.err = cause.New(cause.InvalidConfig, fmt.Sprintf("%.80q cannot be written in an iptables rule", word))
-	case plain || word == "!":
-		s.text = append(s.text, word...)
-	default:
-		s.text = fmt.Appendf(s.text, `"%s"`, escaper.Replace(word))
-	}
-	s.text = append(s.text, ' ')
 }
 
 // rule writes a command about a rule. Matches are in the order of stock's, which
 // counts when iptables compares two rules.
 func (s *script) rule(r netfilter.Rule, conditions []string, command ...string) {
 	s.words(command...)
-	s.match(r)
-	s.words(conditions...)
-	s.words("-j", r.Target)
-	switch r.Target {
-	case netfilter.DNAT:
-		s.text = append(r.To.AppendTo(append(s.text, "--to-destination "...)), ' ')
-	case netfilter.Mark:
-		s.words("--set-xmark", fmt.Sprintf("%#x/%#[1]x", r.SetBits))
-	}
-	s.end()
-}
-
-func (s *script) match(r netfilter.Rule) {
 	if r.Source.IsValid() {
 		s.text = append(r.Source.AppendTo(append(s.text, "-s "...)), ' ')
 	}
@@ -114,6 +97,15 @@ func (s *script) match(r netfilter.Rule) {
 	if r.MarkBits != 0 {
 		s.words("-m", "mark", "--mark", fmt.Sprintf("%#x/%#[1]x", r.MarkBits))
 	}
+	s.words(conditions...)
+	s.words("-j", r.Target)
+	switch r.Target {
+	case netfilter.DNAT:
+		s.text = append(r.To.AppendTo(append(s.text, "--to-destination "...)), ' ')
+	case netfilter.Mark:
+		s.words("--set-xmark", fmt.Sprintf("%#x/%#[1]x", r.SetBits))
+	}
+	s.end()
 }
 
 // parseListing splits what `iptables -S` printed into commands, and those into

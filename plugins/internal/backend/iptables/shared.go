@@ -10,17 +10,15 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
-// sharedChain reads a chain once. An absent one has no rules, and exists is false.
-func (r *ruleset) sharedChain(name string) (rules []netfilter.Rule, exists bool) {
-	chain, read := r.shared[name]
-	if !read && r.err == nil {
-		chain, r.err = r.table.Chain(r.ctx, name)
-		r.shared[name] = chain
+// sharedChain reads a chain's rules once. An absent one has none, and is nil in r.shared.
+func (r *ruleset) sharedChain(name string) []netfilter.Rule {
+	if _, read := r.shared[name]; !read && r.err == nil {
+		r.shared[name], r.err = r.table.Chain(r.ctx, name)
 	}
-	if chain == nil {
-		return nil, false
+	if chain := r.shared[name]; chain != nil {
+		return chain.Rules
 	}
-	return chain.Rules, true
+	return nil
 }
 
 // MissingShared implements hostport.Ruleset.
@@ -42,8 +40,7 @@ func (r *ruleset) MissingShared(desired hostport.DesiredRules) (names []string, 
 // has remembers, because a built-in chain may have thousands of rules and each pod asks.
 func (r *ruleset) has(wanted sharedRule) bool {
 	if _, asked := r.present[wanted]; !asked {
-		rules, _ := r.sharedChain(wanted.chain)
-		r.present[wanted] = slices.ContainsFunc(rules, wanted.isMetBy)
+		r.present[wanted] = slices.ContainsFunc(r.sharedChain(wanted.chain), wanted.isMetBy)
 	}
 	return r.present[wanted]
 }
@@ -53,7 +50,7 @@ func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) err
 	var rules []sharedRule
 	var marks []uint32
 	for _, insertion := range insertions {
-		if err := r.checkMarkChain(r.table, r.family, insertion.Options); err != nil {
+		if err := r.checkMarkChain(insertion.Options); err != nil {
 			return err
 		}
 		for _, rule := range sharedRules(insertion.DesiredRules) {
@@ -68,7 +65,7 @@ func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) err
 	}
 	for _, name := range chains {
 		// -N fails if another process has won the race. A declaration would flush its work.
-		if _, exists := r.sharedChain(name); !exists {
+		if r.sharedChain(name); r.shared[name] == nil {
 			t.command("-N", name)
 		}
 	}
@@ -90,8 +87,7 @@ type masquerade struct {
 func (m masquerade) isMissing() bool { return !m.wide && !m.narrow }
 
 func (r *ruleset) masqueradeOf(mark uint32) (m masquerade) {
-	rules, _ := r.sharedChain(masqChain)
-	for _, rule := range rules {
+	for _, rule := range r.sharedChain(masqChain) {
 		masquerades := rule.Target == netfilter.Masquerade
 		if rule.Match == (netfilter.Match{MarkBits: mark}) && (masquerades || rule.Target == netfilter.Return) {
 			m.wide = masquerades
@@ -111,8 +107,7 @@ func (r *ruleset) addMasquerades(t *transaction, marks []uint32) {
 			behind[m.end] = append(behind[m.end], masqueradeRules(mark)...)
 		}
 	}
-	rules, _ := r.sharedChain(masqChain)
-	r.insert(t, masqChain, len(rules), behind)
+	r.insert(t, masqChain, len(r.sharedChain(masqChain)), behind)
 }
 
 // NarrowMasquerades returns the change that keeps the rules of stock, or of an earlier release, from masquerading
@@ -123,9 +118,8 @@ func (b Backend) NarrowMasquerades(ctx context.Context, family xtables.Family) (
 		return nil, err
 	}
 	r := b.newRuleset(ctx, table, family)
-	rules, _ := r.sharedChain(masqChain)
 	var marks []uint32
-	for _, rule := range rules {
+	for _, rule := range r.sharedChain(masqChain) {
 		if rule.MarkBits != 0 && r.masqueradeOf(rule.MarkBits).wide && !slices.Contains(marks, rule.MarkBits) {
 			marks = append(marks, rule.MarkBits)
 		}
@@ -153,16 +147,17 @@ func (r *ruleset) serviceFilter() *serviceFilter {
 	if shielded, _ := r.table.Has("KUBE-SERVICES"); shielded {
 		links = slices.DeleteFunc(slices.Clone(links), func(link string) bool { return link == services.KubeProxyLink })
 	}
-	rules, exists := r.sharedChain(servicesChain)
+	rules := r.sharedChain(servicesChain)
 	if r.err == nil {
 		f.addresses, r.err = services.Observe(r.family, links)
 	}
-	for _, rule := range r.dispatchRules() {
+	for _, rule := range r.sharedChain(dnatChain) {
 		if f.jumpsFirst = rule.Target == servicesChain; f.jumpsFirst || isJump(rule) {
 			break
 		}
 	}
-	f.exists, f.outdated = exists, !f.addresses.AreMetBy(rules) || len(rules) > 0 && !f.jumpsFirst
+	f.exists = r.shared[servicesChain] != nil
+	f.outdated = !f.addresses.AreMetBy(rules) || len(rules) > 0 && !f.jumpsFirst
 	r.services = f
 	return f
 }

@@ -52,7 +52,7 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 	r.addJumps(t, change.Insert, names)
 	r.serviceFilter().renew(t)
 	if hasHandles {
-		return nftables.AddThenRemove(t, removalByHandle(direct, dnatChain, old)), r.err
+		return nftables.TwoSteps{First: t, Second: removalByHandle(direct, dnatChain, old)}, r.err
 	}
 	return t, r.err
 }
@@ -76,9 +76,9 @@ func (r *ruleset) addPodChains(t *transaction, insertions []hostport.Insertion, 
 // addJumps numbers the rules of CNI-HOSTPORT-DNAT as they are without the jumps that the transaction deletes.
 func (r *ruleset) addJumps(t *transaction, insertions []hostport.Insertion, chains []string) {
 	isRemoved := namesOf(t.old)
-	kept := slices.DeleteFunc(slices.Clone(r.dispatchRules()), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
+	kept := slices.DeleteFunc(slices.Clone(r.sharedChain(dnatChain)), func(rule netfilter.Rule) bool { return isRemoved[rule.Target] })
 	// Pods' jumps stay behind whatever an operator put at the head of the chain.
-	head := slices.IndexFunc(r.dispatchRules(), isJump)
+	head := slices.IndexFunc(r.sharedChain(dnatChain), isJump)
 	if head < 0 {
 		head = len(kept)
 	}

@@ -21,10 +21,14 @@ var (
 // policies block packets to and from 127.0.0.0/8, whether they are for the node or, after DNAT, for a pod.
 // Their priority of 0 is the highest.
 var policies = []*netlink.XfrmPolicy{
-	{Dir: netlink.XFRM_DIR_IN, Src: anywhere, Dst: localnet, Action: netlink.XFRM_POLICY_BLOCK},
-	{Dir: netlink.XFRM_DIR_IN, Src: localnet, Dst: anywhere, Action: netlink.XFRM_POLICY_BLOCK},
-	{Dir: netlink.XFRM_DIR_FWD, Src: anywhere, Dst: localnet, Action: netlink.XFRM_POLICY_BLOCK},
-	{Dir: netlink.XFRM_DIR_FWD, Src: localnet, Dst: anywhere, Action: netlink.XFRM_POLICY_BLOCK},
+	block(netlink.XFRM_DIR_IN, anywhere, localnet),
+	block(netlink.XFRM_DIR_IN, localnet, anywhere),
+	block(netlink.XFRM_DIR_FWD, anywhere, localnet),
+	block(netlink.XFRM_DIR_FWD, localnet, anywhere),
+}
+
+func block(direction netlink.Dir, source, dest *net.IPNet) *netlink.XfrmPolicy {
+	return &netlink.XfrmPolicy{Dir: direction, Src: source, Dst: dest, Action: netlink.XFRM_POLICY_BLOCK}
 }
 
 func hasPolicies() (complete bool, err error) {

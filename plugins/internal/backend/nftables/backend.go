@@ -18,6 +18,6 @@ type Backend struct {
 // Store implements hostport.Backend.
 func (Backend) Store() hostport.Store { return hostport.Nftables }
 
-func (b Backend) table(family xtables.Family) netfilter.NFT {
-	return netfilter.NFT{Conn: b.Conn, Family: family, Name: tableName}
+func (b Backend) table(family xtables.Family, name string) netfilter.NFT {
+	return netfilter.NFT{Conn: b.Conn, Family: family, Name: name}
 }

@@ -82,13 +82,21 @@ func meta(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: 1} 
 func hostOrder(number uint32) []byte { return binary.NativeEndian.AppendUint32(nil, number) }
 func wireOrder(port uint16) []byte   { return binary.BigEndian.AppendUint16(nil, port) }
 
-func bitwise(mask, xor []byte) expr.Any {
-	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(mask)), Mask: mask, Xor: xor}
+func masked(mask []byte) expr.Any {
+	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(mask)), Mask: mask, Xor: make([]byte, len(mask))}
 }
 
-func destPort(register uint32) expr.Any {
-	return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}
+func equals(value []byte) expr.Any { return compare(expr.CmpOpEq, value) }
+
+// transportField loads bytes of the TCP, UDP or SCTP header.
+func transportField(register, offset, length uint32) expr.Any {
+	return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: length}
 }
+
+var (
+	sourcePort = transportField(1, 0, 2)
+	destPort   = transportField(1, 2, 2)
+)
 
 // verbatim has no expressions: a rule with it must go through the nft program.
 func verbatim(words []string) clause { return clause{text: strings.Join(words, " ")} }
@@ -100,14 +108,14 @@ func tagMatch(tag uint32) clause {
 
 func portRange(protocol hostport.Protocol, first, last uint16) clause {
 	text := fmt.Sprintf("%s dport %s", protocol, hostport.Span(first, int(last-first)+1))
-	isProtocol := compare(expr.CmpOpEq, []byte{byte(protocol)})
-	return newClause(text, meta(expr.MetaKeyL4PROTO), isProtocol, destPort(1), isBetween(first, last))
+	isProtocol := equals([]byte{byte(protocol)})
+	return newClause(text, meta(expr.MetaKeyL4PROTO), isProtocol, destPort, isBetween(first, last))
 }
 
 // isBetween compares the port that was loaded.
 func isBetween(first, last uint16) expr.Any {
 	if first == last {
-		return compare(expr.CmpOpEq, wireOrder(first))
+		return equals(wireOrder(first))
 	}
 	return &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wireOrder(first), ToData: wireOrder(last)}
 }
@@ -118,7 +126,7 @@ func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) clause {
 		return clause{}
 	}
 	lookup := &expr.Lookup{SourceRegister: 1}
-	return newClause(protocol.String()+" dport", destPort(1), lookup).lookingUp(lookup, ports)
+	return newClause(protocol.String()+" dport", destPort, lookup).lookingUp(lookup, ports)
 }
 
 // address loads the source (0) or the destination (1), and names it.
@@ -141,7 +149,7 @@ func matchAddress(which uint32, op expr.CmpOp, prefix netip.Prefix) clause {
 	if prefix.IsSingleIP() {
 		return newClause(name+" "+prefix.Addr().String(), load, compare(op, value))
 	}
-	mask := bitwise(net.CIDRMask(prefix.Bits(), 8*len(value)), make([]byte, len(value)))
+	mask := masked(net.CIDRMask(prefix.Bits(), 8*len(value)))
 	return newClause(name+" "+prefix.String(), load, mask, compare(op, value))
 }
 
@@ -151,7 +159,7 @@ func destOutside(prefix netip.Prefix) clause { return matchAddress(1, expr.CmpOp
 
 func isLocal(field string) clause {
 	load := &expr.Fib{Register: 1, FlagSADDR: field == "saddr", FlagDADDR: field == "daddr", ResultADDRTYPE: true}
-	local := compare(expr.CmpOpEq, hostOrder(unix.RTN_LOCAL))
+	local := equals(hostOrder(unix.RTN_LOCAL))
 	return newClause("fib "+field+" type local", load, local).needing(fibModule)
 }
 
@@ -161,10 +169,9 @@ const masqLabel = 113
 
 var (
 	labelBits = []byte{masqLabel / 8: 1 << (masqLabel % 8), 15: 0}
-	noLabels  = make([]byte, len(labelBits))
 
 	hasLabel = newClause(fmt.Sprint("ct label ", masqLabel),
-		conntrack(expr.CtKeyLABELS), bitwise(labelBits, noLabels), compare(expr.CmpOpNeq, noLabels))
+		conntrack(expr.CtKeyLABELS), masked(labelBits), compare(expr.CmpOpNeq, make([]byte, 16)))
 	setLabel = newClause(fmt.Sprint("ct label set ", masqLabel),
 		&expr.Immediate{Register: 1, Data: labelBits},
 		&expr.Ct{Key: expr.CtKeyLABELS, Register: 1, SourceRegister: true},
@@ -183,8 +190,9 @@ func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair
 		return newClause("dnat to "+target, to, port, translate).needing(natModule)
 	}
 	lookup := &expr.Lookup{SourceRegister: 2, DestRegister: 2, IsDestRegSet: true}
+	key := transportField(2, 2, 2) // the destination port, in the register that the map reads
 	text := fmt.Sprintf("dnat to %s : %s dport map", target[:strings.LastIndex(target, ":")], protocol)
-	return newClause(text, to, destPort(2), lookup, translate).lookingUp(lookup, ports).needing(natModule)
+	return newClause(text, to, key, lookup, translate).lookingUp(lookup, ports).needing(natModule)
 }
 
 var (

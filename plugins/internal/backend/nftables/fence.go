@@ -33,12 +33,12 @@ type baseChain struct {
 }
 
 func fenceHooks(like netip.Addr) []baseChain {
-	learn := ruleOf(destIsLocal, addDestTo(localSet, like))
+	learn := ruleOf(destIsLocal, rememberLocalDest(like))
 	return []baseChain{
 		{chain{"prerouting", "filter", "prerouting", unix.NF_INET_PRE_ROUTING, -102}, learn},
 		{chain{"output", "filter", "output", unix.NF_INET_LOCAL_OUT, -102}, learn},
 		{chain{"postrouting", "filter", "postrouting", unix.NF_INET_POST_ROUTING, 0},
-			ruleOf(isTranslatedRequest, originalDestInSet(localSet, like), jumpByDest(podsMap, like))},
+			ruleOf(isTranslatedRequest, originalDestIsLocal(like), jumpToPodChain(like))},
 	}
 }
 
@@ -50,10 +50,6 @@ func earlyHooks(target string) []baseChain {
 		{chain{"fence_prerouting", "nat", "prerouting", unix.NF_INET_PRE_ROUTING, -101}, toPods},
 		{chain{"fence_output", "nat", "output", unix.NF_INET_LOCAL_OUT, -101}, toPods},
 	}
-}
-
-func (b Backend) fenceTable(family xtables.Family) netfilter.NFT {
-	return netfilter.NFT{Conn: b.Conn, Family: family, Name: fenceTable}
 }
 
 // fenceChain has no colon in its name, which nft could not read back.
@@ -80,11 +76,11 @@ func fenceRules(fence hostport.Fence) (rules []rule) {
 
 // HasFence implements hostport.Fencer.
 func (b Backend) HasFence(address netip.Addr) (bool, error) {
-	return b.fenceTable(xtables.FamilyOf(address)).Has(fenceChain(address))
+	return b.table(xtables.FamilyOf(address), fenceTable).Has(fenceChain(address))
 }
 
 func (b Backend) fenced(family xtables.Family) (addresses []netip.Addr, err error) {
-	request := b.fenceTable(family).Request(unix.NFT_MSG_GETSETELEM, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap))
+	request := b.table(family, fenceTable).Request(unix.NFT_MSG_GETSETELEM, netfilter.Text(unix.NFTA_SET_ELEM_LIST_SET, podsMap))
 	err = b.Conn.Dump(request, func(item netfilter.Attributes, _ bool) bool {
 		for _, element := range item.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			if address, ok := netip.AddrFromSlice(element.DataOf(unix.NFTA_SET_ELEM_KEY)); ok {
@@ -105,8 +101,9 @@ func (b Backend) ReadFences(ctx context.Context, family xtables.Family) (map[net
 	if addresses == nil || err != nil {
 		return nil, err
 	}
-	missing, missingEarly, err := b.fenceHooks(ctx, addresses[0])
-	if err != nil {
+	missing := NewTransaction(b.table(family, fenceTable))
+	missingEarly := NewTransaction(b.table(family, tableName))
+	if err := missing.addFenceHooks(ctx, missingEarly, addresses[0]); err != nil {
 		return nil, err
 	}
 	fences := map[netip.Addr]hostport.InstalledFence{}
@@ -129,26 +126,24 @@ func (b Backend) ReadFences(ctx context.Context, family xtables.Family) (map[net
 	return fences, nil
 }
 
-// fenceHooks returns the transactions that add the base chains which fences need, in their table and in the pods'.
-func (b Backend) fenceHooks(ctx context.Context, like netip.Addr) (t, early *Transaction, err error) {
-	family := xtables.FamilyOf(like)
-	t, early = NewTransaction(b.fenceTable(family)), NewTransaction(b.table(family))
-	err = t.addHooks(ctx, fenceHooks(like), func() { t.addFenceTable(like) })
-	return t, early, errors.Join(err, early.addEarlyHooks(ctx))
+// addFenceHooks adds the base chains which fences need: to t those in their table, and to early those in the pods'.
+func (t *Transaction) addFenceHooks(ctx context.Context, early *Transaction, like netip.Addr) error {
+	err := t.addHooks(ctx, fenceHooks(like), func() { t.addFenceTable(like) })
+	return errors.Join(err, early.addEarlyHooks(ctx))
 }
 
 // PrepareFences implements hostport.Fencer.
 func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise []hostport.Fence, lift []netip.Addr) (hostport.Transaction, error) {
-	t, early := NewTransaction(b.fenceTable(family)), NewTransaction(b.table(family))
+	t, early := NewTransaction(b.table(family, fenceTable)), NewTransaction(b.table(family, tableName))
 	fenced, err := b.fenced(family)
 	switch {
 	case err != nil:
 	case len(raise) > 0:
-		t, early, err = b.fenceHooks(ctx, raise[0].Address)
+		err = t.addFenceHooks(ctx, early, raise[0].Address)
 	case !slices.ContainsFunc(fenced, func(address netip.Addr) bool { return !slices.Contains(lift, address) }):
 		t.describe("delete table", "", nil)
 		t.request(unix.NFT_MSG_DELTABLE, 0)
-		return twoSteps{early, t}, early.removeHooks(earlyHooks(""))
+		return TwoSteps{early, t}, early.removeEarlyHooks()
 	}
 	for _, fence := range raise {
 		name := fenceChain(fence.Address)
@@ -163,7 +158,7 @@ func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise
 		t.FlushChain(fenceChain(address))
 		t.DeleteChain(fenceChain(address))
 	}
-	return twoSteps{t, early}, err
+	return TwoSteps{t, early}, err
 }
 
 // addEarlyHooks adds nothing while no pod has been added to nftables.
@@ -196,8 +191,8 @@ func (t *Transaction) addHooks(ctx context.Context, hooks []baseChain, prepare f
 	return nil
 }
 
-func (t *Transaction) removeHooks(hooks []baseChain) error {
-	for _, hook := range hooks {
+func (t *Transaction) removeEarlyHooks() error {
+	for _, hook := range earlyHooks("") {
 		if has, err := t.table.Has(hook.name); err != nil {
 			return err
 		} else if has {

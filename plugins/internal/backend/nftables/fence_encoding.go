@@ -37,8 +37,8 @@ func marshal(family netfilter.Family, expression expr.Any) ([]byte, error) {
 func conntrack(key expr.CtKey) expr.Any { return &expr.Ct{Key: key, Register: 1} }
 
 var isTranslatedRequest = newClause("ct status dnat ct direction original",
-	conntrack(expr.CtKeySTATUS), bitwise(hostOrder(statusDNAT), hostOrder(0)), compare(expr.CmpOpNeq, hostOrder(0)),
-	conntrack(expr.CtKeyDIRECTION), compare(expr.CmpOpEq, []byte{original}))
+	conntrack(expr.CtKeySTATUS), masked(hostOrder(statusDNAT)), compare(expr.CmpOpNeq, hostOrder(0)),
+	conntrack(expr.CtKeyDIRECTION), equals([]byte{original}))
 
 func originalPortIn(first, last uint16) clause {
 	text := "ct original proto-dst " + hostport.Span(first, int(last-first)+1)
@@ -57,22 +57,22 @@ func originalDestIs(hostIP netip.Addr) clause {
 		return clause{}
 	}
 	name, load := originalDest(hostIP)
-	return newClause(fmt.Sprint(name, " ", hostIP), load, compare(expr.CmpOpEq, hostIP.AsSlice()))
+	return newClause(fmt.Sprint(name, " ", hostIP), load, equals(hostIP.AsSlice()))
 }
 
-func originalDestInSet(set string, like netip.Addr) clause {
+func originalDestIsLocal(like netip.Addr) clause {
 	name, load := originalDest(like)
-	return newClause(name+" @"+set, load, &expr.Lookup{SourceRegister: 1, SetName: set})
+	return newClause(name+" @"+localSet, load, &expr.Lookup{SourceRegister: 1, SetName: localSet})
 }
 
-func addDestTo(set string, like netip.Addr) clause {
+func rememberLocalDest(like netip.Addr) clause {
 	name, load := address(like, 1)
-	return newClause(fmt.Sprintf("add @%s { %s }", set, name), load, &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD})
+	return newClause(fmt.Sprintf("add @%s { %s }", localSet, name), load, &expr.Dynset{SrcRegKey: 1, SetName: localSet, Operation: unix.NFT_DYNSET_OP_ADD})
 }
 
-func jumpByDest(verdicts string, like netip.Addr) clause {
+func jumpToPodChain(like netip.Addr) clause {
 	name, load := address(like, 1)
-	return newClause(name+" vmap @"+verdicts, load, &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: verdicts})
+	return newClause(name+" vmap @"+podsMap, load, &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: podsMap})
 }
 
 // addFenceTable declares the table and its sets, which may exist.

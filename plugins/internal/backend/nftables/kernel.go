@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -26,13 +27,8 @@ const (
 	fibModule = "nft_fib_ipv"
 )
 
-// feature is a kernel module, and a clause that shows whether it is there.
-type feature struct {
-	module string
-	clause
-}
-
-var natChains = feature{module: "nft_chain_nat"}
+// natChains stands for the module that a nat chain needs, whatever its rules.
+var natChains = clause{module: "nft_chain_nat"}
 
 // KernelSupport returns an error if the kernel has no nf_tables for this process.
 func (b Backend) KernelSupport() error { return netfilter.CheckNftables(b.Conn) }
@@ -53,7 +49,7 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 		Addresses: []netip.Prefix{netip.MustParsePrefix(address)},
 		Mappings:  hostport.Mappings{{Protocol: hostport.TCP, HostPort: 1, ContainerPort: 1}},
 	}
-	empty := b.newRuleset(ctx, scratch(b.table(family)))
+	empty := b.newRuleset(ctx, b.table(family, scratchTable))
 	t := NewTransaction(empty.table)
 	if err := empty.addPods(t, []hostport.Insertion{{DesiredRules: sample.Desired()[0]}}); err != nil {
 		return err
@@ -62,10 +58,7 @@ func (b Backend) Validate(ctx context.Context, family xtables.Family, options ho
 	if !cause.Is(err, cause.Unknown) {
 		return err
 	}
-	if missing := t.missingModule(); missing != nil {
-		return missing
-	}
-	return t.refusal(err)
+	return cmp.Or(t.missingModule(), t.refusal(err))
 }
 
 // ValidateNATChain returns an error if the kernel cannot make a nat chain, which iptables-nft needs too.
@@ -73,17 +66,13 @@ func (b Backend) ValidateNATChain(family xtables.Family) error {
 	if err := b.KernelSupport(); err != nil {
 		return err
 	}
-	t := NewTransaction(b.table(family))
+	t := NewTransaction(b.table(family, tableName))
 	t.need(natChains)
 	return t.missingModule()
 }
 
-func scratch(table netfilter.NFT) netfilter.NFT {
-	return netfilter.NFT{Conn: table.Conn, Family: table.Family, Name: scratchTable}
-}
-
-func (t *Transaction) need(f feature) {
-	if !slices.ContainsFunc(t.features, func(known feature) bool { return known.module == f.module }) {
+func (t *Transaction) need(f clause) {
+	if !slices.ContainsFunc(t.features, func(known clause) bool { return known.module == f.module }) {
 		t.features = append(t.features, f)
 	}
 }
@@ -94,7 +83,7 @@ func (t *Transaction) missingModule() error {
 	if len(t.features) == 0 || !t.lacks(t.features...) {
 		return nil
 	}
-	for _, f := range slices.Concat([]feature{natChains}, t.features) {
+	for _, f := range slices.Concat([]clause{natChains}, t.features) {
 		if !t.lacks(f) {
 			continue
 		}
@@ -109,8 +98,8 @@ func (t *Transaction) missingModule() error {
 	return nil
 }
 
-func (t *Transaction) lacks(features ...feature) bool {
-	probe := NewTransaction(scratch(t.table))
+func (t *Transaction) lacks(features ...clause) bool {
+	probe := NewTransaction(netfilter.NFT{Conn: t.table.Conn, Family: t.table.Family, Name: scratchTable})
 	probe.addTable()
 	for _, f := range features {
 		c := destNAT(f.module)
@@ -118,7 +107,7 @@ func (t *Transaction) lacks(features ...feature) bool {
 			c = sourceNAT(f.module)
 		}
 		probe.addChain(c)
-		probe.appendRule(c.name, ruleOf(f.clause))
+		probe.appendRule(c.name, ruleOf(f))
 	}
 	return netfilter.Refused(t.table.Conn.Validate(probe.messages), unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT)
 }

@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -48,16 +47,18 @@ func sourceNAT(name string) chain {
 type sharedChain struct {
 	chain
 	jumps []string
+	// absent is true if a ruleset was found to lack it.
+	absent bool
 }
 
 // sharedChains come in an order in which each one's targets exist.
 var sharedChains = []sharedChain{
-	{chain{name: portsChain}, nil},
-	{chain{name: hostIPChain}, nil},
-	{chain{name: allChain}, []string{hostIPChain, portsChain}},
-	{destNAT("prerouting"), []string{allChain}},
-	{chain{"output", "nat", "output", unix.NF_INET_LOCAL_OUT, -100}, []string{allChain}},
-	{sourceNAT(masqChain), nil},
+	{chain: chain{name: portsChain}},
+	{chain: chain{name: hostIPChain}},
+	{chain: chain{name: allChain}, jumps: []string{hostIPChain, portsChain}},
+	{chain: destNAT("prerouting"), jumps: []string{allChain}},
+	{chain: chain{"output", "nat", "output", unix.NF_INET_LOCAL_OUT, -100}, jumps: []string{allChain}},
+	{chain: sourceNAT(masqChain)},
 }
 
 // tag turns a name into the number that stands for it in a rule. The comment is
@@ -78,15 +79,6 @@ func ownerTags(rule *netfilter.Rule) (tags [2]uint32, ok bool) {
 		return tags, false
 	}
 	return [2]uint32(rule.Native.Tags[len(rule.Native.Tags)-2:]), true
-}
-
-func ownerIn(rule *netfilter.Rule) hostport.Owner {
-	owner := hostport.Owner{Container: hostport.RuleID(rule.Comment)}
-	if tags, ok := ownerTags(rule); ok {
-		owner.Network = hostport.RuleID(fmt.Sprintf("#%08x", tags[0]))
-		owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
-	}
-	return owner
 }
 
 // destination is what the mappings of a group have in common.
@@ -149,12 +141,13 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 		return rule{append(clauses, more...), comment}
 	}
 
+	sources := desired.MasqueradedSources()
 	for _, g := range groupsOf(desired.DNATRules) {
 		perRule := portsPerSet
 		if isContiguous(g.ports) {
 			perRule = len(g.ports) // a range needs no set
 		}
-		for _, source := range desired.MasqueradedSources() {
+		for _, source := range sources {
 			for some := range slices.Chunk(g.ports, perRule) {
 				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel))
 			}
@@ -163,7 +156,7 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 	}
 	// By the label, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.
-	for _, source := range desired.MasqueradedSources() {
+	for _, source := range sources {
 		toPod := destIn(hostport.Only(desired.Address.Addr()))
 		clauses := slices.Concat(tags, []clause{sourceIn(source), toPod, hasLabel, masquerade})
 		masquerading = append(masquerading, rule{clauses, comment})

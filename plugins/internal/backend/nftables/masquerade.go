@@ -16,7 +16,7 @@ import (
 func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
 	return retry.On(ctx, netfilter.ErrChanged, func() error {
 		owner := masqueradeOwner(id)
-		table, err := b.masqueradeTable().Pin()
+		table, err := b.table(netfilter.Inet, masqTable).Pin()
 		if err != nil {
 			return err
 		}
@@ -34,11 +34,10 @@ func (b Backend) RemoveMasquerade(ctx context.Context, id hostport.ID) error {
 	})
 }
 
-const masqChecksChain = "masq_checks"
-
-func (b Backend) masqueradeTable() netfilter.NFT {
-	return netfilter.NFT{Conn: b.Conn, Family: netfilter.Inet, Name: "cni_plugins_masquerade"}
-}
+const (
+	masqTable       = "cni_plugins_masquerade"
+	masqChecksChain = "masq_checks"
+)
 
 func masqueradeOwner(id hostport.ID) string {
 	hash := func(text string) string { return utils.MustFormatHashWithPrefix(16, "", text) }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/nftables/expr"
 
+	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
@@ -23,7 +24,7 @@ type Masquerades struct {
 
 // ReadMasquerades returns a change that is still empty.
 func (b Backend) ReadMasquerades(ctx context.Context) (*Masquerades, error) {
-	table := b.masqueradeTable()
+	table := b.table(netfilter.Inet, masqTable)
 	m := &Masquerades{Transaction: NewTransaction(table), sources: map[string][]netip.Addr{}}
 	checks, err := table.Chain(ctx, masqChecksChain)
 	if err != nil {

@@ -3,6 +3,7 @@ package nftables
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -37,7 +38,7 @@ func (b Backend) newRuleset(ctx context.Context, table netfilter.NFT) *ruleset {
 
 // Read implements hostport.Backend.
 func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
-	table, err := b.table(family).Pin()
+	table, err := b.table(family, tableName).Pin()
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +52,11 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 		return rule.Target == netfilter.DNAT && query.Ports.HasAny(protocol, rule.FirstPort, rule.LastPort)
 	}
 	for _, rules := range byOwner(candidates) {
-		owner := ownerIn(rules[0].Rule)
+		owner := hostport.Owner{Container: hostport.RuleID(rules[0].Comment)}
+		if tags, ok := ownerTags(rules[0].Rule); ok {
+			owner.Network = hostport.RuleID(fmt.Sprintf("#%08x", tags[0]))
+			owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
+		}
 		if !query.Selects(owner) && !slices.ContainsFunc(rules, takesPort) {
 			continue
 		}
@@ -189,27 +194,23 @@ func (r *ruleset) readInstalled(rules []chainRule) (installed hostport.Installed
 			}
 		}
 		for _, pair := range pairs {
+			// By the marks' ranges. Their sets are constant, and were written with the map.
+			sources := byAddress
+			for _, mark := range marks {
+				if mark.FirstPort <= pair.Key && pair.Key <= mark.LastPort {
+					sources |= hostport.SourcesIn(mark.Source) & masqueraded[mark.SetBits]
+				}
+			}
 			installed.DNATRules = append(installed.DNATRules, hostport.DNATRule{
 				Port:   hostport.Port{Protocol: hostport.Protocol(rule.Protocol), Number: pair.Key},
 				HostIP: rule.Dest.Addr(), Target: netip.AddrPortFrom(rule.To.Addr(), pair.Value),
-				Masquerades: byAddress | markedSources(marks, masqueraded, pair.Key),
+				Masquerades: sources,
 			})
 		}
 		installed.Admitted = len(installed.DNATRules)
 		marks = nil // they stand right before the DNAT that they are for
 	}
 	return installed, nil
-}
-
-// markedSources goes by the marks' ranges. Their sets are constant, and were
-// written with the map.
-func markedSources(marks []chainRule, masqueraded map[uint32]hostport.Sources, port uint16) (sources hostport.Sources) {
-	for _, mark := range marks {
-		if mark.FirstPort <= port && port <= mark.LastPort {
-			sources |= hostport.SourcesIn(mark.Source) & masqueraded[mark.SetBits]
-		}
-	}
-	return sources
 }
 
 // Installed implements hostport.Ruleset.

@@ -11,15 +11,10 @@ import (
 type sharedState struct {
 	// direct is true if the base chains jump straight to hostports, as those of
 	// stock 1.7 do. They let in traffic to any address, local or not.
-	direct     bool
-	incomplete []incompleteChain
+	direct bool
+	// incomplete are the chains that are absent or lack jumps, with just those jumps.
+	incomplete []sharedChain
 	services   serviceFilter
-}
-
-// incompleteChain is a shared chain that is absent or lacks jumps, with just those jumps.
-type incompleteChain struct {
-	sharedChain
-	absent bool
 }
 
 // MissingShared implements hostport.Ruleset.
@@ -53,14 +48,13 @@ func (r *ruleset) sharedState() (*sharedState, error) {
 		return nil, err
 	}
 	s := &sharedState{direct: r.jumps("prerouting", portsChain) && r.jumps("output", portsChain)}
-	for _, shared := range sharedChains {
-		if shared.name != masqChain && s.direct {
+	for _, c := range sharedChains {
+		if c.name != masqChain && s.direct {
 			continue
 		}
-		c := incompleteChain{sharedChain: shared}
-		c.jumps = slices.DeleteFunc(slices.Clone(shared.jumps), func(target string) bool { return r.jumps(shared.name, target) })
-		if len(r.rules[shared.name]) == 0 && !r.jumps(allChain, shared.name) {
-			exists, err := r.table.Has(shared.name)
+		c.jumps = slices.DeleteFunc(slices.Clone(c.jumps), func(target string) bool { return r.jumps(c.name, target) })
+		if len(r.rules[c.name]) == 0 && !r.jumps(allChain, c.name) {
+			exists, err := r.table.Has(c.name)
 			if err != nil {
 				return nil, err
 			}
@@ -82,8 +76,8 @@ func (r *ruleset) jumps(from, to string) bool {
 	return slices.ContainsFunc(r.rules[from], func(rule *netfilter.RawRule) bool { return rule.Decode().Target == to })
 }
 
-func (s *sharedState) needed(snat bool) []incompleteChain {
-	return slices.DeleteFunc(slices.Clone(s.incomplete), func(c incompleteChain) bool { return c.name == masqChain && !snat })
+func (s *sharedState) needed(snat bool) []sharedChain {
+	return slices.DeleteFunc(slices.Clone(s.incomplete), func(c sharedChain) bool { return c.name == masqChain && !snat })
 }
 
 // addChains declares only what is absent: declaring a chain again costs a wait

@@ -110,7 +110,7 @@ func (t *Trace) StartTraces(chain string) {
 	}
 	for _, target := range t.Targets {
 		t.trace(chain, inFamilyOf(target.Addr()), t.inProtocol(), sourceIn(hostport.Only(target.Addr())),
-			equal(sourcePort, wireOrder(target.Port())), inSet(destPort(1), clientsSet), limit(repliesPerSecond))
+			holds(sourcePort, wireOrder(target.Port())), inSet(destPort, clientsSet), limit(repliesPerSecond))
 	}
 }
 
@@ -118,8 +118,8 @@ func (t *Trace) StartTraces(chain string) {
 func (t *Trace) TraceMasqueradedReplies(chain string) {
 	const reply = 1 // IP_CT_DIR_REPLY
 	t.trace(chain, t.inProtocol(),
-		equal(conntrack(expr.CtKeyDIRECTION), []byte{reply}),
-		equal(conntrack(expr.CtKeyPROTODST), wireOrder(t.Port.Number)),
+		holds(conntrack(expr.CtKeyDIRECTION), []byte{reply}),
+		holds(conntrack(expr.CtKeyPROTODST), wireOrder(t.Port.Number)),
 		inSet(conntrack(expr.CtKeyPROTOSRC), clientsSet),
 		limit(repliesPerSecond))
 }
@@ -127,8 +127,7 @@ func (t *Trace) TraceMasqueradedReplies(chain string) {
 // ReportKnownFlows adds a rule that a packet matches if conntrack had an entry for it.
 func (t *Trace) ReportKnownFlows(chain string) {
 	confirmed := hostOrder(1 << 3) // IPS_CONFIRMED
-	known := newClause("", conntrack(expr.CtKeySTATUS), bitwise(confirmed, hostOrder(0)),
-		compare(expr.CmpOpEq, confirmed))
+	known := newClause("", conntrack(expr.CtKeySTATUS), masked(confirmed), equals(confirmed))
 	t.batch.appendRule(chain, ruleOf(known))
 }
 
@@ -140,16 +139,16 @@ func (t *Trace) trace(chain string, matches ...clause) {
 }
 
 func (t *Trace) inProtocol() clause {
-	return equal(meta(expr.MetaKeyL4PROTO), []byte{byte(t.Port.Protocol)})
+	return holds(meta(expr.MetaKeyL4PROTO), []byte{byte(t.Port.Protocol)})
 }
 
 // inFamilyOf needs no text in any rule, because nft adds it to any match on an address.
 func inFamilyOf(like netip.Addr) clause {
-	return equal(meta(expr.MetaKeyNFPROTO), []byte{byte(xtables.FamilyOf(like))})
+	return holds(meta(expr.MetaKeyNFPROTO), []byte{byte(xtables.FamilyOf(like))})
 }
 
-func equal(load expr.Any, value []byte) clause {
-	return newClause("", load, compare(expr.CmpOpEq, value))
+func holds(load expr.Any, value []byte) clause {
+	return newClause("", load, equals(value))
 }
 
 func inSet(load expr.Any, set string) clause {
@@ -165,8 +164,6 @@ func limit(perSecond uint32) clause {
 }
 
 func tcpFlags(mask, want byte) clause {
-	flags := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 13, Len: 1}
-	return newClause("", flags, bitwise([]byte{mask}, []byte{0}), compare(expr.CmpOpEq, []byte{want}))
+	flags := transportField(1, 13, 1)
+	return newClause("", flags, masked([]byte{mask}), equals([]byte{want}))
 }
-
-var sourcePort = &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 2}

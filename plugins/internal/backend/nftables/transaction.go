@@ -35,8 +35,8 @@ type Transaction struct {
 	sets     uint32
 	// hasHandles is true if a message names a rule by its handle.
 	hasHandles bool
-	// features are those that the messages need and a kernel may lack, one for each module.
-	features []feature
+	// features are clauses that the messages need and a kernel may lack, one for each module.
+	features []clause
 	err      error
 }
 
@@ -119,7 +119,7 @@ func (t *Transaction) addRule(verb string, flags netlink.HeaderFlags, chain stri
 	var list []netlink.Attribute
 	for _, clause := range r.clauses {
 		if clause.module != "" {
-			t.need(feature{clause.module, clause})
+			t.need(clause)
 		}
 		if clause.lookup != nil {
 			t.addSet(clause.lookup, clause.ports)
@@ -255,20 +255,17 @@ func (t *Transaction) refusal(err error) error {
 	return cause.Of(err)
 }
 
-// AddThenRemove joins what a program must write with what is deleted by handle.
-// New rules come first, so no packet misses its port in between, and the old
-// ones still name their owner if the second step is never taken.
-func AddThenRemove(add hostport.Transaction, remove *Transaction) hostport.Transaction {
-	return twoSteps{add, remove}
-}
+// TwoSteps joins two transactions, as when a program must write new rules and the old ones
+// are deleted by handle. New rules come first, so no packet misses its port in between, and
+// the old ones still name their owner if the second step is never taken.
+type TwoSteps struct{ First, Second hostport.Transaction }
 
-type twoSteps struct{ add, remove hostport.Transaction }
+func (s TwoSteps) String() string { return s.First.String() + s.Second.String() }
 
-func (s twoSteps) String() string { return s.add.String() + s.remove.String() }
-
-func (s twoSteps) Commit(ctx context.Context) error {
-	if err := s.add.Commit(ctx); err != nil {
+// Commit implements hostport.Transaction.
+func (s TwoSteps) Commit(ctx context.Context) error {
+	if err := s.First.Commit(ctx); err != nil {
 		return err
 	}
-	return s.remove.Commit(ctx)
+	return s.Second.Commit(ctx)
 }

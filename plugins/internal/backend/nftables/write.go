@@ -30,7 +30,7 @@ func (r *ruleset) Prepare(change hostport.Change) (hostport.Transaction, error) 
 	if text.conditions == nil {
 		return t, nil
 	}
-	return AddThenRemove(text, removal), nil
+	return TwoSteps{text, removal}, nil
 }
 
 func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error {
