@@ -51,6 +51,9 @@ type Run struct {
 	Count int
 }
 
+// String tells any two runs apart, for digests.
+func (r Run) String() string { return fmt.Sprintf("%d from %s to %s", r.Count, r.DNATRule, r.Target) }
+
 // Runs folds DNAT rules into as few runs as it can.
 func Runs(dnats []DNATRule) (runs []Run) {
 	dnats = slices.Clone(dnats)

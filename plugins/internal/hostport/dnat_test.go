@@ -141,3 +141,17 @@ func TestCheckNamesTheFirstDifference(t *testing.T) {
 		}
 	}
 }
+
+func TestAFencesDigestChangesWithItsTargetsAndItsRanges(t *testing.T) {
+	digests := map[string]bool{}
+	for _, wanted := range [][]DNATRule{
+		{tcp(8080, "10.0.0.2:80")},
+		{tcp(8080, "10.0.0.2:81")},
+		{tcp(8080, "10.0.0.2:80"), tcp(8081, "10.0.0.2:81")},
+	} {
+		digests[Fence{Wanted: wanted}.Digest()] = true
+	}
+	if len(digests) != 3 {
+		t.Errorf("three different fences have the digests %v", digests)
+	}
+}

@@ -48,6 +48,9 @@ type Dir struct {
 	// locks is the lock file's descriptor, once it is needed.
 	locks  int
 	warned []string
+
+	records   Folder[Record]
+	teardowns Queue[Teardown]
 }
 
 type dataFolder struct {
@@ -62,6 +65,7 @@ func idOf(dataDir string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]by
 // reach, this process's own stands in.
 func Open(host mountns.Namespace, dataDir string, access Access, log *logrus.Entry) *Dir {
 	d := &Dir{Log: log, host: host, access: access}
+	d.records, d.teardowns = d.openRecords(), d.openTeardowns()
 	if err := host.Do(d.openRun); err != nil {
 		d.run.err = err
 		// A pending teardown that only this container sees is better than none.

@@ -36,10 +36,14 @@ type Folder[T any] struct {
 	addresses func(T) []netip.Addr
 	// loaded, if set, completes each value that is read.
 	loaded func(Key, *T)
+	// last is the file that was decoded last. A call reads its own several times, and a large pod's takes long.
+	last *File[T]
 }
 
 // In returns one of a data folder's folders.
-func In[T any](dir *Dir, name string) Folder[T] { return Folder[T]{Dir: dir, name: name} }
+func In[T any](dir *Dir, name string) Folder[T] {
+	return Folder[T]{Dir: dir, name: name, last: &File[T]{}}
+}
 
 // File is what a folder holds for one key.
 type File[T any] struct {
@@ -111,6 +115,9 @@ func (f Folder[T]) load(home dataFolder, name string) (*File[T], error) {
 }
 
 func (f Folder[T]) decode(file *File[T], err error) *File[T] {
+	if err == nil && file.Path == f.last.Path && bytes.Equal(file.text, f.last.text) {
+		return new(*f.last)
+	}
 	if err == nil {
 		err = json.Unmarshal(file.text, file)
 	}
@@ -129,6 +136,7 @@ func (f Folder[T]) decode(file *File[T], err error) *File[T] {
 	if f.loaded != nil {
 		f.loaded(file.Key, &file.Value)
 	}
+	*f.last = *file
 	return file
 }
 

@@ -44,8 +44,11 @@ type Age struct {
 	LastLink int `json:"lastLink,omitempty"`
 }
 
-// Records returns the attachments' records. Those of earlier releases get their defaults here.
-func (d *Dir) Records() Folder[Record] {
+// Records returns the attachments' records.
+func (d *Dir) Records() Folder[Record] { return d.records }
+
+// openRecords gives those of earlier releases their defaults.
+func (d *Dir) openRecords() Folder[Record] {
 	folder := In[Record](d, "records").IndexedBy(func(r Record) []netip.Addr {
 		return hostport.AddressesOf(r.Request.Addresses)
 	})
@@ -79,7 +82,9 @@ func (t Teardown) Addresses() []netip.Addr {
 }
 
 // Teardowns returns the DELs of host ports that are not finished.
-func (d *Dir) Teardowns() Queue[Teardown] {
+func (d *Dir) Teardowns() Queue[Teardown] { return d.teardowns }
+
+func (d *Dir) openTeardowns() Queue[Teardown] {
 	folder := In[Pending[Teardown]](d, "pending").IndexedBy(func(p Pending[Teardown]) []netip.Addr {
 		if addresses := p.Teardown.Addresses(); addresses != nil || p.Attempts > 0 {
 			return addresses
