@@ -32,7 +32,7 @@ func (m *mapping) checkForwarding() Step {
 func (m *mapping) checkForwardingOn(link string) Step {
 	setting := forwardingSysctl(m.family, link)
 	if setting == "" {
-		return Step{}
+		return nothingToSay
 	}
 	return suspect(ForwardingOff, "%s is 0, so packets that come in by %s are not forwarded", setting, link).
 		advise("turn it on, and keep the setting in /etc/sysctl.d").
@@ -105,5 +105,5 @@ func (m *mapping) checkChain(base chain, request packet) Step {
 		}
 		return step
 	}
-	return Step{}
+	return nothingToSay
 }

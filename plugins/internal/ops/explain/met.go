@@ -62,7 +62,7 @@ func (o observation) packetAt(p *trace.Packet, e trace.Event) packet {
 		at.states |= netfilter.StateEstablished
 	}
 	beforeConntrack := here.Hook == trace.Ingress || here.Hook == trace.Prerouting && here.Stage == trace.First || here.Table == "raw"
-	if !beforeConntrack && (!isRequest || e.Dest != o.first.Dest) {
+	if !beforeConntrack && (!isRequest || e.Dest != o.asked) {
 		at.states |= netfilter.StateDNAT
 	}
 	return at

@@ -102,7 +102,7 @@ func (m *mapping) checkPort(asked netip.AddrPort) Step {
 			return m.diverted(c.rule, "a connection", asked)
 		}
 	}
-	return Step{}
+	return nothingToSay
 }
 
 // sendsTo reports whether a rule is a NAT rule that may give a packet that destination.

@@ -15,9 +15,12 @@ import (
 type observation struct {
 	*mapping
 	*trace.Connection
-	// first is the request as it came.
-	first  trace.Event
-	client netip.Addr
+	// from and asked are the request's source and destination as it came.
+	from, asked netip.AddrPort
+	client      netip.Addr
+	fromNode    bool
+	// inIndex is that of the link by which it came; zero if it is from this node.
+	inIndex int
 	// in names the link by which it came; lo if it is from this node.
 	in string
 }
@@ -28,7 +31,7 @@ func (o observation) follow() (steps []Step) {
 		steps = append(steps, step.named(name))
 		return step.Status != Fail
 	}
-	goesOn("arrival", pass("from %s to %s, on %s", o.first.Source, o.first.Dest, o.in))
+	goesOn("arrival", pass("from %s to %s, on %s", o.from, o.asked, o.in))
 	if goesOn("nat", o.nat()) && goesOn("request", o.request()) && goesOn("reply", o.reply()) && o.Protocol == hostport.TCP {
 		goesOn("handshake", o.handshake())
 	}
@@ -81,12 +84,12 @@ func (o observation) reply() Step {
 		return o.refusedByPod().proven()
 	case !p.KnownFlow && routed:
 		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
-	case p.Delivered() && o.first.Hook == trace.Output:
+	case p.Delivered() && o.fromNode:
 		return pass("came back to this node")
-	case !p.Left() || last.Source != o.first.Dest:
+	case !p.Left() || last.Source != o.asked:
 		return o.stopped("reply", p)
 	// Another link may lead to the client too, and only the client's next packet can prove that.
-	case last.Out != o.first.In && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.first.In):
+	case last.Out != o.inIndex && (!o.Confirmation.Seen() || o.Confirmation.First().In != o.inIndex):
 		return o.wrongUplink(route.Table, out)
 	case silent && !o.Confirmation.Seen():
 		return fail(Unreachable, "the reply to %s must go to %s, and nobody on %s answers for that address",
@@ -101,7 +104,7 @@ func (o observation) handshake() Step {
 	switch {
 	case !p.Seen() || p.First().Refusal:
 		return suspect(Unknown, "the pod's reply left this node for %s, but the client did not complete the handshake",
-			o.first.Source).
+			o.from).
 			advise("follow the way from this node to the client: its gateway, a firewall, a load balancer. The client may also have given up")
 	case !p.Left():
 		return o.stopped("client's second packet", p)
@@ -128,12 +131,12 @@ func (o observation) checkMasquerade() Step {
 	case hairpin.Code != "" && bridged:
 		return hairpin
 	case sent.Source.Addr() != client:
-		return Step{}
+		return nothingToSay
 	case o.masquerades(client):
-	case o.first.In == sent.Out && o.subnet.Contains(client) && !bridged:
+	case o.inIndex == sent.Out && o.subnet.Contains(client) && !bridged:
 		return o.needsSNAT(client)
 	default:
-		return Step{}
+		return nothingToSay
 	}
 	step := suspect(Unreachable, "the network masquerades the client %s, but its request left unchanged", client)
 	// iptables marks the request, and masquerades by that mark later.
@@ -158,8 +161,8 @@ func (o observation) wrongUplink(table int, out string) Step {
 	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
 		o.in, o.client, out, cmp.Or(rules, ", by the main table"))
 	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
-	own, _ := routeTo(o.client, &lookup{SrcAddr: o.first.Dest.Addr().AsSlice()})
-	if o.Protocol != hostport.TCP && own.LinkIndex != o.first.In && rules == "" {
+	own, _ := routeTo(o.client, &lookup{SrcAddr: o.asked.Addr().AsSlice()})
+	if o.Protocol != hostport.TCP && own.LinkIndex != o.inIndex && rules == "" {
 		step = step.adding(". Nothing shows whether the client got it")
 		step.Code = Unknown
 	}
@@ -170,8 +173,8 @@ func (o observation) wrongUplink(table int, out string) Step {
 func (o observation) routeRepliesBack(step Step) Step {
 	step = step.advise("route the client's replies by %s, and add that to the node's network configuration", o.in)
 	// The source selects a table of that link's own. IPv6 keeps to the link only without one.
-	in := o.first.In
-	as := &lookup{OifIndex: in, FIBMatch: true, SrcAddr: o.first.Dest.Addr().AsSlice()}
+	in := o.inIndex
+	as := &lookup{OifIndex: in, FIBMatch: true, SrcAddr: o.asked.Addr().AsSlice()}
 	back, _ := routeTo(o.client, as)
 	if back.LinkIndex != in {
 		as.SrcAddr = nil
@@ -202,13 +205,13 @@ func lookupOf(p *trace.Packet) *lookup {
 func (o observation) answered() Step {
 	seen := o.Request.Last().Source.Addr()
 	step := o.works().
-		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.first.Source, seen).
+		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.from, seen).
 		advise("none is needed; if another client fails, trace that one with --from")
 	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
 	if found && seen != o.client {
 		step = o.quote(step.adding(", because of %s", hider), hider.rule)
 	}
-	if o.first.Hook == trace.Output {
+	if o.fromNode {
 		return step.adding(". That client is this node; traffic from outside was not observed")
 	}
 	return step

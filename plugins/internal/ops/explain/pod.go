@@ -184,10 +184,8 @@ func (m *mapping) checkWithoutSocket() Step {
 	if p.rules == nil {
 		p.rules = readRuleset(m.ctx, &netfilter.Conn{})
 	}
-	name := p.link.Name
-	request := m.requestTo(m.target, name)
-	for r := range p.rules.walkHook(trace.Prerouting, request) {
-		setting := forwardingSysctl(m.family, name)
+	for r := range p.rules.walkHook(trace.Prerouting, m.requestTo(m.target, p.link.Name)) {
+		setting := forwardingSysctl(m.family, p.link.Name)
 		switch {
 		case r.has(netfilter.DNAT) && setting != "" && !isLocal(r.To.Addr()):
 			return suspect(ForwardingOff, "%s passes the port on to %s, but %s is 0 inside it", m.Owner, r.To, setting).
@@ -197,5 +195,5 @@ func (m *mapping) checkWithoutSocket() Step {
 			return pass("the pod passes the port on, by %s", r)
 		}
 	}
-	return Step{}
+	return nothingToSay
 }

@@ -127,7 +127,7 @@ func (m *mapping) checkNeighbour() Step {
 				recreatePod, repairCommand, shellWord(m.ShortContainer()))
 	}
 	if neighbour.IP == nil || m.own == nil || m.own.Type() != "bridge" {
-		return Step{}
+		return nothingToSay
 	}
 	// The bridge knows behind which of its ports that link address is.
 	ports, _ := netlink.NeighList(0, unix.AF_BRIDGE)
@@ -145,5 +145,5 @@ func (m *mapping) checkNeighbour() Step {
 			advise("delete that neighbour entry").
 			run("ip neighbour del %s dev %s", m.PodIP, m.out)
 	}
-	return Step{}
+	return nothingToSay
 }

@@ -110,14 +110,16 @@ func (c *Checker) list(of chain) {
 	c.listings[of] = nil
 	if of.store == hostport.Nftables {
 		listing, _ := c.node.Nftables().Program.Output(c.ctx, "--handle", "list", "chain", nftFamily(of.family), of.table, of.name)
+		var lines []string
 		for line := range strings.Lines(string(listing)) {
 			switch text, _, isRule := strings.Cut(strings.TrimSpace(line), " # handle "); {
 			case strings.HasPrefix(text, "type "), strings.HasPrefix(text, "chain "):
-				c.listings[of] = []string{text}
-			case isRule && c.listings[of] != nil:
-				c.listings[of] = append(c.listings[of], text)
+				lines = []string{text}
+			case isRule && lines != nil:
+				lines = append(lines, text)
 			}
 		}
+		c.listings[of] = lines
 		return
 	}
 	result, _ := c.node.Finder.Run(c.ctx, of.mode(), of.family,

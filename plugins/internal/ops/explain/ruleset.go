@@ -62,22 +62,22 @@ func (s *ruleset) readNFTBases(family netfilter.Family) {
 	const tableHandle = 4 // NFTA_TABLE_HANDLE
 	awake := map[string]uint64{}
 	_ = s.conn.Dump(netfilter.Nftables(unix.NFT_MSG_GETTABLE, family), func(table netfilter.Attributes, _ bool) bool {
-		if table.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT == 0 {
-			awake[table.Get(unix.NFTA_TABLE_NAME).Text()] = table.Get(tableHandle).Number()
+		if table.NumberOf(unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0 {
+			awake[table.TextOf(unix.NFTA_TABLE_NAME)] = table.NumberOf(tableHandle)
 		}
 		return true
 	})
 	_ = s.conn.Dump(netfilter.Nftables(unix.NFT_MSG_GETCHAIN, family), func(item netfilter.Attributes, _ bool) bool {
-		table, hook := item.Get(unix.NFTA_CHAIN_TABLE).Text(), item.Get(unix.NFTA_CHAIN_HOOK)
+		table, hook := item.TextOf(unix.NFTA_CHAIN_TABLE), item.Get(unix.NFTA_CHAIN_HOOK)
 		if hook == nil || awake[table] == 0 {
 			return true
 		}
 		base := baseChain{
-			chain:       chain{hostport.Nftables, family, table, item.Get(unix.NFTA_CHAIN_NAME).Text()},
-			hook:        trace.Hook(hook.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
-			priority:    int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Number()),
-			nat:         item.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat",
-			drops:       item.Get(unix.NFTA_CHAIN_POLICY).Number() == uint64(trace.Drop),
+			chain:       chain{hostport.Nftables, family, table, item.TextOf(unix.NFTA_CHAIN_NAME)},
+			hook:        trace.Hook(hook.NumberOf(unix.NFTA_HOOK_HOOKNUM)),
+			priority:    int32(hook.NumberOf(unix.NFTA_HOOK_PRIORITY)),
+			nat:         item.TextOf(unix.NFTA_CHAIN_TYPE) == "nat",
+			drops:       item.NumberOf(unix.NFTA_CHAIN_POLICY) == uint64(trace.Drop),
 			tableHandle: awake[table],
 		}
 		if family == unix.NFPROTO_NETDEV {

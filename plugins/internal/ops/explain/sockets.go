@@ -84,9 +84,9 @@ func parseSocket(protocol hostport.Protocol, message []byte) (sockets []Socket) 
 	}
 	attributes := netfilter.Attributes(message[length:])
 	add := func(family uint16, v4, v6 []byte) {
-		ip := netip.AddrFrom16([16]byte(v6)).Unmap()
+		ip := addrOf(v6[:16])
 		if family == unix.AF_INET {
-			ip = netip.AddrFrom4([4]byte(v4))
+			ip = addrOf(v4[:4])
 		}
 		at := netip.AddrPortFrom(ip, binary.BigEndian.Uint16(message[portOffset:]))
 		sockets = append(sockets, Socket{protocol, at, binary.NativeEndian.Uint32(message[inodeOffset:]),

@@ -52,7 +52,7 @@ func (o observation) markedAstray(name string, p *trace.Packet) Step {
 		return at.Hook == routed.Hook && r.table != "nat" && setsMark(r, at)
 	})
 	if !found || route.LinkIndex == unmarked.LinkIndex {
-		return Step{}
+		return nothingToSay
 	}
 	rules, _ := o.routingRules(route.Table)
 	return o.allow(fail(Diverted, "the %s to %s was routed to %s and not to %s%s. It had the mark %#x from %s",
@@ -102,7 +102,7 @@ func (o observation) unrouted(p *trace.Packet) Step {
 	case forwarding.Code != "" && !isLocal(dest):
 		return forwarding
 	case err == nil:
-		return Step{}
+		return nothingToSay
 	case filters && o.linkTo(source) != in && o.linkTo(dest) != allLinks:
 		step := o.routeRepliesBack(suspect(Unreachable,
 			"the node's route back to %s is not by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, filter))
@@ -131,8 +131,7 @@ func (o observation) untracked(outcome string) Step {
 
 // misdirected explains a request that left NAT for somewhere else than the pod.
 func (o observation) misdirected(to netip.AddrPort) Step {
-	asked := o.first.Dest
-	what, unchanged := fmt.Sprint("the request from ", o.first.Source), to == asked
+	what, unchanged := fmt.Sprint("the request from ", o.from), to == o.asked
 	takers := o.met(&o.Request, func(r rule, _ trace.Event) bool { return r.sendsTo(to) })
 	// The last rule that ended a chain in the pod's own table has ended the way to the pod's rules.
 	skipper, skipped := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
@@ -143,11 +142,11 @@ func (o observation) misdirected(to netip.AddrPort) Step {
 	untracked := o.untracked(outcome)
 	switch {
 	case len(takers) == 1:
-		return o.diverted(takers[0].rule, what, asked).adding(" and sent it to %s", to).proven()
+		return o.diverted(takers[0].rule, what, o.asked).adding(" and sent it to %s", to).proven()
 	case len(takers) > 1:
 		return o.oneOf(suspect(Diverted, "%s", outcome), takers)
 	case unchanged && skipped:
-		return o.diverted(skipper.rule, what, asked).proven()
+		return o.diverted(skipper.rule, what, o.asked).proven()
 	case untracked.certain && !o.Request.KnownFlow:
 	case unchanged && o.Rules.Conditional:
 		return fail(NoMapping, "%s is mapped only under its network's conditions, and %s on %s did not meet them",

@@ -100,7 +100,10 @@ func (m *mapping) observed(conn *trace.Connection) Report {
 	}
 	m.readRules(m.ctx) // they may have changed during the wait
 	first := conn.Request.First()
-	o := observation{m, conn, first, first.Source.Addr(), m.name(max(first.In, trace.LoopbackIndex))}
+	o := observation{
+		m, conn, first.Source, first.Dest, first.Source.Addr(), first.Hook == trace.Output,
+		first.In, m.name(max(first.In, trace.LoopbackIndex)),
+	}
 	seen := o.follow()
 	verdict := seen[len(seen)-1]
 	if verdict.Status != Fail {

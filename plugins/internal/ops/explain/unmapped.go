@@ -47,7 +47,7 @@ func (e *explainer) notPassedOn() Step {
 			return step
 		}
 	}
-	return Step{}
+	return nothingToSay
 }
 
 // RowsOf returns the host ports that a cached pod asked for.
@@ -72,7 +72,7 @@ func CheckResult(cached netconf.CachedAttachment) Step {
 				advise("put the port mapping plugin after one that gives the pod an address in that family, and recreate the pod")
 		}
 	}
-	return Step{}
+	return nothingToSay
 }
 
 func (e *explainer) mappedOtherwise() Step {
@@ -91,7 +91,7 @@ func (e *explainer) mappedOtherwise() Step {
 func (e *explainer) hostProcess() Step {
 	sockets := e.HostSockets(inventory.Row{HostIP: e.Port.Address, HostPort: e.Port.Number, Protocol: e.Port.Protocol, Count: 1})
 	if len(sockets) == 0 {
-		return Step{}
+		return nothingToSay
 	}
 	return note("%s listens on %s on the node itself", Holders(sockets[0])[sockets[0].Inode], sockets[0]).
 		advise("if that process should answer, no mapping is needed, and the node's input rules decide; otherwise see that the pod asks for this hostPort")
@@ -108,5 +108,5 @@ func (e *explainer) conflistProblem() Step {
 			return note("in %s, %s", list.Path, problem).advise("%s, and recreate the pod", remedy)
 		}
 	}
-	return Step{}
+	return nothingToSay
 }

@@ -52,6 +52,9 @@ type Step struct {
 	certain bool
 }
 
+// nothingToSay is the outcome of a check that has found nothing.
+var nothingToSay Step
+
 // Evidence is the detail and the rules in one text.
 func (s Step) Evidence() string { return withList(s.Detail, s.Rules) }
 

@@ -74,10 +74,10 @@ func (m *mapping) needsSNAT(client netip.Addr) Step {
 // checkHairpin matters if the pod's packet to its own host port is bridged, and would leave by the port that it came in by.
 func (m *mapping) checkHairpin(client netip.Addr) Step {
 	if client != m.PodIP || m.own == nil || m.own == m.peer {
-		return Step{}
+		return nothingToSay
 	}
 	if port, err := netlink.LinkGetProtinfo(m.peer); err != nil || port.Hairpin {
-		return Step{}
+		return nothingToSay
 	}
 	return suspect(Unreachable, "hairpin mode is off on %s, so the bridge does not send the packets of %s back to it",
 		m.peer.Name, m.Owner).

@@ -68,10 +68,10 @@ type Connection struct {
 // packetOf goes by the addresses, since the kernel's ID changes at a bridge and is
 // used again. The ID only carries a packet across source NAT, and through a chain.
 func (c *Connection) packetOf(e Event) *Packet {
-	switch {
-	case slices.Contains(c.sources, e.Source) && e.followUp:
+	switch fromClient := slices.Contains(c.sources, e.Source); {
+	case fromClient && e.followUp:
 		return &c.Confirmation
-	case slices.Contains(c.sources, e.Source):
+	case fromClient:
 		return &c.Request
 	case slices.Contains(c.sources, e.Dest):
 		return &c.Reply

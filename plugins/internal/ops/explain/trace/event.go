@@ -67,14 +67,14 @@ func parseEvent(message netlink.Message) Event {
 	const genericHeader = 4 // struct nfgenmsg
 	a := netfilter.Attributes(message.Data[genericHeader:])
 	e := Event{
-		Family: netfilter.Family(message.Data[0]), Table: a.Get(unix.NFTA_TRACE_TABLE).Text(), Chain: a.Get(unix.NFTA_TRACE_CHAIN).Text(),
-		id: uint32(a.Get(unix.NFTA_TRACE_ID).Number()), Header: parseHeader(a), Mark: uint32(a.Get(unix.NFTA_TRACE_MARK).Number()),
+		Family: netfilter.Family(message.Data[0]), Table: a.TextOf(unix.NFTA_TRACE_TABLE), Chain: a.TextOf(unix.NFTA_TRACE_CHAIN),
+		id: uint32(a.NumberOf(unix.NFTA_TRACE_ID)), Header: parseHeader(a), Mark: uint32(a.NumberOf(unix.NFTA_TRACE_MARK)),
 	}
-	if a.Get(unix.NFTA_TRACE_TYPE).Number() == unix.NFT_TRACETYPE_POLICY {
-		e.Action = Action(a.Get(unix.NFTA_TRACE_POLICY).Number())
+	if a.NumberOf(unix.NFTA_TRACE_TYPE) == unix.NFT_TRACETYPE_POLICY {
+		e.Action = Action(a.NumberOf(unix.NFTA_TRACE_POLICY))
 	} else {
-		e.Handle = a.Get(unix.NFTA_TRACE_RULE_HANDLE).Number()
-		e.Action = Action(a.Get(unix.NFTA_TRACE_VERDICT).Get(unix.NFTA_VERDICT_CODE).Number())
+		e.Handle = a.NumberOf(unix.NFTA_TRACE_RULE_HANDLE)
+		e.Action = Action(a.Get(unix.NFTA_TRACE_VERDICT).NumberOf(unix.NFTA_VERDICT_CODE))
 		if e.Action > 0 {
 			e.Action &= 0xff // the rest is a queue's number or an errno
 		}
@@ -103,8 +103,8 @@ func parseHeader(a netfilter.Attributes) Header {
 	return Header{
 		Source:   netip.AddrPortFrom(source, binary.BigEndian.Uint16(transport)),
 		Dest:     netip.AddrPortFrom(dest, binary.BigEndian.Uint16(transport[2:])),
-		In:       int(a.Get(unix.NFTA_TRACE_IIF).Number()),
-		Out:      int(a.Get(unix.NFTA_TRACE_OIF).Number()),
+		In:       int(a.NumberOf(unix.NFTA_TRACE_IIF)),
+		Out:      int(a.NumberOf(unix.NFTA_TRACE_OIF)),
 		Refusal:  isAbort || isTCP && transport[tcpFlagsOffset]&tcpRST != 0,
 		followUp: isTCP && transport[tcpFlagsOffset]&tcpSYN == 0,
 	}

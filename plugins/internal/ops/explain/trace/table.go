@@ -60,10 +60,10 @@ func (t *Tracer) writeTable(lifetime time.Duration) error {
 // killed on a kernel older than 5.12 leaves one, and by then it matches nothing.
 func Leftovers(conn *netfilter.Conn) (names []string, err error) {
 	err = conn.Dump(netfilter.Nftables(unix.NFT_MSG_GETTABLE, netfilter.Inet), func(item netfilter.Attributes, _ bool) bool {
-		name := item.Get(unix.NFTA_TABLE_NAME).Text()
+		name := item.TextOf(unix.NFTA_TABLE_NAME)
 		digits, ours := strings.CutPrefix(name, tablePrefix)
 		expiry, err := strconv.ParseInt(digits, 10, 64)
-		if ours && err == nil && expiry < time.Now().UnixNano() && item.Get(unix.NFTA_TABLE_FLAGS).Number() == 0 {
+		if ours && err == nil && expiry < time.Now().UnixNano() && item.NumberOf(unix.NFTA_TABLE_FLAGS) == 0 {
 			names = append(names, name)
 		}
 		return true
