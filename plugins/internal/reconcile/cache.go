@@ -34,17 +34,18 @@ func (r *Reconciler) ReadCache() *Cache {
 
 // Link returns the interface of a cached attachment's pod, if that runs and no DEL has come for it.
 func (c *Cache) Link(cached netconf.CachedAttachment) *pod.Link {
-	if note := c.r.State.Deleted().Get(cached.ID()); note != nil && note.Value.Equal(cached.Added) {
+	id := cached.ID()
+	if note := c.r.State.Deleted().Get(id); note != nil && note.Value.Equal(cached.Added) {
 		return nil
 	}
 	// The note goes when the file does.
-	if !netconf.CachedAt(c.r.Node.Host, cached.ID()).Equal(cached.Added) {
+	if !netconf.CachedAt(c.r.Node.Host, id).Equal(cached.Added) {
 		return nil
 	}
-	if _, isKnown := c.links[cached.ID()]; !isKnown {
-		c.links[cached.ID()] = c.find(cached)
+	if _, isKnown := c.links[id]; !isKnown {
+		c.links[id] = c.find(cached)
 	}
-	return c.links[cached.ID()]
+	return c.links[id]
 }
 
 func (c *Cache) find(cached netconf.CachedAttachment) *pod.Link {

@@ -7,6 +7,7 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
@@ -47,7 +48,7 @@ func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 	case a.Liveness.Life == pod.Dead:
 		return Remove, a.Liveness
 	case successor != nil:
-		return dead(fmt.Sprintf("its address or interface now belongs to %s", successor))
+		return dead("its address or interface now belongs to " + successor.String())
 	case a.Absence == Vacant:
 		return dead(fmt.Sprintf("no pod has its address %s", a.Pod.Addresses[0]))
 	case a.Record == nil && p.isFenced(a):
@@ -63,7 +64,11 @@ func (p *Plan) successorOf(a *Attachment) *Pod {
 	if a.Record != nil && a.Record.Netns.IsElsewhere() {
 		return nil
 	}
-	for _, other := range p.podsLike(a.Pod) {
+	alike := slices.Clone(p.podsByPeer[a.Pod.Peer])
+	for _, address := range a.Pod.Addresses {
+		alike = append(alike, p.podsByAddress[address]...)
+	}
+	for _, other := range alike {
 		// Two veths share a link if they are on one bridge, or if the node routes to both.
 		sharesLink := a.Pod.Peer != 0 && other.Peer != 0 && a.Pod.Bridge == other.Bridge
 		if !a.isOf(other.ID) && other.Since > a.Pod.Since && (sharesLink || a.Liveness.Life != pod.Alive) {

@@ -11,17 +11,19 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
+type recordFile = state.File[state.Record]
+
 // files are the records and teardowns of a scope. Each that is added widens it by its container, ports and addresses.
 type files struct {
 	*observer
-	records      map[hostport.ID]*state.File[state.Record]
+	records      map[hostport.ID]*recordFile
 	teardowns    map[hostport.ID]*state.PendingTeardown
-	badRecords   []*state.File[state.Record]
+	badRecords   []*recordFile
 	badTeardowns []*state.PendingTeardown
 	// cached are the records of pods that only libcni's cache knows of.
 	cached map[hostport.ID]*state.Record
 
-	containers hostport.OwnerIndex[struct{}]
+	containers hostport.OwnerIndex[bool]
 	ports      hostport.PortSet
 	addresses  []netip.Addr
 	isAddress  map[netip.Addr]bool
@@ -32,11 +34,11 @@ type files struct {
 
 func (o *observer) newFiles() *files {
 	f := &files{
-		observer: o, records: map[hostport.ID]*state.File[state.Record]{}, teardowns: map[hostport.ID]*state.PendingTeardown{},
-		cached: map[hostport.ID]*state.Record{}, containers: hostport.OwnerIndex[struct{}]{}, isAddress: map[netip.Addr]bool{}, loaded: map[string]bool{},
+		observer: o, records: map[hostport.ID]*recordFile{}, teardowns: map[hostport.ID]*state.PendingTeardown{},
+		cached: map[hostport.ID]*state.Record{}, containers: hostport.OwnerIndex[bool]{}, isAddress: map[netip.Addr]bool{}, loaded: map[string]bool{},
 	}
 	for _, id := range o.scope.IDs {
-		f.containers.Add(id, struct{}{})
+		f.containers.Add(id, true)
 	}
 	f.addAddresses(o.scope.Addresses...)
 	for _, record := range o.saved {
@@ -57,15 +59,15 @@ func (f *files) addAddresses(addresses ...netip.Addr) {
 }
 
 func (f *files) addRequest(request hostport.Attachment) {
-	f.containers.Add(request.ID, struct{}{})
+	f.containers.Add(request.ID, true)
 	f.addAddresses(hostport.AddressesOf(request.Addresses)...)
 	for _, m := range request.Mappings {
 		f.ports.Add(hostport.Port{Protocol: m.Protocol, Number: m.HostPort})
 	}
 }
 
-func (f *files) addRules(found hostport.InstalledRules) {
-	f.containers.AddOwner(found.Owner, struct{}{})
+func (f *files) addRules(found Installed) {
+	f.containers.AddOwner(found.Owner, true)
 	for _, dnat := range found.DNATRules {
 		f.ports.Add(dnat.Port)
 		f.addAddresses(dnat.Target.Addr())
@@ -78,7 +80,7 @@ func (f *files) addTeardown(file *state.PendingTeardown) {
 	f.addAddresses(file.Value.Teardown.Targets...)
 }
 
-func (f *files) add(records []*state.File[state.Record], teardowns []*state.PendingTeardown) {
+func (f *files) add(records []*recordFile, teardowns []*state.PendingTeardown) {
 	for _, file := range records {
 		switch {
 		case f.loaded[file.Path]:
@@ -100,10 +102,6 @@ func (f *files) add(records []*state.File[state.Record], teardowns []*state.Pend
 		}
 		f.loaded[file.Path] = true
 	}
-}
-
-func (f *files) loadContainer(container string) {
-	f.add(f.State.Records().Of(container), f.State.Teardowns().Of(container))
 }
 
 func (f *files) loadAddresses() {
@@ -132,7 +130,7 @@ func (f *files) load() (found bool) {
 	records := f.State.Records().List(func(id hostport.ID) bool { return f.records[id] == nil && isWanted(id) })
 	teardowns := f.State.Teardowns().List(func(id hostport.ID) bool { return f.teardowns[id] == nil && isWanted(id) })
 	f.add(
-		slices.DeleteFunc(records, func(file *state.File[state.Record]) bool { return !isWanted(file.Key) }),
+		slices.DeleteFunc(records, func(file *recordFile) bool { return !isWanted(file.Key) }),
 		slices.DeleteFunc(teardowns, func(file *state.PendingTeardown) bool { return !isWanted(file.Key) }),
 	)
 	if !f.scope.All {
@@ -146,9 +144,7 @@ func (f *files) areOnlyOf(id hostport.ID) bool {
 	return !slices.ContainsFunc(slices.AppendSeq(slices.Collect(maps.Keys(f.records)), maps.Keys(f.teardowns)), isOther)
 }
 
-func (f *files) hasAddress(address netip.Addr) bool { return f.scope.All || f.isAddress[address] }
-
-func (f *files) reaches(found hostport.InstalledRules) bool {
+func (f *files) reaches(found Installed) bool {
 	return f.scope.All || f.containers.Find(found.Owner) != nil || slices.ContainsFunc(found.DNATRules, func(dnat hostport.DNATRule) bool {
 		return f.ports.Has(dnat.Port) || f.isAddress[dnat.Target.Addr()]
 	})
@@ -157,7 +153,7 @@ func (f *files) reaches(found hostport.InstalledRules) bool {
 func (f *files) hasOrphans(all []Installed) bool {
 	attachments := f.attachments()
 	return slices.ContainsFunc(all, func(rules Installed) bool {
-		return attachments.ownerOf(rules.InstalledRules).RuleOwner != hostport.Owner{}
+		return attachments.ownerOf(rules).isOrphan()
 	})
 }
 
@@ -165,7 +161,7 @@ func (f *files) hasOrphans(all []Installed) bool {
 type attachmentSet struct {
 	all     []*Attachment
 	byOwner hostport.OwnerIndex[*Attachment]
-	pods    *podFacts
+	finder  *pod.Finder
 }
 
 // attachments returns one for each record and teardown, oldest first.
@@ -175,10 +171,10 @@ func (f *files) attachments() *attachmentSet {
 		records[id] = cmp.Or(records[id], &file.Value)
 	}
 	maps.Copy(records, f.cached)
-	set := &attachmentSet{byOwner: hostport.OwnerIndex[*Attachment]{}, pods: &f.facts}
+	set := &attachmentSet{byOwner: hostport.OwnerIndex[*Attachment]{}, finder: &f.finder}
 	for id, record := range records {
 		a := &Attachment{ID: id, Record: record, Pending: f.teardownOf(id)}
-		f.facts.describe(a, !f.isWide)
+		f.describe(a, !f.isWide)
 		set.all = append(set.all, a)
 	}
 	for id, file := range f.teardowns {
@@ -201,17 +197,14 @@ func (f *files) teardownOf(id hostport.ID) *state.PendingTeardown {
 }
 
 // ownerOf makes an attachment for rules that have none. A record says more than a teardown, so it goes first.
-func (set *attachmentSet) ownerOf(found hostport.InstalledRules) *Attachment {
+func (set *attachmentSet) ownerOf(found Installed) *Attachment {
 	candidates := set.byOwner.Find(found.Owner)
-	for _, owns := range []func(*Attachment, hostport.InstalledRules) bool{set.ownsByRecord, ownsByTeardown} {
+	for _, owns := range []func(*Attachment, Installed) bool{set.ownsByRecord, ownsByTeardown, ownsAsOrphan} {
 		for _, a := range candidates {
 			if owns(a, found) {
 				return a
 			}
 		}
-	}
-	if i := slices.IndexFunc(candidates, func(a *Attachment) bool { return a.RuleOwner == found.Owner }); i >= 0 {
-		return candidates[i]
 	}
 	a := &Attachment{ID: found.Owner.ID(), RuleOwner: found.Owner, Liveness: pod.Liveness{Reason: "there is no record of it"}}
 	a.Pod.ID = a.ID
@@ -221,16 +214,16 @@ func (set *attachmentSet) ownerOf(found hostport.InstalledRules) *Attachment {
 }
 
 // ownsByRecord leaves out the rules that stock has written for the container since its pod died.
-func (set *attachmentSet) ownsByRecord(a *Attachment, found hostport.InstalledRules) bool {
-	if a.Record == nil || !a.Record.Request.Owns(found) {
+func (set *attachmentSet) ownsByRecord(a *Attachment, found Installed) bool {
+	if a.Record == nil || !a.Record.Request.Owns(found.InstalledRules) {
 		return false
 	}
 	mayBeLater := a.Liveness.Life == pod.Dead && a.Pending == nil && found.IsStock() && len(found.DNATRules) > 0
-	return !mayBeLater || set.pods.finder.At(found.DNATRules[0].Target.Addr()) == nil
+	return !mayBeLater || set.finder.At(found.DNATRules[0].Target.Addr()) == nil
 }
 
 // ownsByTeardown takes stock's rules in a family of which the DEL says nothing, as stock's DEL does.
-func ownsByTeardown(a *Attachment, found hostport.InstalledRules) bool {
+func ownsByTeardown(a *Attachment, found Installed) bool {
 	if a.Pending == nil {
 		return false
 	}
@@ -238,5 +231,7 @@ func ownsByTeardown(a *Attachment, found hostport.InstalledRules) bool {
 	if request.ID = a.ID; !slices.Contains(request.Families(), found.Family) {
 		request.Addresses = nil
 	}
-	return request.Owns(found)
+	return request.Owns(found.InstalledRules)
 }
+
+func ownsAsOrphan(a *Attachment, found Installed) bool { return a.RuleOwner == found.Owner }

@@ -111,8 +111,8 @@ func (s *syncer) flowChange(family xtables.Family, written, gone []hostport.DNAT
 	return c
 }
 
-func portOf(flow conntrack.Flow, direction conntrack.Tuple) hostport.Port {
-	return hostport.Port{Protocol: hostport.Protocol(flow.Protocol), Number: direction.Dest.Port()}
+func destinationOf(flow conntrack.Flow, direction conntrack.Tuple) (hostport.Port, netip.Addr) {
+	return hostport.Port{Protocol: hostport.Protocol(flow.Protocol), Number: direction.Dest.Port()}, direction.Dest.Addr()
 }
 
 func (c *flowChange) isStale(flow conntrack.Flow) bool {
@@ -124,7 +124,7 @@ func (c *flowChange) isStale(flow conntrack.Flow) bool {
 
 // isTornDown is for a TCP connection, which lasts as long as its mapping, even if a newer pod has taken the port.
 func (c *flowChange) isTornDown(flow conntrack.Flow) bool {
-	port, address := portOf(flow, flow.Original), flow.Original.Dest.Addr()
+	port, address := destinationOf(flow, flow.Original)
 	carries := func(f hostport.DNATRule) bool {
 		return f.Target == flow.Reply.Source && (!f.HostIP.IsValid() || f.HostIP == address)
 	}
@@ -133,7 +133,7 @@ func (c *flowChange) isTornDown(flow conntrack.Flow) bool {
 
 // isStaleInbound is for a flow that a client began to a host port.
 func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
-	port, address := portOf(flow, flow.Original), flow.Original.Dest.Addr()
+	port, address := destinationOf(flow, flow.Original)
 	wrong := slices.ContainsFunc(c.removed[port], func(f hostport.DNATRule) bool { return f.Target == flow.Reply.Source })
 	if now, ok := c.added.Match(port, address); ok {
 		wrong = flow.Reply.Source != now.Target
@@ -146,7 +146,8 @@ func (c *flowChange) isStaleInbound(flow conntrack.Flow) bool {
 // once it is masqueraded. What the peer sends to that port counts as a reply, and
 // goes to the flow's source whatever the rules say.
 func (c *flowChange) isStaleOutbound(flow conntrack.Flow) bool {
-	port, address, source := portOf(flow, flow.Reply), flow.Reply.Dest.Addr(), flow.Original.Source
+	port, address := destinationOf(flow, flow.Reply)
+	source := flow.Original.Source
 	hadPort := func(f hostport.DNATRule) bool { return f.Target.Addr() == source.Addr() }
 	lostPort, hasPort := slices.ContainsFunc(c.removed[port], hadPort), slices.ContainsFunc(c.added[port], hadPort)
 	var wrong bool
@@ -175,13 +176,4 @@ func (known localAddresses) has(address netip.Addr) bool {
 		known[address] = local
 	}
 	return local
-}
-
-func targetsOf(dnats []hostport.DNATRule) (addresses []netip.Addr) {
-	for _, f := range dnats {
-		if !slices.Contains(addresses, f.Target.Addr()) {
-			addresses = append(addresses, f.Target.Addr())
-		}
-	}
-	return addresses
 }

@@ -30,7 +30,7 @@ func (r *Reconciler) Observe(ctx context.Context, scope Scope, in Intent) Snapsh
 // Most calls find their attachment alone with its ports and addresses, so the first look is narrow: it
 // asks the stores for just those rules. If it finds anything else, a wide look reads all rules and follows the connections.
 type observer struct {
-	*Reconciler
+	podFacts
 	Intent
 	scope  Scope
 	isWide bool
@@ -44,7 +44,6 @@ type observer struct {
 	saved    map[hostport.ID]*state.Record
 	attempts map[key]Attempts
 	noFences map[xtables.Family]error
-	facts    podFacts
 }
 
 type tableView struct {
@@ -54,9 +53,9 @@ type tableView struct {
 
 func (r *Reconciler) newObserver(scope Scope, in Intent) *observer {
 	o := &observer{
-		Reconciler: r, Intent: in, scope: scope, isWide: in.Record == nil && in.Teardown == nil,
+		Intent: in, scope: scope, isWide: in.Record == nil && in.Teardown == nil,
 		saved: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, noFences: map[xtables.Family]error{},
-		facts: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
+		podFacts: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
 	}
 	if in.Record != nil {
 		o.saved[in.Own] = in.Record
@@ -86,7 +85,7 @@ func (o *observer) snapshot(ctx context.Context) Snapshot {
 func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) {
 	if o.files == nil {
 		o.files = o.newFiles()
-		o.files.loadContainer(o.Own.Container)
+		o.files.add(o.State.Records().Of(o.Own.Container), o.State.Teardowns().Of(o.Own.Container))
 		o.files.loadAddresses()
 		if !o.files.areOnlyOf(o.Own) || slices.ContainsFunc(o.files.addresses, o.hasFence) {
 			return s, false
@@ -101,14 +100,14 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 		query.UpToID = o.attempts[key{id: o.Own}].Written[table]
 		all = append(all, o.read(ctx, table, query)...)
 	}
-	s = o.join(ctx, o.files, slices.DeleteFunc(all, func(rules Installed) bool { return !o.files.reaches(rules.InstalledRules) }))
-	isElsewhere := func(f hostport.DNATRule) bool { return !slices.Contains(o.files.addresses, f.Target.Addr()) }
+	s = o.join(ctx, o.files, slices.DeleteFunc(all, func(rules Installed) bool { return !o.files.reaches(rules) }))
+	isElsewhere := func(f hostport.DNATRule) bool { return !o.files.isAddress[f.Target.Addr()] }
 	return s, len(s.Attachments) == 1 && !slices.ContainsFunc(s.Attachments[0].DNATRules(), isElsewhere)
 }
 
 func (o *observer) lookWidely(ctx context.Context) Snapshot {
 	if o.scope.All {
-		o.facts.readCache() // before the kernel, since a runtime caches an ADD after it has ended
+		o.readCache() // before the kernel, since a runtime caches an ADD after it has ended
 	}
 	var all, taken []Installed
 	for _, table := range o.allTables() {
@@ -119,10 +118,10 @@ func (o *observer) lookWidely(ctx context.Context) Snapshot {
 	for more := true; more; {
 		more = f.load()
 		all = slices.DeleteFunc(all, func(rules Installed) bool {
-			if !f.reaches(rules.InstalledRules) {
+			if !f.reaches(rules) {
 				return false
 			}
-			f.addRules(rules.InstalledRules)
+			f.addRules(rules)
 			taken, more = append(taken, rules), true
 			return true
 		})
@@ -136,7 +135,7 @@ func (o *observer) lookWidely(ctx context.Context) Snapshot {
 	s.Fences = map[netip.Addr]hostport.InstalledFence{}
 	for _, family := range xtables.Families() {
 		fences, err := o.Fencer.ReadFences(ctx, family)
-		maps.DeleteFunc(fences, func(address netip.Addr, _ hostport.InstalledFence) bool { return !f.hasAddress(address) })
+		maps.DeleteFunc(fences, func(address netip.Addr, _ hostport.InstalledFence) bool { return !o.scope.All && !f.isAddress[address] })
 		maps.Copy(s.Fences, fences)
 		s.NoFences[family] = joinCauses(s.NoFences[family], err)
 	}
@@ -164,7 +163,7 @@ func (o *observer) read(ctx context.Context, table Table, query hostport.Query) 
 	if view == nil {
 		view = &tableView{}
 		o.tables[table] = view
-		o.facts.finder = pod.Finder{} // that no pod has an address must be newer than the rules that it condemns
+		o.finder = pod.Finder{} // that no pod has an address must be newer than the rules that it condemns
 		backend := o.Backends[slices.IndexFunc(o.Backends, func(b hostport.Backend) bool { return b.Store() == table.Store })]
 		for try := range retry.Attempts(ctx) {
 			if view.Ruleset, view.err = backend.Read(ctx, table.Family, query); try == mostTries || !errors.Is(view.err, netfilter.ErrChanged) {
@@ -188,7 +187,7 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 	}
 	attachments := f.attachments()
 	for _, rules := range all {
-		a := attachments.ownerOf(rules.InstalledRules)
+		a := attachments.ownerOf(rules)
 		a.Installed = append(a.Installed, rules)
 	}
 	s.Attachments, s.Pods = attachments.all, f.pods(attachments.all)
@@ -197,9 +196,13 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 		s.Unreadable[table] = view.err
 	}
 	for _, a := range s.Attachments {
-		a.Attempts = o.attemptsOf(a)
+		key := a.key()
+		if _, known := o.attempts[key]; !known {
+			o.attempts[key] = Attempts{Written: map[Table]bool{}, Refused: map[Operation]error{}}
+		}
+		a.Attempts = o.attempts[key]
 		a.Deleting = o.Delete != nil && o.Delete(a)
-		if a.Adding = o.Record != nil && a.key() == (key{id: o.Own}); a.Adding {
+		if a.Adding = o.Record != nil && a.ID == o.Own && !a.isOrphan(); a.Adding {
 			a.Pod.Since = math.MaxInt64
 		} else {
 			a.Busy = o.isChanging(f, a) || o.Spare != nil && o.Spare(a)
@@ -252,13 +255,6 @@ func (o *observer) lacksShared(table Table, desired hostport.DesiredRules) bool 
 	}
 	missing, _ := view.MissingShared(desired) // a write would meet the error too
 	return missing != nil
-}
-
-func (o *observer) attemptsOf(a *Attachment) Attempts {
-	if _, known := o.attempts[a.key()]; !known {
-		o.attempts[a.key()] = Attempts{Written: map[Table]bool{}, Refused: map[Operation]error{}}
-	}
-	return o.attempts[a.key()]
 }
 
 // isChanging reports whether another call has the attachment's lock, or had it while the node was read.

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -98,15 +99,6 @@ func newPlan(s Snapshot) *Plan {
 	return p
 }
 
-// podsLike returns the running pods that have one of a pod's addresses, or its interface.
-func (p *Plan) podsLike(like Pod) []*Pod {
-	pods := slices.Clone(p.podsByPeer[like.Peer])
-	for _, address := range like.Addresses {
-		pods = append(pods, p.podsByAddress[address]...)
-	}
-	return pods
-}
-
 func (p *Pod) String() string {
 	if p.ID.Container == "" {
 		return "another pod"
@@ -121,7 +113,7 @@ func (p *Plan) with(fate Fate) []*Decision {
 // Of returns the decision about an attachment that has a record or a teardown; nil if there is none.
 func (p *Plan) Of(id hostport.ID) *Decision {
 	for _, d := range p.Decisions {
-		if d.key() == (key{id: id}) {
+		if d.ID == id && !d.isOrphan() {
 			return d
 		}
 	}
@@ -129,13 +121,11 @@ func (p *Plan) Of(id hostport.ID) *Decision {
 }
 
 // Err is the first failure to read a table.
-func (p *Plan) Err() error {
+func (p *Plan) Err() (err error) {
 	for _, table := range p.Tables {
-		if err := p.Unreadable[table]; err != nil {
-			return err
-		}
+		err = cmp.Or(err, p.Unreadable[table])
 	}
-	return nil
+	return err
 }
 
 // RemoveErr says why an attachment may still have stale rules. A table that cannot be read is not empty.

@@ -19,7 +19,7 @@ type podFacts struct {
 	described map[recordVersion]Attachment
 	cache     *Cache
 	// allRecords date the pods that have none, so that an age does not depend on the scope.
-	allRecords []*state.File[state.Record]
+	allRecords []*recordFile
 }
 
 type recordVersion struct {
@@ -63,7 +63,7 @@ func (p *podFacts) readCache() *Cache {
 // loadCache adds the running pods with host ports that have no record, such as those
 // that stock added. Each gets the record that an ADD would have written. It reports whether there were any.
 func (f *files) loadCache() (found bool) {
-	cache := f.facts.readCache()
+	cache := f.readCache()
 	for _, cached := range cache.All {
 		id := cached.ID()
 		if !f.scope.All && f.containers.FindFor(id) == nil || f.cached[id] != nil || f.teardownOf(id) != nil || f.hasLiveRecord(id) {
@@ -74,15 +74,19 @@ func (f *files) loadCache() (found bool) {
 			continue
 		}
 		a, _, err := request.Attachment(id, cached.Pod)
-		if err != nil || len(a.Mappings) == 0 || cache.Link(cached) == nil {
+		if err != nil || len(a.Mappings) == 0 {
+			continue
+		}
+		link := cache.Link(cached)
+		if link == nil {
 			continue
 		}
 		a.PodUID = cached.PodUID
-		identity := pod.Identity{Node: pod.ThisNode(), Sandbox: pod.Sandbox{Netns: cached.Netns}, Link: cache.Link(cached)}
-		joined := f.facts.joinedAt(identity.Link)
+		identity := pod.Identity{Node: pod.ThisNode(), Sandbox: pod.Sandbox{Netns: cached.Netns}, Link: link}
+		joined := f.joinedAt(link)
 		f.cached[id] = &state.Record{
 			Request: a, Netns: identity, Time: cached.Added.UTC(), Uptime: joined, Joined: joined, Outcome: state.Added, FromCache: true,
-			Age: state.Age{LastLink: identity.Link.Peer},
+			Age: state.Age{LastLink: link.Peer},
 		}
 		f.addRequest(a)
 		found = true
@@ -96,7 +100,7 @@ func (f *files) hasLiveRecord(id hostport.ID) bool {
 		return f.saved[id] != nil
 	}
 	a := Attachment{ID: id, Record: &f.records[id].Value}
-	f.facts.describe(&a, false)
+	f.describe(&a, false)
 	return a.Liveness.Life != pod.Dead
 }
 
@@ -118,9 +122,9 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 	if f.Newcomer != nil {
 		pods = append(pods, *f.Newcomer)
 	}
-	facts, byAddress := &f.facts, map[netip.Addr][]*Attachment{}
+	byAddress := map[netip.Addr][]*Attachment{}
 	for _, a := range attachments {
-		if a.RuleOwner != (hostport.Owner{}) {
+		if a.isOrphan() {
 			for _, rules := range a.Installed {
 				if len(rules.DNATRules) > 0 {
 					a.Pod.Addresses = append(a.Pod.Addresses, rules.DNATRules[0].Target.Addr())
@@ -131,11 +135,11 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 			byAddress[address] = append(byAddress[address], a)
 		}
 	}
-	if facts.cache == nil {
+	if f.cache == nil {
 		return pods
 	}
 
-	for _, cached := range facts.cache.All {
+	for _, cached := range f.cache.All {
 		id, addresses := cached.ID(), hostport.AddressesOf(cached.Addresses)
 		isContested := false
 		for _, address := range addresses {
@@ -143,20 +147,20 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 				if !a.isOf(id) {
 					isContested = true
 				} else if a.Record == nil || a.Pod.UID == "" {
-					facts.nameFrom(cached, a)
+					f.nameFrom(cached, a)
 				}
 			}
 		}
 		if !isContested {
 			continue
 		}
-		if link := facts.cache.Link(cached); link != nil {
-			pods = append(pods, Pod{ID: id, Name: cached.Pod, Addresses: addresses, Peer: link.Peer, Bridge: link.Bridge(), Since: facts.joinedAt(link)})
+		if link := f.cache.Link(cached); link != nil {
+			pods = append(pods, Pod{ID: id, Name: cached.Pod, Addresses: addresses, Peer: link.Peer, Bridge: link.Bridge(), Since: f.joinedAt(link)})
 		}
 	}
 	for _, a := range attachments {
-		if a.RuleOwner != (hostport.Owner{}) && a.Liveness.Life == pod.Unknown && a.Pod.Addresses != nil {
-			a.Absence = facts.absenceOf(a.Pod.Addresses)
+		if a.isOrphan() && a.Liveness.Life == pod.Unknown && a.Pod.Addresses != nil {
+			a.Absence = f.absenceOf(a.Pod.Addresses)
 		}
 	}
 	return pods

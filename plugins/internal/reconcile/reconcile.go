@@ -79,7 +79,7 @@ type Snapshot struct {
 	NoFences   map[xtables.Family]error
 	NoNftables error
 	// BadRecords and BadTeardowns are the files that are damaged, or in a newer format.
-	BadRecords   []*state.File[state.Record]
+	BadRecords   []*recordFile
 	BadTeardowns []*state.PendingTeardown
 }
 
@@ -159,6 +159,9 @@ func (a *Attachment) DNATRules() (dnats []hostport.DNATRule) {
 	}
 	return dnats
 }
+
+// isOrphan reports whether there are only rules.
+func (a *Attachment) isOrphan() bool { return a.RuleOwner != hostport.Owner{} }
 
 // isOf reports whether the attachment is of the same container as another.
 func (a *Attachment) isOf(other hostport.ID) bool {

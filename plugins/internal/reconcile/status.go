@@ -115,7 +115,7 @@ func (p *Plan) MayBeDeleted() (ids []hostport.ID) {
 	containers, anyRules := map[string]bool{}, false
 	for _, d := range p.Decisions { // oldest first
 		switch {
-		case d.Fate == Remove && d.RuleOwner != hostport.Owner{}:
+		case d.Fate == Remove && d.isOrphan():
 			return nil // a DEL brings no rules back, as a saved ruleset does
 		case d.Fate != Ensure || d.Fault == "":
 			anyRules = anyRules || len(d.Installed) > 0 && len(ids) == 0

@@ -300,7 +300,9 @@ func (s *syncer) commit(ctx context.Context, step Step) error {
 	}
 	s.Changed = true
 	for _, part := range step.Parts {
-		part.Written[step.Table] = part.Written[step.Table] || step.Kind == WriteRules
+		if step.Kind == WriteRules {
+			part.Written[step.Table] = true
+		}
 	}
 	return nil
 }

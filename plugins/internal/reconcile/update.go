@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -53,7 +54,7 @@ func (s *syncer) updateFiles() {
 		if d.Pending == nil && (d.Record == nil || d.Record.Netns.Liveness(s.Node.Host).Life != pod.Dead) {
 			s.NoteDeleted(d.Pod.ID)
 		}
-		if err == nil && d.RuleOwner == (hostport.Owner{}) {
+		if err == nil && !d.isOrphan() {
 			s.State.Records().Delete(d.ID)
 		}
 		if file := s.teardownFor(d, err); file != nil {
@@ -81,11 +82,15 @@ func (s *syncer) teardownFor(d *Decision, failure error) *state.PendingTeardown 
 	if d.Record != nil {
 		request.Addresses = d.Record.Request.Addresses
 	}
-	return s.State.Teardowns().Enqueue(d.ID, state.Teardown{Request: request})
+	return s.enqueue(request)
 }
 
 func (d *Decision) addTargets(teardown *state.Teardown) {
-	for _, address := range append(targetsOf(d.DNATRules()), d.Pod.Addresses...) {
+	var targets []netip.Addr
+	for _, dnat := range d.DNATRules() {
+		targets = append(targets, dnat.Target.Addr())
+	}
+	for _, address := range append(slices.Compact(targets), d.Pod.Addresses...) {
 		if !slices.Contains(teardown.Addresses(), address) {
 			teardown.Targets = append(teardown.Targets, address)
 		}

@@ -82,7 +82,7 @@ func (r *Reconciler) newRecord(a hostport.Attachment, identity pod.Identity, sto
 }
 
 // undo puts back what there was before a failed ADD.
-func (r *Reconciler) undo(ctx context.Context, a hostport.Attachment, earlier *state.File[state.Record], failed Result) {
+func (r *Reconciler) undo(ctx context.Context, a hostport.Attachment, earlier *recordFile, failed Result) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 	defer cancel()
 	switch {
@@ -95,7 +95,7 @@ func (r *Reconciler) undo(ctx context.Context, a hostport.Attachment, earlier *s
 			r.syncOwn(ctx, Intent{Own: a.ID})
 		}
 	case failed.Tried: // a command that was killed at the deadline may have committed all the same
-		if err := r.tearDown(ctx, r.State.Teardowns().Enqueue(a.ID, state.Teardown{Request: a})); err != nil {
+		if err := r.tearDown(ctx, r.enqueue(a)); err != nil {
 			logging.Failure(r.Log, err).Warn("the rules of a failed ADD could not be removed; a later call will remove them")
 		}
 	default:
@@ -164,7 +164,7 @@ func (r *Reconciler) serveLocalhost(localhost loopback.State) error {
 // AddWithoutPorts is the ADD of most pods. No old rule may send traffic to its addresses, and it waits for no lock.
 func (r *Reconciler) AddWithoutPorts(ctx context.Context, a hostport.Attachment, sandbox pod.Sandbox) error {
 	if a.Mappings = nil; r.State.Records().Get(a.ID) != nil {
-		r.State.Teardowns().Enqueue(a.ID, state.Teardown{Request: a})
+		r.enqueue(a)
 	}
 	_, err := r.clearAddresses(xtables.WithoutWaiting(ctx), a, sandbox)
 	return cmp.Or(err, r.serveLocalhost(loopback.Observe(nil)))
@@ -213,7 +213,7 @@ func (r *Reconciler) clearAddresses(ctx context.Context, a hostport.Attachment, 
 // Del removes the attachment's rules from every store. If it fails, the teardown
 // is pending and its rules are fenced. Only a.ID's network and container are needed.
 func (r *Reconciler) Del(ctx context.Context, a hostport.Attachment) error {
-	file := r.State.Teardowns().Enqueue(a.ID, state.Teardown{Request: a})
+	file := r.enqueue(a)
 	file.Value.Teardown.Request.ID = a.ID
 	unlock, err := r.State.Lock(ctx, file.Lock())
 	if err != nil {
@@ -223,6 +223,10 @@ func (r *Reconciler) Del(ctx context.Context, a hostport.Attachment) error {
 	}
 	defer unlock()
 	return r.tearDown(ctx, file)
+}
+
+func (r *Reconciler) enqueue(request hostport.Attachment) *state.PendingTeardown {
+	return r.State.Teardowns().Enqueue(request.ID, state.Teardown{Request: request})
 }
 
 func (r *Reconciler) tearDown(ctx context.Context, file *state.PendingTeardown) error {
@@ -289,7 +293,7 @@ func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
 }
 
 // changedConditions goes by the saved record, since the kernel has conditions only in compiled form.
-func (d *Decision) changedConditions(saved *state.File[state.Record]) (fault string) {
+func (d *Decision) changedConditions(saved *recordFile) (fault string) {
 	if saved == nil || saved.Value.Outcome != state.Added || slices.ContainsFunc(d.Installed, Installed.IsStock) {
 		return ""
 	}
@@ -311,7 +315,7 @@ func (r *Reconciler) GC(ctx context.Context, network string, valid []hostport.ID
 	}
 	isForeign := func(a *Attachment) bool { return !hostport.RuleID(a.ID.Network).Names(network) }
 	isUnlisted := func(a *Attachment) bool {
-		if a.RuleOwner != (hostport.Owner{}) {
+		if a.isOrphan() {
 			return !slices.ContainsFunc(listed.Find(a.RuleOwner), a.RuleOwner.MayBe)
 		}
 		isNewerThanList := a.Record != nil && a.Record.Uptime > began && a.Liveness.Life != pod.Dead
