@@ -53,11 +53,6 @@ func (a Attachment) Families() (families []xtables.Family) {
 	return families
 }
 
-// Has reports whether the address is one of the pod's.
-func (a Attachment) Has(address netip.Addr) bool {
-	return slices.ContainsFunc(a.Addresses, func(p netip.Prefix) bool { return p.Addr() == address })
-}
-
 // DesiredRules are an attachment's part in one family.
 type DesiredRules struct {
 	Attachment
@@ -152,15 +147,12 @@ func (p DesiredRules) ServesLocalhost() bool {
 }
 
 var (
-	localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	localhost = netip.MustParseAddr("127.0.0.1")
 	// Loopback is 127.0.0.0/8.
-	Loopback = netip.PrefixFrom(localhost, 8).Masked()
+	Loopback = netip.MustParsePrefix("127.0.0.0/8")
 )
 
 // Only is the prefix of one address; zero for the zero address.
 func Only(address netip.Addr) netip.Prefix {
-	if !address.IsValid() {
-		return netip.Prefix{}
-	}
 	return netip.PrefixFrom(address, address.BitLen())
 }

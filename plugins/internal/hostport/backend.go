@@ -111,7 +111,8 @@ func (a Attachment) Owns(e InstalledRules) bool {
 	case e.Store != Nftables && len(a.Mappings) > 0:
 		return true // stock itself keeps one chain for all of a network's interfaces
 	}
-	return slices.ContainsFunc(e.DNATRules, func(f DNATRule) bool { return a.Has(f.Target.Addr()) })
+	addresses := AddressesOf(a.Addresses)
+	return slices.ContainsFunc(e.DNATRules, func(f DNATRule) bool { return slices.Contains(addresses, f.Target.Addr()) })
 }
 
 // DNATRulesOf returns those of several owners, in order. The caller must not change them.

@@ -25,10 +25,8 @@ func Digest(name string, bytes int) RuleID {
 
 // RuleIDOf returns the name if it is short and plain, and else its digest.
 func RuleIDOf(name string, longest int) RuleID {
-	odd := func(r rune) bool {
-		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("_.-", r)
-	}
-	if len(name) > longest || strings.ContainsFunc(name, odd) {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
+	if len(name) > longest || strings.Trim(name, plain) != "" {
 		return Digest(name, digestBytes)
 	}
 	return RuleID(name)

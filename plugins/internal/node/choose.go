@@ -68,7 +68,6 @@ func (c Choice) Log(log *logrus.Entry, f Facts) {
 	if c.Forced != nil {
 		logging.Failure(log, c.Forced).Warn("iptables is unusable, so the rules go to nftables")
 	} else {
-		fields := logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}
-		log.WithFields(fields).Debug("chose a back end")
+		log.WithFields(logrus.Fields{"store": c.Store, "reason": c.Reason, "modeReason": f.Mode.Reason}).Debug("chose a back end")
 	}
 }

@@ -45,12 +45,10 @@ func Open(settings config.Settings, log *logrus.Entry) *Node {
 func (n *Node) Close() { n.Conn.Close() }
 
 func (n *Node) trace(command xtables.Traced) {
-	if n.Log.Logger.IsLevelEnabled(logrus.DebugLevel) {
-		n.Log.WithFields(logrus.Fields{
-			"command": strings.Join(command.Words, " "), "namespace": command.Namespace.String(),
-			"exitStatus": command.Status, "took": command.Took.String(),
-		}).Debug("ran a command")
-	}
+	n.Log.WithFields(logrus.Fields{
+		"command": strings.Join(command.Words, " "), "namespace": command.Namespace.String(),
+		"exitStatus": command.Status, "took": command.Took.String(),
+	}).Debug("ran a command")
 }
 
 // passedOver warns of the first faulty binary. The rest mostly share its fault.

@@ -37,7 +37,7 @@ type Identity struct {
 
 // Identify notes a pod's namespace, and its interface that has the addresses.
 func (s Sandbox) Identify(addresses []netip.Addr) Identity {
-	s.Links = slices.DeleteFunc(slices.Clone(s.Links), func(name string) bool { return !LinkExists(name) })
+	s.Links = slices.DeleteFunc(slices.Clone(s.Links), isMissing)
 	id := Identity{Node: ThisNode(), Sandbox: s, Link: s.FindLink(mountns.Here(), addresses)}
 	id.MountNamespace, _ = namespaceAt("/proc/self/ns/mnt")
 	if folder, err := filepath.EvalSymlinks(filepath.Dir(s.Netns)); err == nil && filepath.IsAbs(folder) {
@@ -48,10 +48,12 @@ func (s Sandbox) Identify(addresses []netip.Addr) Identity {
 	return id
 }
 
+func isMissing(link string) bool { return !LinkExists(link) }
+
 // FindLink returns the pod's interface, or nil. It tries the namespace's path, which it opens in a place, and then
 // the node's ends of veths. Those find a pod whose path is hidden, or that keeps its addresses from the kernel.
 func (s Sandbox) FindLink(place mountns.Namespace, addresses []netip.Addr) (link *Link) {
-	if addresses == nil || slices.ContainsFunc(s.Links, func(name string) bool { return !LinkExists(name) }) {
+	if addresses == nil || slices.ContainsFunc(s.Links, isMissing) {
 		return nil
 	}
 	_ = place.Do(func() error { // a place that cannot be entered has no path to show

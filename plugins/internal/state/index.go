@@ -5,7 +5,8 @@ import (
 	"net/netip"
 	"path"
 	"slices"
-	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // The index lets a call find the files for its pod's address without reading every
@@ -72,7 +73,7 @@ func (f Folder[T]) changed() (sum int64) {
 func (f Folder[T]) indexIsCurrent() bool { return f.index("").modified(stampName) == f.changed() }
 
 func (f Folder[T]) stampIndex() error {
-	index, changed := f.index(""), time.Unix(0, f.changed())
+	index, changed := f.index(""), unix.NsecToTimespec(f.changed())
 	stamp := func() error { return index.setModTime(path.Join(index.dir, stampName), changed) }
 	if stamp() == nil {
 		return nil

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -96,7 +95,6 @@ func (p place) stat(name string) (stat unix.Stat_t, err error) {
 	return stat, p.failure("stat", name, err)
 }
 
-func (p place) setModTime(name string, to time.Time) error {
-	stamp, err := unix.TimeToTimespec(to)
-	return cmp.Or(err, p.failure("touch", name, unix.UtimesNanoAt(p.fd(), name, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)))
+func (p place) setModTime(name string, to unix.Timespec) error {
+	return p.failure("touch", name, unix.UtimesNanoAt(p.fd(), name, []unix.Timespec{to, to}, unix.AT_SYMLINK_NOFOLLOW))
 }

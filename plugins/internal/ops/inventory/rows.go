@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
@@ -112,8 +111,8 @@ func (row Row) appendTo(rows []Row, forwards []hostport.DNATRule) []Row {
 }
 
 func unspecified(like netip.Addr) netip.Addr {
-	if xtables.FamilyOf(like) == xtables.IPv6 {
-		return netip.IPv6Unspecified()
+	if like.Is4() {
+		return netip.IPv4Unspecified()
 	}
-	return netip.IPv4Unspecified()
+	return netip.IPv6Unspecified()
 }
