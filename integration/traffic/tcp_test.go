@@ -69,13 +69,14 @@ func TestTeardownResetsAConnectionAndItsClientThenReachesThePortsNextPod(t *test
 }
 
 func TestRunningPodKeepsItsConnections(t *testing.T) {
+	const delayedAck = 300 * time.Millisecond // one that came while the node has no NAT would be answered with a reset
 	Each(t, func(n *Node) {
 		pod, newer := n.Pod("a"), n.Pod("newer")
 		n.Add(pod, toEcho)
 		client := connect(n, pod)
 		for name, step := range map[string]func(){
 			"a repeated ADD": func() { n.Add(pod, toEcho) },
-			"a repair":       func() { n.ReloadFirewall(); repair(n) },
+			"a repair":       func() { time.Sleep(delayedAck); n.ReloadFirewall(); repair(n) },
 			"a newer pod":    func() { n.Add(newer, web); n.Must(echo(client)); n.Del(newer, web) },
 		} {
 			step()
