@@ -34,9 +34,8 @@ func (t *backgroundTask) isDue() bool { return !t.due.IsZero() && !time.Now().Be
 
 func (t *backgroundTask) start(ctx context.Context) {
 	ctx, t.cancel = context.WithTimeout(ctx, workTimeout)
-	done := make(chan time.Duration, 1)
-	t.due, t.began, t.done = time.Time{}, time.Now(), done
-	go func() { done <- t.work(ctx) }()
+	t.due, t.began, t.done = time.Time{}, time.Now(), make(chan time.Duration, 1)
+	go func() { t.done <- t.work(ctx) }()
 }
 
 func (t *backgroundTask) isRunning() bool {

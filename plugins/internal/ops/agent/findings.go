@@ -43,7 +43,7 @@ func (a *agent) keepFindings(ctx context.Context) {
 		case <-a.findingsStale: // this run answers it
 		default:
 		}
-		report := a.examine(ctx)
+		report := doctor.Examine(ctx, a.node)
 		if ctx.Err() != nil {
 			return // the report would blame the node for the commands that were cut off
 		}
@@ -74,14 +74,6 @@ func (a *agent) awaitRepair(ctx context.Context) {
 
 func killsPorts(finding doctor.Finding) bool {
 	return finding.Severity == doctor.Error && len(finding.Ports) > 0
-}
-
-func (a *agent) examine(ctx context.Context) doctor.Report {
-	source := a.openReadOnly()
-	defer source.Close()
-	ctx, cancel := context.WithTimeout(ctx, source.Node.Settings.Timeout)
-	defer cancel()
-	return doctor.Examine(ctx, source)
 }
 
 // quantities matches the ages, counts and PIDs in a finding's evidence, which change while it lasts.

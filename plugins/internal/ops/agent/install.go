@@ -72,7 +72,7 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 
 	done := l.check(ctx)
 	l.backOff.observe(!done, time.Now())
-	defer func() { l.metrics.setBackingOff(installWork, l.backOff.active()) }()
+	defer func() { l.metrics.installBackingOff.Set(oneIf(l.backOff.active())) }()
 	if done {
 		if l.backOff.active() {
 			return lastingWork, nil

@@ -25,12 +25,6 @@ const (
 	failure = "failure"
 )
 
-// The values of the label "work".
-const (
-	repairWork  = "repair"
-	installWork = "install"
-)
-
 var (
 	verbs  = []plugin.Verb{plugin.Add, plugin.Del, plugin.Check, plugin.GC, plugin.Status}
 	states = []inventory.State{inventory.Live, inventory.Shadowed, inventory.Dead, inventory.Missing, inventory.Unknown}
@@ -46,11 +40,11 @@ type metrics struct {
 	// pendingSince has the time at which each pending teardown began; zero if that is not known.
 	pendingSince []time.Time
 
-	mappings, findings, backingOff *prometheus.GaugeVec
-	pending, installed             prometheus.Gauge
-	operations, repairs            *prometheus.CounterVec
-	durations                      *prometheus.HistogramVec
-	passes                         prometheus.Counter
+	mappings, findings                                      *prometheus.GaugeVec
+	pending, installed, repairBackingOff, installBackingOff prometheus.Gauge
+	operations, repairs                                     *prometheus.CounterVec
+	durations                                               *prometheus.HistogramVec
+	passes                                                  prometheus.Counter
 }
 
 func newMetrics() *metrics {
@@ -68,7 +62,8 @@ func newMetrics() *metrics {
 	m.installed = gauge("installed", "Whether the node's networks map their ports through portmap-shim.").WithLabelValues()
 	m.mappings = gauge("mappings", "Host ports, as portmap-shim list shows them.", "state", "store")
 	m.findings = gauge("findings", "Findings of portmap-shim doctor.", "code", "severity")
-	m.backingOff = gauge("backing_off", "Whether another program keeps undoing this work.", "work")
+	backingOff := gauge("backing_off", "Whether another program keeps undoing this work.", "work")
+	m.repairBackingOff, m.installBackingOff = backingOff.WithLabelValues("repair"), backingOff.WithLabelValues("install")
 	m.pending = gauge("pending_teardowns", "DELs that reported success and have not cleaned up yet.").WithLabelValues()
 	with.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "oldest_pending_teardown_seconds", Help: "The age of the oldest pending teardown; 0 with none.",
@@ -98,8 +93,6 @@ func (m *metrics) startAtZero() {
 		m.repairs.WithLabelValues(string(kind), success)
 		m.repairs.WithLabelValues(string(kind), failure)
 	}
-	m.setBackingOff(repairWork, false)
-	m.setBackingOff(installWork, false)
 }
 
 // Gather implements prometheus.Gatherer.
@@ -151,10 +144,6 @@ func (m *metrics) setFindings(findings []doctor.Finding) {
 	for _, finding := range findings {
 		m.findings.WithLabelValues(string(finding.Code), string(finding.Severity)).Inc()
 	}
-}
-
-func (m *metrics) setBackingOff(work string, active bool) {
-	m.backingOff.WithLabelValues(work).Set(oneIf(active))
 }
 
 // countOperation keeps the labels to known values, whatever another release of the plugin writes.

@@ -49,7 +49,7 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	l.legacyDigest = legacyDigestOf(after)
 
 	l.metrics.setInventory(after)
-	l.metrics.setBackingOff(repairWork, l.backOff.active())
+	l.metrics.repairBackingOff.Set(oneIf(l.backOff.active()))
 	l.metrics.passes.Inc()
 	l.repairs.setUnready("")
 	if found != l.troubles {

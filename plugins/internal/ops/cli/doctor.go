@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"maps"
 	"slices"
 
@@ -27,11 +26,7 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
   # As a containerised runtime sees the node
   nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
 	}, func(ctx context.Context) error {
-		s := a.openReadOnly(io.Discard)
-		defer s.Close()
-		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
-		defer cancel()
-		report := doctor.Examine(ctx, s)
+		report := doctor.Examine(ctx, a.Options)
 		if !a.json {
 			a.printReport(report)
 		} else if err := printJSON(report); err != nil {

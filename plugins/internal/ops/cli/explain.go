@@ -35,7 +35,29 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
   portmap-shim explain 8080 --wait 60s
   portmap-shim explain 192.0.2.1:53/udp --wait 60s --from 198.51.100.7
   portmap-shim explain '[::]:8080' --json | jq -r .verdict.code`,
-	}, func(ctx context.Context) error { return a.runExplain(ctx, query) })
+	}, func(ctx context.Context) error {
+		source := a.openReadOnly(io.Discard)
+		defer source.Close()
+		query.Waiting = func(port explain.HostPort) {
+			fmt.Fprintf(os.Stderr, "Waiting up to %s for a connection to %s. Connect now.\n", query.Wait, port)
+		}
+		report, err := explain.Explain(ctx, source, query)
+		switch {
+		case ctx.Err() != nil:
+			fmt.Fprintln(os.Stderr, "portmap-shim: interrupted before there was a verdict")
+			return errReported
+		case err != nil:
+			return err
+		case a.json:
+			err = printJSON(report)
+		default:
+			a.printExplanation(report)
+		}
+		if err == nil && report.Verdict.Code != explain.OK {
+			return errReported
+		}
+		return err
+	})
 	flags := command.Flags()
 	flags.DurationVar(&query.Wait, "wait", 0, "wait up to this `duration` for a connection to trace")
 	from := flags.String("from", "", "the `address` of the client to follow")
@@ -61,30 +83,6 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
 		return nil
 	}
 	return command
-}
-
-func (a *app) runExplain(ctx context.Context, query explain.Query) error {
-	source := a.openReadOnly(io.Discard)
-	defer source.Close()
-	query.Waiting = func(port explain.HostPort) {
-		fmt.Fprintf(os.Stderr, "Waiting up to %s for a connection to %s. Connect now.\n", query.Wait, port)
-	}
-	report, err := explain.Explain(ctx, source, query)
-	switch {
-	case ctx.Err() != nil:
-		fmt.Fprintln(os.Stderr, "portmap-shim: interrupted before there was a verdict")
-		return errReported
-	case err != nil:
-		return err
-	case a.json:
-		err = printJSON(report)
-	default:
-		a.printExplanation(report)
-	}
-	if err == nil && report.Verdict.Code != explain.OK {
-		return errReported
-	}
-	return err
 }
 
 // printExplanation does not fold rules and commands, so that they can be searched for and pasted.

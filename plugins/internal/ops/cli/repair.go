@@ -30,7 +30,29 @@ It is safe while pods are being added and deleted.
 Rules whose pod cannot be judged are kept, unless --remove names it.`,
 		Example: `  portmap-shim repair --dry-run
   portmap-shim repair --remove 5e65fb84867a`,
-	}, func(ctx context.Context) error { return a.runRepair(ctx, options) })
+	}, func(ctx context.Context) error {
+		s := repair.Open(a.Options, options.DryRun, os.Stderr)
+		defer s.Close()
+		actions, failed := []repair.Action{}, false
+		err := repair.Run(ctx, s, options, func(action repair.Action) {
+			actions = append(actions, action)
+			failed = failed || action.Failure != nil
+			if verb, tint := tense(string(action.Kind), options.DryRun, action.Failure); !a.json {
+				fmt.Println(a.paint(tint, verb), printable(action.Detail()))
+			}
+			action.Log(s.Node.Log)
+		})
+		switch {
+		case a.json:
+			err = errors.Join(err, printJSON(repairReport{options.DryRun, actions}))
+		case len(actions) == 0 && err == nil:
+			fmt.Println("Nothing needs repair.")
+		}
+		if err == nil && (ctx.Err() != nil || failed) {
+			return errReported
+		}
+		return err
+	})
 	flags := command.Flags()
 	flags.BoolVar(&options.DryRun, "dry-run", false, "print what would be done, and change nothing")
 	flags.StringSliceVar(&options.Remove, "remove", nil, "also remove the rules of this `CONTAINER-ID`, as list shows it")
@@ -41,28 +63,4 @@ Rules whose pod cannot be judged are kept, unless --remove names it.`,
 		return nil
 	}
 	return command
-}
-
-func (a *app) runRepair(ctx context.Context, options repair.Options) error {
-	s := repair.Open(a.Options, options.DryRun, os.Stderr)
-	defer s.Close()
-	actions, failed := []repair.Action{}, false
-	err := repair.Run(ctx, s, options, func(action repair.Action) {
-		actions = append(actions, action)
-		failed = failed || action.Failure != nil
-		if verb, tint := tense(string(action.Kind), options.DryRun, action.Failure); !a.json {
-			fmt.Println(a.paint(tint, verb), printable(action.Detail()))
-		}
-		action.Log(s.Node.Log)
-	})
-	switch {
-	case a.json:
-		err = errors.Join(err, printJSON(repairReport{options.DryRun, actions}))
-	case len(actions) == 0 && err == nil:
-		fmt.Println("Nothing needs repair.")
-	}
-	if err == nil && (ctx.Err() != nil || failed) {
-		return errReported
-	}
-	return err
 }

@@ -55,7 +55,7 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 	for _, file := range inv.Unreadable {
 		e.findUnreadable(file.Err)
 	}
-	for _, err := range e.source.Wrapper().Unreadable() {
+	for _, err := range e.Wrapper().Unreadable() {
 		e.findUnreadable(err)
 	}
 	for _, teardown := range inv.Wrapped {
@@ -87,7 +87,7 @@ func (e *examiner) checkShadow(row inventory.Row) {
 	if row.Standby && !shadow.IsWrong() || row.Of.Busy || shadow.By.Busy {
 		return
 	}
-	winner := e.source.OwnerOf(shadow.By.Attachment)
+	winner := e.OwnerOf(shadow.By.Attachment)
 	verb := "takes"
 	if !shadow.Certain {
 		verb = "may take, from another store,"

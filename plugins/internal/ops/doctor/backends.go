@@ -29,12 +29,11 @@ func (e *examiner) checkBackEnd(ctx context.Context, n *node.Node, network strin
 		if !e.has(MissingCapability) {
 			e.findCause(NoBackEnd, Error, "ADD would fail: ", err)
 		}
-	}
-	e.BackEnds = append(e.BackEnds, BackEnd{network, choice, options.Engine})
-	if err == nil {
+	} else {
 		e.findUnsupported(MissingKernelFeature, Warning, "a UDP client may keep reaching the pod that had the port before: ",
 			conntrack.Validate(n.Conn))
 	}
+	e.BackEnds = append(e.BackEnds, BackEnd{network, choice, options.Engine})
 }
 
 // excuseIptables turns the lack of iptables into a warning on a node that has no use for it:

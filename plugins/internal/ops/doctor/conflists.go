@@ -31,7 +31,7 @@ type network struct {
 
 func (e *examiner) checkConflists(ctx context.Context) {
 	e.checkLayouts()
-	for _, l := range e.Layouts {
+	for _, l := range e.Report.Layouts {
 		switch {
 		case l.Err != nil:
 			e.find(UnreadableConflist, Error, l.Err.Error(), "correct --conf-dir")
@@ -40,7 +40,7 @@ func (e *examiner) checkConflists(ctx context.Context) {
 		}
 		for _, list := range l.Lists {
 			name, _ := filepath.Rel(l.ConfDir, list.Path)
-			if list.Err != nil || len(e.Layouts) > 1 {
+			if list.Err != nil || len(e.Report.Layouts) > 1 {
 				name = list.Path
 			}
 			if list.Multus != nil {
@@ -88,7 +88,7 @@ func (e *examiner) checkPlugin(ctx context.Context, n network, plugin netconf.Pl
 		e.checkUnwrapped(ctx, n, plugin)
 	}
 	if ours == netconf.Wrapper && !inner.MapsPorts() {
-		_, badSettings := e.source.SettingsOf(inner.Request)
+		_, badSettings := e.SettingsOf(inner.Request)
 		e.findCause(BadValue, Warning, n.where+inner.Type+" runs unwrapped: ", badSettings)
 	}
 	if inner.MapsPorts() {
@@ -100,13 +100,13 @@ func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.P
 	where, inner := n.where, plugin.Inner()
 	e.checkInstalled(ctx, n, plugin)
 	// podman and nerdctl find the subnets in use by reading each network's first plugin.
-	isTheirs := func(name string) bool { return strings.Contains(filepath.Base(n.Path), name) }
-	if inner.Type == "bridge" && (isTheirs("podman") || isTheirs("nerdctl")) {
+	file := filepath.Base(n.Path)
+	if inner.Type == "bridge" && (strings.Contains(file, "podman") || strings.Contains(file, "nerdctl")) {
 		e.find(BadValue, Warning, where+"bridge is inside a wrapper, so podman and nerdctl do not see its subnet and may give it to another network",
 			"take the wrapper out, and run `portmap-shim install`, which wraps bridge under its own name")
 	}
 	e.checkKeys(where, plugin)
-	_, badSettings := e.source.SettingsOf(plugin.Request)
+	_, badSettings := e.SettingsOf(plugin.Request)
 	_, badDelegate := plugin.Request.Delegation()
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
 	if plugin.Wrapped != nil && inner.Type != netconf.Shim {
@@ -118,13 +118,13 @@ func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.P
 
 func (e *examiner) checkMapper(ctx context.Context, where, networkName string, plugin netconf.Plugin, ours bool) {
 	e.checkKeys(where, plugin)
-	settings, badSettings := e.source.SettingsOf(plugin.Request)
+	settings, badSettings := e.SettingsOf(plugin.Request)
 	options, badOptions := plugin.Request.Options()
 	// Stock ignores our keys, so a bad one matters only after an install.
 	e.findCause(BadValue, errorIf(ours), where, badSettings)
 	e.findCause(BadValue, Error, where, badOptions)
 
-	n := e.node
+	n := e.Node
 	if settings.Mode != n.Settings.Mode || settings.HostRoot != n.Settings.HostRoot {
 		n = node.Open(settings, n.Log)
 		defer n.Close()
@@ -141,7 +141,7 @@ func (e *examiner) checkUnwrapped(ctx context.Context, n network, plugin netconf
 		return
 	}
 	var problem string
-	switch v, found := e.source.PlainIptables(ctx); {
+	switch v, found := e.PlainIptables(ctx); {
 	case !found:
 		problem = "there is none here"
 	case v.Rejection != nil:

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -13,9 +14,9 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Report is all that was seen.
@@ -40,23 +41,26 @@ func (r Report) Count(severity Severity) int {
 // examiner collects the findings.
 type examiner struct {
 	Report
-	source *inventory.Source
-	node   *node.Node
+	*inventory.Source
 	// binaries are the IPv4 candidates.
 	binaries []xtables.Verdict
 	// found has the index of each finding, by its code, severity and evidence.
 	found map[string]int
 }
 
-// Examine looks at the node.
-func Examine(ctx context.Context, s *inventory.Source) Report {
-	e := &examiner{source: s, node: s.Node, found: map[string]int{}}
-	e.Report = Report{Decision: e.node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
+// Examine looks at the node, for no longer than its settings allow.
+func Examine(ctx context.Context, options inventory.Options) Report {
+	s := inventory.Open(options, state.ReadOnly, logging.New(io.Discard))
+	defer s.Close()
+	ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
+	defer cancel()
+	e := &examiner{Source: s, found: map[string]int{}}
+	e.Report = Report{Decision: e.Node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
 	e.checkPrivileges()
 	e.checkIptables(ctx)
 	e.checkConflists(ctx)
 	if len(e.BackEnds) == 0 {
-		e.checkBackEnd(ctx, e.node, "", hostport.Options{})
+		e.checkBackEnd(ctx, e.Node, "", hostport.Options{})
 	}
 	e.excuseIptables(ctx)
 	inv := s.Snapshot(ctx)

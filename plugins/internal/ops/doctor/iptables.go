@@ -37,13 +37,13 @@ type Candidate struct {
 
 func (e *examiner) checkPrivileges() {
 	const remedy = "run as root with that capability, and give it to the runtime too"
-	if cause.Is(e.node.Nftables().KernelSupport(), cause.PermissionDenied) {
+	if cause.Is(e.Node.Nftables().KernelSupport(), cause.PermissionDenied) {
 		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
 	}
 	if !proc.HasCapability(unix.CAP_NET_RAW) {
 		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
 	}
-	e.findCause(MissingCapability, Error, "", e.node.Host.Do(func() error { return nil }))
+	e.findCause(MissingCapability, Error, "", e.Node.Host.Do(func() error { return nil }))
 }
 
 func errorIf(serious bool) Severity {
@@ -55,8 +55,8 @@ func errorIf(serious bool) Severity {
 
 func (e *examiner) checkIptables(ctx context.Context) {
 	for _, family := range xtables.Families() {
-		binaries := e.node.Finder.Survey(ctx, family)
-		chosen, err := e.node.Finder.Find(ctx, e.Mode, family)
+		binaries := e.Node.Finder.Survey(ctx, family)
+		chosen, err := e.Node.Finder.Find(ctx, e.Mode, family)
 		for _, v := range binaries {
 			e.Candidates = append(e.Candidates, Candidate{v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.statusOf(v, chosen), v.Rejection})
 		}
@@ -68,11 +68,11 @@ func (e *examiner) checkIptables(ctx context.Context) {
 		// Without ip6tables, pods that have only IPv4 are as well off as ever.
 		severity := errorIf(family == xtables.IPv4)
 		e.findCause(NoUsableIptables, severity, "", err)
-		e.findUnsupported(MissingKernelFeature, severity, "", e.node.Iptables(e.Mode).KernelSupport(family))
+		e.findUnsupported(MissingKernelFeature, severity, "", e.Node.Iptables(e.Mode).KernelSupport(family))
 	}
 	if e.Mode == xtables.Legacy {
 		e.findUnsupported(MissingKernelFeature, errorIf(e.has(NoUsableIptables)), "there is no fallback for iptables: ",
-			e.node.Nftables().KernelSupport())
+			e.Node.Nftables().KernelSupport())
 	}
 	e.checkVersions()
 	e.checkModes(ctx)
@@ -120,7 +120,7 @@ func (e *examiner) checkModes(ctx context.Context) {
 }
 
 func (e *examiner) checkLock() {
-	hostNS, ownNS := e.node.Host, mountns.Here()
+	hostNS, ownNS := e.Node.Host, mountns.Here()
 	host, here := xtables.InspectLock(hostNS), xtables.InspectLock(ownNS)
 	shared := hostNS == ownNS || os.SameFile(host.File, here.File)
 	const remedy = "if it stays held, find out what that process is waiting for"

@@ -14,7 +14,7 @@ import (
 
 // inFiles runs a check where the paths of conflists and plugins are valid.
 func (e *examiner) inFiles(check func()) {
-	_ = e.source.Files().Do(func() error { // a root that cannot be entered has its own finding
+	_ = e.Files().Do(func() error { // a root that cannot be entered has its own finding
 		check()
 		return nil
 	})
@@ -25,14 +25,14 @@ var runsIPAM = []string{"bridge", "dummy", "host-device", "ipvlan", "macvlan", "
 
 // checkLayouts finds settings that cannot be read, and names that do not have this release.
 func (e *examiner) checkLayouts() {
-	if err := e.source.Layouts.Unreadable; err != nil {
+	if err := e.Source.Layouts.Unreadable; err != nil {
 		e.find(UnknownLayout, Warning, "a runtime's settings, which may name more folders, cannot be read: "+err.Error(),
 			"make them readable, or give --conf-dir and --bin-dir")
 	}
 	release, _ := install.OpenRelease() // a plugin that is not beside this program is not compared
 	defer release.Close()
 	e.inFiles(func() {
-		for _, dir := range e.source.Layouts.Installs() {
+		for _, dir := range e.Source.Layouts.Installs() {
 			if paths := release.Outdated(dir); paths != nil {
 				e.find(Outdated, Warning, "these are not the ones that came with this command: "+inventory.Some(paths),
 					"run `portmap-shim install --binaries-only` with the release that you want")
@@ -42,7 +42,7 @@ func (e *examiner) checkLayouts() {
 }
 
 func (e *examiner) checkProtected(inv *inventory.Inventory) {
-	if err := install.CheckProtected(e.source, inv); errors.Is(err, install.ErrStock) {
+	if err := install.CheckProtected(e.Source, inv); errors.Is(err, install.ErrStock) {
 		e.find(NotInstalled, Warning, "a broken iptables still blocks teardown, because "+err.Error(),
 			"run `portmap-shim install`; if that changes nothing, give it the runtime's folder of plugins with --bin-dir")
 	}
@@ -65,7 +65,7 @@ func (e *examiner) checkBinary(ctx context.Context, n network, name string) stri
 	searched, remedy := n.layout.BinDirs, "install it, or give the runtime's folder with --bin-dir"
 	if name == netconf.Shim || name == netconf.Wrapper {
 		remedy = "run `portmap-shim install`"
-		if named := n.layout.NamedBinDirs(); named != nil && e.source.BinDirs == nil {
+		if named := n.layout.NamedBinDirs(); named != nil && e.BinDirs == nil {
 			searched = named
 		}
 	}

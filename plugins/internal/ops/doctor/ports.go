@@ -14,7 +14,7 @@ import (
 
 // checkPorts makes explain's checks for every mapped port, but for those that need a client.
 func (e *examiner) checkPorts(ctx context.Context) {
-	checker, err := explain.NewChecker(ctx, e.node)
+	checker, err := explain.NewChecker(ctx, e.Node)
 	if err != nil {
 		e.findCause(UnreadableRules, Error, "", err)
 		return
@@ -29,7 +29,7 @@ func (e *examiner) checkPorts(ctx context.Context) {
 			e.findStep(step, Warning) // the first pod's plugins may open the way
 		}
 	}
-	for _, cached := range netconf.ReadCache(e.node.Host) {
+	for _, cached := range netconf.ReadCache(e.Node.Host) {
 		if step := explain.CheckResult(cached); step.Code != "" && cached.Runs && cached.List.MapsPorts() {
 			e.find(NoPodAddress, Error, step.Evidence(), step.Remedy(), explain.RowsOf(cached)...)
 		}

@@ -116,7 +116,7 @@ func (f *folder) take(ctx context.Context, ours, name string) {
 	case mute != nil && lacksOriginal:
 		f.keep(path, "it stays unwrapped, because "+cause.Of(mute).Summary)
 		return
-	case isDamaged(mute) && !isAbsent(saved): // the original is the better one
+	case mute != nil && isDamaged(mute) && !isAbsent(saved): // the original is the better one
 	default:
 		saving := Action{Kind: Save, Path: path, Detail: "the original is " + saved}
 		if f.DryRun {
@@ -136,9 +136,6 @@ func (f *folder) take(ctx context.Context, ours, name string) {
 
 // isDamaged tells a file that is no whole program from a plugin that gave a bad answer, or a late one.
 func isDamaged(err error) bool {
-	if err == nil {
-		return false
-	}
 	signal := syscall.Signal(cause.Of(err).Evidence.ExitStatus - 128)
 	return errors.Is(err, syscall.ENOEXEC) || signal == syscall.SIGSEGV || signal == syscall.SIGBUS
 }

@@ -20,7 +20,25 @@ func (f *folder) binaries() []string {
 
 // needs says what still needs our plugins under their own names, given the conflists that name them.
 func (r *run) needs(inv *inventory.Inventory, conflists []string) []string {
-	needs := slices.Concat(podsWithRecords(inv), r.wrappedPods(inv), cachedPods(netconf.ReadCache(r.Node.Host)))
+	needs := podsWithRecords(inv)
+	for _, teardown := range inv.Wrapped {
+		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
+	}
+	for _, file := range r.Wrapper().Living() {
+		if !file.Value.InPlace { // else the original has the name again, and its DEL will do
+			needs = appendNew(needs, inventory.Owner{Container: file.Container}.String()+" was added by iptables-shim")
+		}
+	}
+	hasOurs := func(list netconf.List) bool {
+		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return p.Type == netconf.Shim || p.Type == netconf.Wrapper })
+	}
+	// The cache has pods without host ports too, of which we have no record.
+	for _, cached := range netconf.ReadCache(r.Node.Host) {
+		if slices.ContainsFunc(cached.List.WithDelegates(), hasOurs) {
+			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
+			needs = append(needs, owner.String()+" has one of them in its cached configuration")
+		}
+	}
 	for _, path := range conflists {
 		needs = append(needs, path+" names one of them (see --all)")
 	}
@@ -63,32 +81,6 @@ func podsWithRecords(inv *inventory.Inventory) (needs []string) {
 			needs = append(needs, owner+" has a teardown to finish (run `portmap-shim repair`)")
 		case hasOurRules, a.Record != nil && !a.Record.FromCache && !dead:
 			needs = append(needs, owner+" has ports that portmap-shim mapped")
-		}
-	}
-	return needs
-}
-
-func (r *run) wrappedPods(inv *inventory.Inventory) (needs []string) {
-	for _, teardown := range inv.Wrapped {
-		needs = append(needs, fmt.Sprintf("%s has a teardown of %s to finish (run `portmap-shim repair`)", teardown.Owner, teardown.Delegate))
-	}
-	for _, file := range r.Wrapper().Living() {
-		if !file.Value.InPlace { // else the original has the name again, and its DEL will do
-			needs = appendNew(needs, inventory.Owner{Container: file.Container}.String()+" was added by iptables-shim")
-		}
-	}
-	return needs
-}
-
-// cachedPods finds pods without host ports too, of which we have no record.
-func cachedPods(cache []netconf.CachedAttachment) (needs []string) {
-	hasOurs := func(list netconf.List) bool {
-		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return p.Type == netconf.Shim || p.Type == netconf.Wrapper })
-	}
-	for _, cached := range cache {
-		if slices.ContainsFunc(cached.List.WithDelegates(), hasOurs) {
-			owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod}
-			needs = append(needs, owner.String()+" has one of them in its cached configuration")
 		}
 	}
 	return needs

@@ -23,7 +23,13 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 		r.note("", fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
 			"run `portmap-shim repair` once iptables works", inv.Fenced[0]))
 	}
-	tools := sync.OnceValue(func() stockTools { return r.probeStockTools(ctx) })
+	tools := sync.OnceValue(func() stockTools {
+		probed := stockTools{nft: nftables.Program{Host: r.Files()}.Works(ctx) == nil}
+		if v, found := r.PlainIptables(ctx); found && v.Rejection == nil {
+			probed.mode = v.Mode
+		}
+		return probed
+	})
 	for _, a := range inv.Attachments {
 		for _, rules := range a.Installed {
 			if rules.IsStock() {
@@ -41,14 +47,6 @@ type stockTools struct {
 	// mode is that of its iptables; empty if that does not work.
 	mode xtables.Mode
 	nft  bool
-}
-
-func (r *run) probeStockTools(ctx context.Context) stockTools {
-	tools := stockTools{nft: nftables.Program{Host: r.Files()}.Works(ctx) == nil}
-	if v, found := r.PlainIptables(ctx); found && v.Rejection == nil {
-		tools.mode = v.Mode
-	}
-	return tools
 }
 
 // whyStranded is empty for rules that stock would remove.
