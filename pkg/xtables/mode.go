@@ -117,8 +117,12 @@ func (f *Finder) lookFor(ctx context.Context, c indicator, conn *netfilter.Conn,
 
 func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (seen lookup) {
 	for _, family := range Families() {
-		names, err := c.tablesIn(mode, family)
-		seen.err = cmp.Or(seen.err, err)
+		names := c.tables
+		if mode != NFT { // asking for a legacy table creates it, so only those that are known to exist are read
+			loaded, err := netfilter.LegacyTables(family)
+			names = slices.DeleteFunc(loaded, func(name string) bool { return !slices.Contains(c.tables, name) })
+			seen.err = cmp.Or(seen.err, err)
+		}
 		for _, name := range names {
 			var table netfilter.Table = netfilter.NFT{Conn: conn, Family: family, Name: name}
 			var err error
@@ -135,15 +139,6 @@ func (c indicator) look(ctx context.Context, conn *netfilter.Conn, mode Mode) (s
 		}
 	}
 	return seen
-}
-
-// tablesIn leaves out the legacy tables that are not known to exist, since asking for one creates it.
-func (c indicator) tablesIn(mode Mode, family Family) ([]string, error) {
-	if mode == NFT {
-		return c.tables, nil
-	}
-	names, err := netfilter.LegacyTables(family)
-	return slices.DeleteFunc(names, func(name string) bool { return !slices.Contains(c.tables, name) }), err
 }
 
 func (c indicator) isIn(table netfilter.Table) (bool, error) {

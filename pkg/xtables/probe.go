@@ -171,11 +171,12 @@ func (f *Finder) askVersion(ctx context.Context, c *candidate, tool Tool) (strin
 	defer cancel()
 
 	result, err := f.exec(ctx, c, Invocation{Tool: tool, Args: []string{"--version"}})
+	timedOut := err != nil && ctx.Err() != nil
 	var failure *cause.Error
 	switch _, _, ok := parseBanner(string(result.Stdout)); {
-	case err != nil && ctx.Err() != nil && f.shortage != nil:
+	case timedOut && f.shortage != nil:
 		return "", f.shortage // that took the time, so this binary has had no fair turn
-	case err != nil && ctx.Err() != nil:
+	case timedOut:
 		c.hungFor, f.longestHang = limit, max(limit, f.longestHang)
 		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", c.name(tool), limit.Round(time.Millisecond)))
 	case err != nil || result.Status != 0:

@@ -25,24 +25,18 @@ const (
 	unusable = 127
 )
 
-// command is one of the six that this program stands in for.
-type command struct {
-	family xtables.Family
-	tool   xtables.Tool
-}
-
-func commandNamed(name string) (command, bool) {
+// becomeCommandIfNamed returns only if the name is none of the six commands that this program stands in for.
+func becomeCommandIfNamed(name string, words []string) {
 	for _, family := range xtables.Families() {
 		for _, tool := range xtables.Tools() {
 			if name == family.Command()+string(tool) {
-				return command{family, tool}, true
+				os.Exit(runCommand(family, tool, words))
 			}
 		}
 	}
-	return command{}, false
 }
 
-func (c command) run(words []string) int {
+func runCommand(family xtables.Family, tool xtables.Tool, words []string) int {
 	if os.Getenv(proc.NestedVariable) != "" {
 		return fail(unusable, cause.New(cause.BinaryMissing, "this is iptables-shim, and no real iptables"))
 	}
@@ -51,7 +45,7 @@ func (c command) run(words []string) int {
 	if err := errors.Join(bad, unsafe); err != nil {
 		return fail(badUsage, err)
 	}
-	args := parseArguments(c.tool, words)
+	args := parseArguments(tool, words)
 	stdin, stdout, err := args.open()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "iptables-shim:", err)
@@ -65,7 +59,7 @@ func (c command) run(words []string) int {
 	n.Finder.Cache, n.Finder.PassedOver = dir.Scratch(), nil // stderr is iptables' own
 	ctx, cancel := context.WithDeadline(context.Background(), delegate.CommandDeadline(settings))
 	defer cancel()
-	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, c.family, xtables.Invocation{Tool: c.tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
+	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, family, xtables.Invocation{Tool: tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
 	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
 	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
 		return fail(1, unwritten)
@@ -75,7 +69,7 @@ func (c command) run(words []string) int {
 	if !delegate.IsUnusable(result, err) {
 		return result.Status
 	}
-	delegate.Report(c.family, cause.Of(err))
+	delegate.Report(family, cause.Of(err))
 	if cause.Is(err, cause.LockTimeout, cause.CommandTimeout, cause.ResourceExhausted) {
 		return fail(busy, err)
 	}

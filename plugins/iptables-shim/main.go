@@ -28,13 +28,9 @@ As a command, it stands in for iptables, ip6tables and their -save and -restore:
 func main() {
 	// The name comes first: a delegate's commands inherit its CNI_COMMAND.
 	args := os.Args[1:]
-	if c, ok := commandNamed(filepath.Base(os.Args[0])); ok {
-		os.Exit(c.run(args))
-	}
+	becomeCommandIfNamed(filepath.Base(os.Args[0]), args)
 	if len(args) > 0 {
-		if c, ok := commandNamed(args[0]); ok {
-			os.Exit(c.run(args[1:]))
-		}
+		becomeCommandIfNamed(args[0], args[1:])
 	}
 	if path := inPlaceOf(); path != "" {
 		becomeOriginalUnlessNeeded(path)

@@ -69,20 +69,20 @@ func parseIptables(words, familyFlags []string) (kept []string, problem string) 
 	if len(words) > maxIptablesWords {
 		return nil, fmt.Sprintf("must not have over %d words", maxIptablesWords)
 	}
-	for rest := words; len(rest) > 0; {
-		word, taken := rest[0], 1
-		switch idle := idleWords(rest, familyFlags); {
+	for len(words) > 0 {
+		word, taken := words[0], 1
+		switch idle := idleWords(words, familyFlags); {
 		case idle > 0:
 			taken = idle
-		case len(rest) > 3 && slices.Equal(rest[:3], []string{"-m", "comment", "--comment"}):
+		case len(words) > 3 && slices.Equal(words[:3], []string{"-m", "comment", "--comment"}):
 			// Its text may look like an option.
-			kept, taken = append(kept, "-m", "comment", "--comment", cmp.Or(strings.ReplaceAll(rest[3], "\t", " "), " ")), 4
+			kept, taken = append(kept, "-m", "comment", "--comment", cmp.Or(strings.ReplaceAll(words[3], "\t", " "), " ")), 4
 		case isIptablesAction(word, kept):
 			return nil, notAMatch(word)
 		default:
 			kept = append(kept, word)
 		}
-		rest = rest[taken:]
+		words = words[taken:]
 	}
 	if slices.ContainsFunc(kept, func(word string) bool { return word == "" || len(word) > maxIptablesWordLength }) {
 		return nil, fmt.Sprintf("each word must have 1 to %d bytes", maxIptablesWordLength)

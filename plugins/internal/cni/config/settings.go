@@ -73,7 +73,7 @@ func (v value) duration(key string, into *time.Duration) error {
 
 func (v value) path(key, suffix string, into *string) error {
 	switch path, err := v.text(key); {
-	case err != nil || path == "":
+	case path == "":
 		return err
 	case !filepath.IsAbs(path) || strings.ContainsFunc(path, unicode.IsControl):
 		return v.invalid(key, "must be an absolute path")

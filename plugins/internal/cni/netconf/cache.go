@@ -130,8 +130,8 @@ func (a CachedAttachment) PortMapRequest() *config.Request {
 // Mappings returns the ports that the runtime had for the pod, whether or not it
 // gave them to a plugin. It returns none if they are not valid.
 func (a CachedAttachment) Mappings() hostport.Mappings {
-	text, _ := json.Marshal(map[string]map[string]any{"runtimeConfig": a.capabilityArgs}) // it was read from JSON
-	request, _ := config.Parse(text)                                                      // and is an object
+	text, _ := json.Marshal(map[string]any{"runtimeConfig": a.capabilityArgs}) // it was read from JSON
+	request, _ := config.Parse(text)                                           // and is an object
 	mappings, _ := request.Mappings()
 	return mappings
 }

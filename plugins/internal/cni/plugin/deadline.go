@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"time"
@@ -23,14 +22,8 @@ const (
 	rollbackTime = 3 * time.Second
 )
 
-// setDeadline applies the request's limits, which bound a call twice. The context that it returns ends first. Then
-// the timer ends the process, which may be stuck where no context reaches, as in a read of a dead disk.
-func (p *Plugin) setDeadline(settings config.Settings) (context.Context, context.CancelFunc) {
-	work, exit := p.limits(settings)
-	p.timer.Reset(time.Until(p.began.Add(exit)))
-	return context.WithDeadline(context.Background(), p.began.Add(work))
-}
-
+// limits bound a call twice. The context of its work ends first. Then the timer ends
+// the process, which may be stuck where no context reaches, as in a read of a dead disk.
 func (p *Plugin) limits(settings config.Settings) (work, exit time.Duration) {
 	if p.verb != Del {
 		return settings.Timeout, max(settings.Timeout, settings.Timeout+rollbackTime) // the sum may overflow

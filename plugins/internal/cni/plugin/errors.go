@@ -14,16 +14,11 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
-// protocolError is a call that breaks the CNI protocol, with the protocol's code for that.
-type protocolError struct {
-	code uint
-	error
-}
-
-func (e protocolError) Unwrap() error { return e.error }
-
+// newProtocolError is for a call that breaks the CNI protocol. It wraps the answer, which has the protocol's code for that.
 func newProtocolError(code uint, problem string) error {
-	return protocolError{code, cause.New(cause.InvalidConfig, problem).WithRemedy("correct the network's configuration, or the runtime's call")}
+	failure := cause.New(cause.InvalidConfig, problem).WithRemedy("correct the network's configuration, or the runtime's call")
+	failure.Err = types.NewError(code, logging.Message(failure), "")
+	return failure
 }
 
 // explain gives one of skel's refusals a cause and a remedy.
@@ -57,9 +52,7 @@ func toCNIError(verb Verb, err error) *types.Error {
 		return coded
 	}
 	code := types.ErrInternal
-	switch broken, isProtocolError := errors.AsType[protocolError](err); {
-	case isProtocolError:
-		code = broken.code
+	switch {
 	case errors.Is(err, config.ErrMalformed):
 		code = types.ErrDecodingFailure
 	case verb == Status:

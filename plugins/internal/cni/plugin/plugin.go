@@ -124,7 +124,9 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 		defer surviveBug()
 	}
 	settings, invalid := p.request.Settings()
-	ctx, cancel := p.setDeadline(settings) // before the paths are checked, which can hang
+	work, exit := p.limits(settings)
+	p.timer.Reset(time.Until(p.began.Add(exit))) // before the paths are checked, which can hang
+	ctx, cancel := context.WithDeadline(context.Background(), p.began.Add(work))
 	defer cancel()
 	settings, unsafe := config.CheckPaths(settings)
 	call := p.open(args, settings)
@@ -139,7 +141,7 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 		err = NothingPending(cause.New(cause.InvalidConfig, problem).WithRemedy("run `portmap-shim repair`"))
 	case p.verb == Del && err != nil:
 		logging.Failure(call.Log, err).Warn("DEL ignores the bad parts of its request")
-		err = retryOnShortage(ctx, handler, call)
+		fallthrough
 	case err == nil:
 		err = retryOnShortage(ctx, handler, call)
 	}
