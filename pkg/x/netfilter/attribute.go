@@ -1,7 +1,6 @@
 package netfilter
 
 import (
-	"bytes"
 	"encoding/binary"
 	"iter"
 
@@ -51,10 +50,7 @@ func (a Attributes) Number() (number uint64) {
 }
 
 // Text reads a value that ends at its first NUL.
-func (a Attributes) Text() string {
-	text, _, _ := bytes.Cut(a, []byte{0})
-	return string(text)
-}
+func (a Attributes) Text() string { return unix.ByteSliceToString(a) }
 
 // NumberOf reads the first attribute of that type as a number.
 func (a Attributes) NumberOf(kind uint16) uint64 { return a.Get(kind).Number() }

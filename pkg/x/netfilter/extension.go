@@ -24,7 +24,7 @@ func (i info) u16(offset int) uint16 { return binary.NativeEndian.Uint16(i.at(of
 func (i info) u32(offset int) uint32 { return binary.NativeEndian.Uint32(i.at(offset, 4)) }
 
 func (i info) text(offset, length int) string {
-	return Attributes(i.at(offset, length)).Text()
+	return unix.ByteSliceToString(i.at(offset, length))
 }
 
 // matchExtension adds a match to the rule.

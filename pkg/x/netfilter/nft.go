@@ -105,10 +105,11 @@ func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*Raw
 			continue
 		}
 		// A writer that never rests interrupts every dump's end. Had it cut one short, the next would end elsewhere.
-		if err == nil || len(m.list) > 0 && m.list[len(m.list)-1] == doubtfulEnd {
+		last := len(m.list) - 1
+		if err == nil || last >= 0 && m.list[last] == doubtfulEnd {
 			return m.list, nil
-		} else if len(m.list) > 0 {
-			doubtfulEnd = m.list[len(m.list)-1]
+		} else if last >= 0 {
+			doubtfulEnd = m.list[last]
 		}
 	}
 	return nil, t.neverComplete()

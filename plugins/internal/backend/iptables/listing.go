@@ -81,11 +81,13 @@ func parseOption(r *netfilter.Rule, option, value string, negated bool) bool {
 	case "-o":
 		r.Out = value
 	case "-p":
-		i := slices.IndexFunc(hostport.Protocols, func(p hostport.Protocol) bool { return p.String() == value })
-		if i >= 0 {
-			r.Protocol = uint8(hostport.Protocols[i])
+		for _, protocol := range hostport.Protocols {
+			if protocol.String() == value {
+				r.Protocol = uint8(protocol)
+				return true
+			}
 		}
-		return i >= 0
+		return false
 	case "--dport":
 		if !hasPorts {
 			_, _ = fmt.Sscanf(value+":"+value, "%d:%d", &r.FirstPort, &r.LastPort)
@@ -106,12 +108,14 @@ func parseOption(r *netfilter.Rule, option, value string, negated bool) bool {
 		r.Comment = value
 		return !hasPorts
 	case "--src-type", "! --src-type", "--dst-type", "! --dst-type":
-		if value == "LOCAL" && strings.Contains(option, "src") {
+		if value != "LOCAL" {
+			return false
+		}
+		if strings.Contains(option, "src") {
 			r.SourceType = locality
-		} else if value == "LOCAL" {
+		} else {
 			r.DestType = locality
 		}
-		return value == "LOCAL"
 	case "--mark":
 		var bits uint32
 		if _, err := fmt.Sscanf(value, "%v/%v", &bits, &mask); err != nil || bits != mask {

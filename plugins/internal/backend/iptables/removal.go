@@ -14,29 +14,20 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
-// splitOld parts the old chains whose jumps we can put into words from those
-// with conditions, which only iptables can.
-func (t *transaction) splitOld() (plain, conditional []ownedChain) {
-	for _, owned := range t.old {
-		if slices.ContainsFunc(owned.jumps, needsListing) {
-			conditional = append(conditional, owned)
-		} else {
-			plain = append(plain, owned)
-		}
-	}
-	return plain, conditional
-}
-
 // needsListing reports whether a jump has a match that only iptables can put into words. A source is none.
 func needsListing(jump netfilter.Rule) bool {
 	jump.Source = netip.Prefix{}
 	return !isPlain(jump)
 }
 
-// removeByText deletes the jumps to the plain chains, and then every old chain.
-// It goes by their text, because numbers shift under concurrent calls.
-func (t *transaction) removeByText(plain []ownedChain) (s script) {
-	for _, owned := range plain {
+// removeByText deletes the jumps, by their text because numbers shift under concurrent calls, and then every old chain.
+// It leaves out the jumps to the conditional chains, which only iptables can put into words.
+func (t *transaction) removeByText() (s script, conditional []ownedChain) {
+	for _, owned := range t.old {
+		if slices.ContainsFunc(owned.jumps, needsListing) {
+			conditional = append(conditional, owned)
+			continue
+		}
 		for _, jump := range owned.jumps {
 			s.rule(jump, nil, "-D", t.from)
 		}
@@ -50,7 +41,7 @@ func (t *transaction) removeByText(plain []ownedChain) (s script) {
 			s.command("-X", owned.name)
 		}
 	}
-	return s
+	return s, conditional
 }
 
 // listedDeletions deletes the jumps to the chains in the words that iptables lists them in.

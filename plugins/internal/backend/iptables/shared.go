@@ -28,7 +28,7 @@ func (r *ruleset) MissingShared(desired hostport.DesiredRules) (names []string, 
 			names = append(names, rule.Target+" rule in "+rule.chain)
 		}
 	}
-	if marksItself(desired.Options) && r.masqueradeOf(desired.Mark()).isMissing() {
+	if marksItself(desired.Options) && !r.masqueradeOf(desired.Mark()).present {
 		names = append(names, netfilter.Masquerade+" rule in "+masqChain)
 	}
 	if r.serviceFilter().outdated {
@@ -80,20 +80,18 @@ func (r *ruleset) addShared(t *transaction, insertions []hostport.Insertion) err
 type masquerade struct {
 	// end is the index of the first rule that takes every packet with the mark, or else the chain's length.
 	end int
-	// wide is true if that rule masquerades, as stock's does. narrow is true if one before it does.
-	wide, narrow bool
+	// wide is true if that rule masquerades, as stock's does. present is true if it or one before it does.
+	wide, present bool
 }
-
-func (m masquerade) isMissing() bool { return !m.wide && !m.narrow }
 
 func (r *ruleset) masqueradeOf(mark uint32) (m masquerade) {
 	for _, rule := range r.sharedChain(masqChain) {
 		masquerades := rule.Target == netfilter.Masquerade
+		m.present = m.present || masquerades && rule.MarkBits == mark
 		if rule.Match == (netfilter.Match{MarkBits: mark}) && (masquerades || rule.Target == netfilter.Return) {
 			m.wide = masquerades
 			break
 		}
-		m.narrow = m.narrow || masquerades && rule.MarkBits == mark
 		m.end++
 	}
 	return m
@@ -103,7 +101,7 @@ func (r *ruleset) masqueradeOf(mark uint32) (m masquerade) {
 func (r *ruleset) addMasquerades(t *transaction, marks []uint32) {
 	behind := map[int][]conditionalRule{}
 	for _, mark := range marks {
-		if m := r.masqueradeOf(mark); m.wide || m.isMissing() {
+		if m := r.masqueradeOf(mark); m.wide || !m.present {
 			behind[m.end] = append(behind[m.end], masqueradeRules(mark)...)
 		}
 	}

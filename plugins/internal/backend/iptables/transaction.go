@@ -34,11 +34,11 @@ type transaction struct {
 
 func (t *transaction) String() string {
 	text := fmt.Sprintf("# %s\n*%s\n", t.family.Command(), t.table)
-	plain, conditional := t.splitOld()
+	removal, conditional := t.removeByText()
 	for _, owned := range conditional {
 		text += fmt.Sprintf("# -D %s: the %d jumps to %s, as -S lists them\n", t.from, len(owned.jumps), owned.name)
 	}
-	return text + string(t.removeByText(plain).text) + string(t.text) + "COMMIT\n"
+	return text + string(removal.text) + string(t.text) + "COMMIT\n"
 }
 
 // Commit implements hostport.Transaction.
@@ -46,12 +46,11 @@ func (t *transaction) Commit(ctx context.Context) error {
 	if t.err != nil {
 		return t.err
 	}
-	plain, conditional := t.splitOld()
+	rest, conditional := t.removeByText()
 	removal, err := t.listedDeletions(ctx, conditional)
 	if err != nil {
 		return err
 	}
-	rest := t.removeByText(plain)
 	var result xtables.Result
 	if err = cmp.Or(removal.err, rest.err); err == nil {
 		result, err = t.run(ctx, slices.Concat(removal.text, rest.text, t.text))

@@ -70,11 +70,6 @@ func (c clause) needing(module string) clause {
 	return c
 }
 
-func (c clause) lookingUp(lookup *expr.Lookup, ports []netfilter.PortPair) clause {
-	c.lookup, c.ports = lookup, ports
-	return c
-}
-
 func compare(op expr.CmpOp, value []byte) expr.Any {
 	return &expr.Cmp{Op: op, Register: 1, Data: value}
 }
@@ -126,7 +121,7 @@ func portIn(protocol hostport.Protocol, ports []netfilter.PortPair) clause {
 		return clause{}
 	}
 	lookup := &expr.Lookup{SourceRegister: 1}
-	return newClause(protocol.String()+" dport", destPort, lookup).lookingUp(lookup, ports)
+	return clause{text: protocol.String() + " dport", expressions: []expr.Any{destPort, lookup}, ports: ports, lookup: lookup}
 }
 
 // address loads the source (0) or the destination (1), and names it.
@@ -192,7 +187,7 @@ func dnat(protocol hostport.Protocol, pod netip.Addr, ports []netfilter.PortPair
 	lookup := &expr.Lookup{SourceRegister: 2, DestRegister: 2, IsDestRegSet: true}
 	key := transportField(2, 2, 2) // the destination port, in the register that the map reads
 	text := fmt.Sprintf("dnat to %s : %s dport map", target[:strings.LastIndex(target, ":")], protocol)
-	return newClause(text, to, key, lookup, translate).lookingUp(lookup, ports).needing(natModule)
+	return clause{text: text, expressions: []expr.Any{to, key, lookup, translate}, ports: ports, lookup: lookup, module: natModule}
 }
 
 var (

@@ -141,7 +141,7 @@ func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise
 	case len(raise) > 0:
 		err = t.addFenceHooks(ctx, early, raise[0].Address)
 	case !slices.ContainsFunc(fenced, func(address netip.Addr) bool { return !slices.Contains(lift, address) }):
-		t.describe("delete table", "", nil)
+		t.describe("delete table")
 		t.request(unix.NFT_MSG_DELTABLE, 0)
 		return TwoSteps{early, t}, early.removeEarlyHooks()
 	}
@@ -153,7 +153,7 @@ func (b Backend) PrepareFences(ctx context.Context, family xtables.Family, raise
 		t.mapAddress(fence.Address, name)
 	}
 	for _, address := range lift {
-		t.describe("delete element", fmt.Sprintf("%s { %s }", podsMap, address), nil)
+		t.describe("delete element", fmt.Sprintf("%s { %s }", podsMap, address))
 		t.changeElement(unix.NFT_MSG_DELSETELEM, 0, podsMap, element(address.AsSlice()))
 		t.FlushChain(fenceChain(address))
 		t.DeleteChain(fenceChain(address))

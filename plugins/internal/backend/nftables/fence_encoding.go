@@ -83,9 +83,9 @@ func (t *Transaction) addFenceTable(like netip.Addr) {
 	}
 	keyLength := uint32(like.BitLen() / 8)
 	t.addTable()
-	t.describe("add set", fmt.Sprintf("%s { type %s; size 65535; flags dynamic; }", localSet, keyName), nil)
+	t.describe("add set", fmt.Sprintf("%s { type %s; size 65535; flags dynamic; }", localSet, keyName))
 	t.declareSet(localSet, unix.NFT_SET_EVAL, keyType, keyLength, setSize(65535))
-	t.describe("add map", fmt.Sprintf("%s { type %s : verdict; }", podsMap, keyName), nil)
+	t.describe("add map", fmt.Sprintf("%s { type %s : verdict; }", podsMap, keyName))
 	t.declareSet(podsMap, unix.NFT_SET_MAP, keyType, keyLength, netfilter.Uint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT))
 }
 
@@ -94,6 +94,6 @@ func (t *Transaction) mapAddress(address netip.Addr, chain string) {
 	const jumpCode = 1<<32 + unix.NFT_JUMP // a negative number, as the kernel's unsigned field holds it
 	verdict := netfilter.Nested(unix.NFTA_SET_ELEM_DATA, netfilter.Nested(unix.NFTA_DATA_VERDICT,
 		netfilter.Uint32(unix.NFTA_VERDICT_CODE, jumpCode), netfilter.Text(unix.NFTA_VERDICT_CHAIN, chain)))
-	t.describe("add element", fmt.Sprintf("%s { %s : jump %s }", podsMap, address, chain), nil)
+	t.describe("add element", fmt.Sprintf("%s { %s : jump %s }", podsMap, address, chain))
 	t.changeElement(unix.NFT_MSG_NEWSETELEM, 0, podsMap, element(address.AsSlice(), verdict))
 }

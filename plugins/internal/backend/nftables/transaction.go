@@ -41,9 +41,9 @@ type Transaction struct {
 }
 
 type command struct {
-	verb, object string
-	// rule is nil unless the command adds one.
-	rule fmt.Stringer
+	verb string
+	// operands follow the table's name.
+	operands []any
 }
 
 // NewTransaction returns an empty transaction. One that will name a rule by its
@@ -56,33 +56,33 @@ func (t *Transaction) request(kind uint8, flags netlink.HeaderFlags, attributes 
 	t.messages = append(t.messages, message)
 }
 
-// describe adds a command to the script. Its rule is formatted only if it is printed.
-func (t *Transaction) describe(verb, object string, rule fmt.Stringer) {
-	t.commands = append(t.commands, command{verb, object, rule})
+// describe adds a command to the script. Its operands are formatted only if it is printed.
+func (t *Transaction) describe(verb string, operands ...any) {
+	t.commands = append(t.commands, command{verb, operands})
 }
 
 // DeleteRule deletes a rule by its handle.
 func (t *Transaction) DeleteRule(chain string, handle uint64) {
 	t.hasHandles = true
-	t.describe("delete rule", fmt.Sprintf("%s handle %d", chain, handle), nil)
+	t.describe("delete rule", chain, "handle", handle)
 	t.request(unix.NFT_MSG_DELRULE, 0,
 		netfilter.Text(unix.NFTA_RULE_CHAIN, chain), netfilter.Uint64(unix.NFTA_RULE_HANDLE, handle))
 }
 
 // FlushChain deletes all of a chain's rules.
 func (t *Transaction) FlushChain(chain string) {
-	t.describe("flush chain", chain, nil)
+	t.describe("flush chain", chain)
 	t.request(unix.NFT_MSG_DELRULE, 0, netfilter.Text(unix.NFTA_RULE_CHAIN, chain))
 }
 
 // DeleteChain deletes an empty chain that nothing jumps to.
 func (t *Transaction) DeleteChain(chain string) {
-	t.describe("delete chain", chain, nil)
+	t.describe("delete chain", chain)
 	t.request(unix.NFT_MSG_DELCHAIN, 0, netfilter.Text(unix.NFTA_CHAIN_NAME, chain))
 }
 
 func (t *Transaction) addTable() {
-	t.describe("add table", "", nil)
+	t.describe("add table")
 	t.request(unix.NFT_MSG_NEWTABLE, netlink.Create)
 }
 
@@ -97,7 +97,7 @@ func (t *Transaction) addChain(c chain) {
 			netfilter.Uint32(unix.NFTA_HOOK_HOOKNUM, c.hook), netfilter.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(c.priority))))
 	}
 	// Exclusive, so that a race with stock fails and is read again, rather than doubling the jumps.
-	t.describe("create chain", text, nil)
+	t.describe("create chain", text)
 	t.request(unix.NFT_MSG_NEWCHAIN, netlink.Create|netlink.Excl, attributes...)
 }
 
@@ -208,11 +208,8 @@ func (t *Transaction) changeElement(kind uint8, flags netlink.HeaderFlags, set s
 func (t *Transaction) String() string {
 	var script strings.Builder
 	for _, c := range t.commands {
-		line := fmt.Sprintf("%s %s %s %s", c.verb, t.table.Family.Keyword(), t.table.Name, c.object)
-		if c.rule != nil {
-			line += " " + c.rule.String()
-		}
-		script.WriteString(strings.TrimSpace(line) + "\n")
+		words := append([]any{c.verb, t.table.Family.Keyword(), t.table.Name}, c.operands...)
+		fmt.Fprintln(&script, words...)
 	}
 	return script.String()
 }

@@ -49,12 +49,12 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	}
 	// Older releases of stock left rules in the chain that comes before hostports.
 	first := portsChain
+	var head uint64
 	if len(r.rules[hostIPChain]) > len(shared.services.jumps) {
 		first = hostIPChain
-	}
-	var head uint64
-	if first == hostIPChain && shared.services.jumpsFirst {
-		head = shared.services.jumps[0]
+		if shared.services.jumpsFirst {
+			head = shared.services.jumps[0]
+		}
 	}
 	var inserts []func()
 	for _, insertion := range insertions {

@@ -195,7 +195,7 @@ func (t *tableDraft) add(s spec) {
 	}
 	command := []string{"-A", s.chain}
 	if s.first {
-		command = []string{"-I", s.chain}
+		command[0] = "-I"
 	}
 	// What firewall accepts must have passed the isolation.
 	if isolation := t.positions[ruleKey{chain: s.chain, target: isolationChain}]; s.target == forwardChain && isolation > 0 {
