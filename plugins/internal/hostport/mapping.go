@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -26,7 +27,7 @@ const (
 var Protocols = []Protocol{SCTP, TCP, UDP}
 
 // Valid reports whether p is one of Protocols.
-func (p Protocol) Valid() bool { return p == TCP || p == UDP || p == SCTP }
+func (p Protocol) Valid() bool { return slices.Contains(Protocols, p) }
 
 func (p Protocol) String() string {
 	switch p {

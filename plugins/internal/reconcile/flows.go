@@ -40,7 +40,7 @@ func (s *syncer) purgeFlows() {
 // the rules that a reload or a killed DEL took away, so an attachment's files count too.
 func (s *syncer) changesIn(family xtables.Family) (written, gone []hostport.DNATRule) {
 	for _, task := range s.Tasks {
-		if task.Kind == RaiseFence || task.Kind == LiftFence {
+		if task.Address.IsValid() { // a fence
 			continue
 		}
 		var had []hostport.DNATRule

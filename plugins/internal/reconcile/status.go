@@ -71,12 +71,12 @@ func (p *Plan) isAhead(conflict, c *claim) (ahead, certain bool) {
 // Missing returns the DNAT rules that the attachment's files speak of, and that the kernel lacks.
 func (d *Decision) Missing() (missing []hostport.DNATRule) {
 	have := hostport.IndexOf(d.DNATRules())
-	plans := d.Desired
+	desired := d.Desired
 	if d.Record == nil && d.Pending != nil {
-		plans = d.Pending.Value.Teardown.Request.Desired()
+		desired = d.Pending.Value.Teardown.Request.Desired()
 	}
-	for _, plan := range plans {
-		for _, f := range plan.DNATRules {
+	for _, rules := range desired {
+		for _, f := range rules.DNATRules {
 			isSame := func(found hostport.DNATRule) bool {
 				return found.HostIP == f.HostIP && found.Target.Addr() == f.Target.Addr()
 			}

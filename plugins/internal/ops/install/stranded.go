@@ -19,9 +19,9 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	if inv.Err != nil {
 		r.note("", "there may be mappings that stock portmap could not remove; the rules cannot be read: "+logging.Message(inv.Err))
 	}
-	if len(inv.Fenced) > 0 {
+	for address := range inv.Plan.Fences {
 		r.note("", fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
-			"run `portmap-shim repair` once iptables works", inv.Fenced[0]))
+			"run `portmap-shim repair` once iptables works", address))
 	}
 	tools := sync.OnceValue(func() stockTools {
 		probed := stockTools{nft: nftables.Program{Host: r.Files()}.Works(ctx) == nil}

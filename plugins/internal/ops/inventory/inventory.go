@@ -2,9 +2,6 @@ package inventory
 
 import (
 	"context"
-	"maps"
-	"net/netip"
-	"slices"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
@@ -19,7 +16,6 @@ type Inventory struct {
 	Attachments []*AttachmentState
 	// Shadows are the ports that two attachments have.
 	Shadows []reconcile.Shadow
-	Fenced  []netip.Addr
 	// Wrapped are the pending teardowns of wrapped plugins.
 	Wrapped []WrappedTeardown
 	// Unreadable are the state files that are damaged, or in a newer format.
@@ -60,7 +56,6 @@ func (s *Source) Snapshot(ctx context.Context) *Inventory {
 // InventoryOf takes a plan for the whole node.
 func (s *Source) InventoryOf(plan *reconcile.Plan) *Inventory {
 	inv := &Inventory{source: s, Plan: plan, Shadows: plan.Shadows(), Err: plan.Err()}
-	inv.Fenced = slices.SortedFunc(maps.Keys(plan.Fences), netip.Addr.Compare)
 	outranked := map[*reconcile.Decision]bool{}
 	for _, shadow := range inv.Shadows {
 		outranked[shadow.Of] = outranked[shadow.Of] || shadow.IsWrong()

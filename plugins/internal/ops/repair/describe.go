@@ -78,7 +78,7 @@ func rulesFor(rules []hostport.DNATRule) string {
 func (a Action) Detail() string {
 	detail := a.What
 	if a.Container != "" {
-		detail += " of " + a.Owner.String()
+		detail += " of " + a.String()
 	}
 	detail += ": " + a.Why
 	if a.Failure != nil {
