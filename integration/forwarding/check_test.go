@@ -32,7 +32,8 @@ var nftablesDamage = []damage{
 	{`s/dnat to 10.88.0.2/dnat to 10.88.0.9/`, "goes to 10.88.0.9:53"},
 	{`s/8080 : 80/8080 : 81/`, "goes to 10.88.0.2:81"},
 	{`s/ip daddr 192.0.2.1//`, "open on every address"},
-	{`/saddr 127.0.0.1.*label set/d`, "not masqueraded"},
+	{`/udp/s/ct label set 113//`, "not masqueraded"},
+	{`/label set 113 comment/d`, "not masqueraded"},
 	{`/masquerade comment/d`, "not masqueraded"},
 	{`/saddr 127.0.0.1.*masquerade/d`, "not masqueraded"},
 	{`/jump hostports_all/d`, "prerouting"},
@@ -41,7 +42,7 @@ var nftablesDamage = []damage{
 
 func TestCheckNamesEachKindOfDamageAndAddMendsIt(t *testing.T) {
 	Each(t, func(n *Node) {
-		web, request := n.Pod("web"), with(Map(8080, 80), Map(8081, 80), Map(5353, 53).UDP().On(NodeV4))
+		web, request := n.Pod("web"), and(scattered(30000, 8), Map(8080, 80), Map(5353, 53).UDP().On(NodeV4))
 		kinds := iptablesDamage
 		if n.Store == Nftables {
 			kinds = nftablesDamage

@@ -39,7 +39,7 @@ func goldenRequests(n *Node, web *Pod) map[string][]Option {
 		"dual-stack":     with(DualStack, Map(8080, 80)),
 		"ipv6-only":      with(addresses("eth0", web.IPv6+"/64"), Map(8080, 80)),
 		"range":          with(Map(20000, 5000).UDP().Run(16)),
-		"scattered":      scattered(30000, 3),
+		"scattered":      scattered(30000, 9),
 		"host-ip":        with(DualStack, Map(8080, 80).On(NodeV4), Map(8081, 80).On(NodeV6)),
 		"wildcards":      with(DualStack, Map(8080, 80).On("0.0.0.0"), Map(8081, 80).On("::")),
 		"specific-first": with(Map(8080, 80), Map(8080, 81).On(NodeSecondV4)),

@@ -139,9 +139,7 @@ func (d *decoder) step(expression Attributes) {
 	case "queue":
 		d.Target = Queue
 	case "ct":
-		d.load(conntrackField(data))
-		d.More = d.More || d.loaded == fieldUnknown
-		d.SetsConntrack = d.SetsConntrack || data.Get(unix.NFTA_CT_SREG) != nil && data.NumberOf(unix.NFTA_CT_KEY) == unix.NFT_CT_ZONE
+		d.conntrack(data)
 	case "match":
 		d.matchExtension(data.TextOf(unix.NFTA_MATCH_NAME), uint8(data.NumberOf(unix.NFTA_MATCH_REV)), info(data.Get(unix.NFTA_MATCH_INFO)))
 	case "target":
@@ -210,15 +208,20 @@ func fibField(data Attributes) field {
 	return fieldUnknown
 }
 
-func conntrackField(data Attributes) field {
-	switch key := data.NumberOf(unix.NFTA_CT_KEY); {
-	case data.Get(unix.NFTA_CT_DREG) == nil:
+func (d *decoder) conntrack(data Attributes) {
+	key, sets := data.NumberOf(unix.NFTA_CT_KEY), data.Get(unix.NFTA_CT_SREG) != nil
+	switch {
+	case key == unix.NFT_CT_LABELS && sets:
+		d.native().SetsLabel = true
 	case key == unix.NFT_CT_STATE:
-		return fieldState
-	case key == unix.NFT_CT_STATUS:
-		return fieldStatus
+		d.load(fieldState)
+	case key == unix.NFT_CT_STATUS && !sets:
+		d.load(fieldStatus)
+	default:
+		d.load(fieldUnknown)
+		d.More = true
+		d.SetsConntrack = d.SetsConntrack || sets && key == unix.NFT_CT_ZONE
 	}
-	return fieldUnknown
 }
 
 // statesIn converts nftables' bits. The first four are as in xt_conntrack, and "untracked" is not.

@@ -97,6 +97,8 @@ type Native struct {
 	PortSet string
 	// PortMap names a map from the destination port to the DNAT's port.
 	PortMap string
+	// SetsLabel is true if the rule adds a conntrack label.
+	SetsLabel bool
 	// Tags are the values of "meta length != N" matches, which are always true
 	// and so let a rule carry numbers. Matches ahead of the tags, other than
 	// protocol and port, are left out of Match and set Conditional.

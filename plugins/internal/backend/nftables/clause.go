@@ -158,7 +158,7 @@ func isLocal(field string) clause {
 	return newClause("fib "+field+" type local", load, local).needing(fibModule)
 }
 
-// masqLabel is the conntrack label of a connection that went through a mapping and must be masqueraded. Other programs
+// masqLabel is the conntrack label of a connection that went through a mapping, and so may be masqueraded. Other programs
 // overwrite the packet's mark and the connection's, but a label can only be added.
 const masqLabel = 113
 

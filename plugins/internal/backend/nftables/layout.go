@@ -26,8 +26,12 @@ const (
 	longestComment = 128
 )
 
-// portsPerSet bounds a set of ports, because the kernel fills those in quadratic time. Maps are not bounded.
-const portsPerSet = 512
+const (
+	// maxOwnRules is the most mappings that get a rule each, as stock's CHECK expects. More share a map.
+	maxOwnRules = 8
+	// portsPerSet bounds a set of ports, because the kernel fills those in quadratic time. Maps are not bounded.
+	portsPerSet = 512
+)
 
 // chain is a chain's declaration. A base chain has a kind.
 type chain struct {
@@ -85,6 +89,8 @@ func ownerTags(rule *netfilter.Rule) (tags [2]uint32, ok bool) {
 type destination struct {
 	protocol hostport.Protocol
 	hostIP   netip.Addr
+	// port is zero if the group may have many.
+	port uint16
 }
 
 // group is the mappings that one nftables rule carries out.
@@ -97,7 +103,10 @@ type group struct {
 func groupsOf(dnats []hostport.DNATRule) (groups []*group) {
 	found := map[destination]*group{}
 	for _, f := range dnats {
-		key := destination{f.Protocol, f.HostIP}
+		key := destination{f.Protocol, f.HostIP, f.Number}
+		if len(dnats) > maxOwnRules {
+			key.port = 0
+		}
 		g := found[key]
 		if g == nil {
 			g = &group{destination: key}
@@ -143,16 +152,16 @@ func podRules(desired hostport.DesiredRules, scope clause) (ports, masquerading 
 
 	sources := desired.MasqueradedSources()
 	for _, g := range groupsOf(desired.DNATRules) {
-		perRule := portsPerSet
-		if isContiguous(g.ports) {
-			perRule = len(g.ports) // a range needs no set
-		}
-		for _, source := range sources {
-			for some := range slices.Chunk(g.ports, perRule) {
-				ports = append(ports, match(g, some, sourceIn(source), portIn(g.protocol, some), setLabel))
+		// Every call lists all pods' rules, so the label shares the DNAT's rule if that takes the whole range.
+		var label clause
+		if sources != nil && isContiguous(g.ports) {
+			label = setLabel
+		} else if sources != nil {
+			for some := range slices.Chunk(g.ports, portsPerSet) {
+				ports = append(ports, match(g, some, portIn(g.protocol, some), setLabel))
 			}
 		}
-		ports = append(ports, match(g, g.ports, dnat(g.protocol, desired.Address.Addr(), g.ports)))
+		ports = append(ports, match(g, g.ports, label, dnat(g.protocol, desired.Address.Addr(), g.ports)))
 	}
 	// By the label, and not by "ct status dnat", which is true of traffic to Services too.
 	// Stock's CHECK counts one rule for each source.

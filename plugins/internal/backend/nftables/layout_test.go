@@ -26,7 +26,9 @@ func tcpPorts(first, count, step int) (mappings []hostport.Mapping) {
 }
 
 func TestRulesDoNotGrowWithARangeOfPorts(t *testing.T) {
-	for _, c := range []struct{ count, step, rules int }{{1, 1, 3}, {65535, 1, 3}, {portsPerSet, 2, 3}, {portsPerSet + 1, 2, 5}} {
+	for _, c := range []struct{ count, step, rules int }{
+		{1, 1, 1}, {maxOwnRules, 1, maxOwnRules}, {maxOwnRules + 1, 1, 1}, {65535, 1, 1}, {portsPerSet, 2, 2}, {portsPerSet + 1, 2, 3},
+	} {
 		ports, masquerading := podRules(attachment(tcpPorts(1, c.count, c.step)...).Desired()[0], clause{})
 		if len(ports) != c.rules || len(masquerading) != 2 {
 			t.Errorf("%+v: got %d and %d rules", c, len(ports), len(masquerading))
@@ -46,7 +48,7 @@ func TestNoPacketIsAsLongAsATag(t *testing.T) {
 func TestTransactionsTextDoesWhatItsMessagesDo(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		backend := Backend{Conn: &netfilter.Conn{}}
-		a := attachment(append(tcpPorts(100, 3, 2),
+		a := attachment(append(tcpPorts(100, maxOwnRules, 2),
 			hostport.Mapping{Protocol: hostport.UDP, HostPort: 53, ContainerPort: 53}, hostport.Mapping{Protocol: hostport.UDP, HostPort: 54, ContainerPort: 53},
 			hostport.Mapping{Protocol: hostport.SCTP, HostPort: 90, ContainerPort: 90, HostIP: netip.MustParseAddr("127.0.0.1")},
 			hostport.Mapping{Protocol: hostport.TCP, HostPort: 91, ContainerPort: 91, HostIP: netip.MustParseAddr("2001:db8::1")})...)

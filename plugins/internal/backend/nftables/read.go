@@ -98,7 +98,7 @@ func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error
 		}
 	}
 	// Masquerading rules by themselves take no port, so only a removal needs to find them.
-	if len(wanted) == 0 && query.Adding && !query.All {
+	if len(wanted) == 0 && query.Recorded != nil {
 		return nil, nil
 	}
 	if err := r.load(masqChain); err != nil {
@@ -177,19 +177,18 @@ func (r *ruleset) readInstalled(rules []chainRule) (installed hostport.Installed
 	}
 	var marks []chainRule
 	for _, rule := range rules {
-		if native := rule.Native; native != nil {
-			installed.Unrecorded = installed.Unrecorded || len(native.Tags) > 2 && native.Tags[0] == unrecordedTag
-			installed.Conditional = installed.Conditional || native.Conditional
-		}
-		if rule.Target == netfilter.Mark || rule.Target == "" { // setting a label decodes as no target
+		native := cmp.Or(rule.Native, &netfilter.Native{})
+		installed.Unrecorded = installed.Unrecorded || len(native.Tags) > 2 && native.Tags[0] == unrecordedTag
+		installed.Conditional = installed.Conditional || native.Conditional
+		if rule.Target == netfilter.Mark || native.SetsLabel {
 			marks = append(marks, rule)
 		}
 		if rule.Target != netfilter.DNAT || !hostport.Protocol(rule.Protocol).Valid() {
 			continue
 		}
 		pairs := []netfilter.PortPair{{Key: rule.FirstPort, Value: rule.To.Port()}}
-		if rule.Native != nil && rule.Native.PortMap != "" {
-			if pairs, err = r.table.Ports(r.ctx, rule.Native.PortMap); err != nil {
+		if native.PortMap != "" {
+			if pairs, err = r.table.Ports(r.ctx, native.PortMap); err != nil {
 				return installed, err
 			}
 		}
@@ -208,7 +207,7 @@ func (r *ruleset) readInstalled(rules []chainRule) (installed hostport.Installed
 			})
 		}
 		installed.Admitted = len(installed.DNATRules)
-		marks = nil // they stand right before the DNAT that they are for
+		marks = nil // they are the DNAT's own rule, or stand right before it
 	}
 	return installed, nil
 }
