@@ -1,5 +1,10 @@
 // Command portmap-shim is a chained CNI plugin that forwards host ports to a
 // pod. Without CNI_COMMAND it is the operator's tool for them.
+//
+// A call is too short to gain from a CPU limit, and finding one reads the node's whole mount table.
+//
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
 package main
 
 import (
