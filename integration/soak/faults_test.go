@@ -95,7 +95,7 @@ func (s *soak) run(w weather, calls ...*call) {
 			s.usual[c.kind] = (3*s.usual[c.kind] + replies[i].Took) / 4
 		}
 	}
-	if !under.alone {
+	if !under.alone && w != calm {
 		s.ranAtOnce = append(s.ranAtOnce, calls...)
 	}
 	// A runtime answers a killed call with a DEL at once, while that call's child may still run.
@@ -111,8 +111,8 @@ func (s *soak) run(w weather, calls ...*call) {
 	}
 }
 
-// allowForBusyPods follows calls that ran at once. One may have put a pod into nftables, while another
-// had the lock of a newer pod in iptables. Only a later call can move that one, so that it goes first.
+// allowForBusyPods follows calls that ran at once and were hindered. One may have put a pod into nftables, and been
+// unable to wait for another that had the lock of a newer pod in iptables. Only a later call can put that one first.
 func (s *soak) allowForBusyPods() {
 	calls := s.ranAtOnce
 	s.ranAtOnce = nil

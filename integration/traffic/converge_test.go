@@ -196,3 +196,19 @@ func TestKilledJoinDoesNotMakeItsContainerTheNewest(t *testing.T) {
 		n.Client.Expect(TCP(8080), "newer:80")
 	})
 }
+
+func TestContainerWithNoRecordStaysNewWhenItLeavesTheNetworkThatWasAddedAgain(t *testing.T) {
+	Run(t, func(n *Node) {
+		d := deployStock(n)
+		renewed := d.Launch("renewed", 8080)
+		renewed.ID = cachedID(n)
+		back := joinBack(n, renewed, "")
+		n.Add(renewed, back...)
+		n.Add(n.Pod("other"), web)
+		n.Add(renewed, back...)
+		n.Del(renewed, back...)
+
+		repair(n, deployed...)
+		n.Client.Expect(TCP(8080), "renewed")
+	})
+}

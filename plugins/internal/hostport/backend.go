@@ -64,11 +64,10 @@ type Query struct {
 	ID ID
 	// Ports selects rules that may have one of these ports.
 	Ports *PortSet
-	// Recorded, if set, selects the rules of the containers that it lacks, since nothing else says where those lead.
+	// Recorded is for an ADD's first look. It selects the rules of the containers that it lacks, since nothing
+	// else says where those lead. It lets Read leave out rules that take no port, if it finds no others.
 	Recorded map[RuleID]bool
 	All      bool
-	// Adding lets Read leave out rules that take no port, if it finds no others.
-	Adding bool
 	// UpToID lets Read leave out the rules behind those that have exactly that ID.
 	UpToID bool
 }

@@ -11,7 +11,8 @@ import (
 
 // planFences fences stale rules that could not be removed, until they are seen to be gone.
 // It also gives an empty fence to rules in iptables that must yield to a pod in nftables.
-func (p *Plan) planFences(claims []*claim) {
+// It adds the steps that raise fences, and returns those that lift them.
+func (p *Plan) planFences(claims []*claim) (lifts []Step) {
 	p.Needed = map[netip.Addr]*hostport.Fence{}
 	for _, c := range claims {
 		switch {
@@ -38,10 +39,17 @@ func (p *Plan) planFences(claims []*claim) {
 		}
 	}
 	for _, family := range xtables.Families() {
-		if p.NoFences[family] == nil {
-			p.addStep(p.fenceStep(family))
+		if p.NoFences[family] != nil {
+			continue
+		}
+		operation := Operation{ChangeFences, Table{hostport.Nftables, family}}
+		raise, lift := p.fenceChanges(family)
+		p.addStep(Step{Operation: operation, Raise: raise})
+		if lift != nil {
+			lifts = append(lifts, Step{Operation: operation, Lift: lift})
 		}
 	}
+	return lifts
 }
 
 // isStuck reports whether stale rules need a fence. Those of a DEL that is under way do only if their address is in use.
@@ -107,22 +115,21 @@ func (p *Plan) isFenced(a *Attachment) bool {
 	})
 }
 
-// fenceStep leaves a fence as it is while a table cannot be read, unless it stops a running pod.
-func (p *Plan) fenceStep(family xtables.Family) Step {
+// fenceChanges leaves a fence as it is while a table cannot be read, unless it stops a running pod.
+func (p *Plan) fenceChanges(family xtables.Family) (raise []hostport.Fence, lift []netip.Addr) {
 	isBlind := slices.ContainsFunc(p.Tables, func(table Table) bool { return table.Family == family && p.Unreadable[table] != nil })
 	addresses := slices.AppendSeq(slices.Collect(maps.Keys(p.Needed)), maps.Keys(p.Fences))
 	slices.SortFunc(addresses, netip.Addr.Compare)
 
-	step := Step{Operation: Operation{ChangeFences, Table{hostport.Nftables, family}}}
 	for _, address := range slices.Compact(addresses) {
 		switch needed, digest := p.Needed[address], p.Fences[address].Digest; {
 		case xtables.FamilyOf(address) != family:
 		case needed == nil && !isBlind:
-			step.Lift = append(step.Lift, address)
+			lift = append(lift, address)
 		case needed == nil, isBlind && digest != "" && needed.Wanted == nil:
 		case needed.Digest() != digest:
-			step.Raise = append(step.Raise, *needed)
+			raise = append(raise, *needed)
 		}
 	}
-	return step
+	return raise, lift
 }

@@ -124,14 +124,10 @@ func (f *files) load() (found bool) {
 	if f.scope.All && before > 0 {
 		return false
 	}
-	isWanted := func(id hostport.ID) bool {
-		return f.scope.All || id == hostport.ID{} || f.containers.FindFor(id) != nil
-	}
-	records := f.State.Records().List(func(id hostport.ID) bool { return f.records[id] == nil && isWanted(id) })
-	teardowns := f.State.Teardowns().List(func(id hostport.ID) bool { return f.teardowns[id] == nil && isWanted(id) })
+	isWanted := func(id hostport.ID) bool { return f.scope.All || f.containers.FindFor(id) != nil }
 	f.add(
-		slices.DeleteFunc(records, func(file *recordFile) bool { return !isWanted(file.Key) }),
-		slices.DeleteFunc(teardowns, func(file *state.PendingTeardown) bool { return !isWanted(file.Key) }),
+		f.State.Records().List(func(id hostport.ID) bool { return f.records[id] == nil && isWanted(id) }),
+		f.State.Teardowns().List(func(id hostport.ID) bool { return f.teardowns[id] == nil && isWanted(id) }),
 	)
 	if !f.scope.All {
 		f.loadAddresses()

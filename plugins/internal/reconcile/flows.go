@@ -104,7 +104,7 @@ func (s *syncer) flowChange(family xtables.Family, written, gone []hostport.DNAT
 	}
 	if own := s.Of(s.Own); own != nil && own.Adding && own.desiredIn(family) != nil {
 		c.subnet = own.desiredIn(family).Address
-		if own.Record.Rank < own.Record.Joined {
+		if own.Rank <= own.Record.Joined {
 			c.arrived = own.Pod.Addresses
 		}
 	}

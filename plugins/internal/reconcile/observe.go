@@ -38,8 +38,9 @@ type observer struct {
 	began time.Duration
 
 	tables map[Table]*tableView
-	// files are kept by a narrow look, whose caller has their lock.
-	files *files
+	// files are kept by a narrow look, whose caller has their lock. recorded are the containers that had a record then.
+	files    *files
+	recorded map[hostport.RuleID]bool
 	// saved stand in for the records that this Sync has written, since that may have failed.
 	saved    map[hostport.ID]*state.Record
 	attempts map[key]Attempts
@@ -84,16 +85,21 @@ func (o *observer) snapshot(ctx context.Context) Snapshot {
 
 func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) {
 	if o.files == nil {
+		o.recorded = map[hostport.RuleID]bool{}
+		records := o.State.Records().List(func(id hostport.ID) bool {
+			o.recorded[hostport.RuleID(id.Container)] = true
+			return id.Container == o.Own.Container
+		})
 		o.files = o.newFiles()
-		o.files.add(o.State.Records().Of(o.Own.Container), o.State.Teardowns().Of(o.Own.Container))
+		o.files.add(records, o.State.Teardowns().Of(o.Own.Container))
 		o.files.loadAddresses()
 		if !o.files.areOnlyOf(o.Own) || slices.ContainsFunc(o.files.addresses, o.hasFence) {
 			return s, false
 		}
 	}
-	query := hostport.Query{ID: o.Own, Ports: &o.files.ports, Adding: o.Record != nil}
-	if query.Adding && len(o.tables) == 0 {
-		query.Recorded = o.State.Records().Containers()
+	query := hostport.Query{ID: o.Own, Ports: &o.files.ports}
+	if o.Record != nil && len(o.tables) == 0 {
+		query.Recorded = o.recorded
 	}
 	var all []Installed
 	for _, table := range o.allTables() {
@@ -201,11 +207,11 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 			o.attempts[key] = Attempts{Written: map[Table]bool{}, Refused: map[Operation]error{}}
 		}
 		a.Attempts = o.attempts[key]
+		a.Adding = o.Record != nil && a.ID == o.Own && !a.isOrphan()
 		a.Deleting = o.Delete != nil && o.Delete(a)
-		if a.Adding = o.Record != nil && a.ID == o.Own && !a.isOrphan(); a.Adding {
+		a.Busy = !a.Adding && o.isChanging(f, a) || o.Spare != nil && o.Spare(a)
+		if a.Adding {
 			a.Pod.Since = math.MaxInt64
-		} else {
-			a.Busy = o.isChanging(f, a) || o.Spare != nil && o.Spare(a)
 		}
 		if a.Record != nil && (a.Adding || a.Pending == nil) {
 			o.compareWithRecord(ctx, a, s.Unreadable)

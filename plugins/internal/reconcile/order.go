@@ -35,8 +35,8 @@ func order(table Table, claims []*claim) (parts []Part) {
 			if conflict.desired == nil {
 				other = slotOf(conflict.installed)
 			}
-			// Rules that cannot be moved never push a pod behind others that it must beat.
-			if other.number > behind.number && (conflict.desired != nil || other.number < limits[c]) {
+			// A pod never takes a port from a newer one. Rules of unknown age do not push it behind others that it must beat.
+			if other.number > behind.number && (conflict.Fate == Ensure || other.number < limits[c]) {
 				behind = other
 			}
 		}
@@ -80,11 +80,11 @@ func (c *claim) whyRewrite(table Table, behind, limit int) string {
 		return c.Fault
 	case c.Record.Outcome == state.Adding && !c.Written[table]:
 		return "its last ADD has not written them" // the kernel does not show all that a request says
-	case c.installed == nil:
+	case c.installed == nil, behind > limit: // no place is right until a busy pod can be moved
 		return ""
 	case slotOf(c.installed).number < behind:
 		return "they are ahead of a newer pod's"
-	case slotOf(c.installed).number > limit && behind < limit:
+	case slotOf(c.installed).number > limit:
 		return "an older pod's rules are ahead of them"
 	}
 	return ""

@@ -131,6 +131,26 @@ func TestRestoredPodStaysBehindOneThatIsAddedAfterTheSnapshot(t *testing.T) {
 	})
 }
 
+func TestSyncWaitsForABusyPodWhosePortItsWriteHasTaken(t *testing.T) {
+	testbed.Run(t, func(n *testbed.Node) {
+		older, newer := n.Pod("older"), n.Pod("newer")
+		n.Add(older, web, testbed.Config(`"backend": "nftables"`))
+		n.Sh("nft delete table ip cni_hostport")
+		n.Add(newer, web)
+		// The newer pod is busy until the older one's rules have been read back.
+		wasReadBack := false
+		isBusy := func(a *reconcile.Attachment) bool {
+			if a.ID.Container != newer.ID {
+				return false
+			}
+			defer func() { wasReadBack = n.Holds(older) }()
+			return !wasReadBack
+		}
+		open(n).Ports.Sync(n.Context(), reconcile.Scope{All: true}, reconcile.Intent{Spare: isBusy, Patience: time.Minute})
+		n.Client.Expect(testbed.TCP(8080), "newer:80")
+	})
+}
+
 func TestRestoredPodPassesItsOwnLaterNetworkThatIsAddedAfterTheSnapshot(t *testing.T) {
 	testbed.Each(t, func(n *testbed.Node) {
 		pod := n.Pod("a", 80, 81)

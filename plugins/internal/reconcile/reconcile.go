@@ -42,11 +42,9 @@ type Scope struct {
 type Intent struct {
 	// Own is the attachment of the call. The caller holds its lock, and only its steps may take all the time.
 	Own hostport.ID
-	// Record and Teardown stand in for its files, which may not have been written.
+	// Record is that of its ADD, which Sync saves. Teardown stands in for the file of its DEL, which may not have been written.
 	Record   *state.Record
 	Teardown *state.PendingTeardown
-	// Unrecorded is true if the record was not.
-	Unrecorded bool
 	// Newcomer is a pod that has just got its addresses, and has no record.
 	Newcomer *Pod
 

@@ -10,7 +10,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 )
 
-// planSteps puts writes first, and removals in transactions of their own, so that a dead pod's odd rule cannot fail an ADD.
+// planSteps raises fences, writes, removes and lifts fences. In that order a call that is killed has given no port to
+// the wrong pod. Removals have transactions of their own, so that a dead pod's odd rule cannot fail an ADD.
 func (p *Plan) planSteps() {
 	for _, d := range p.with(Ensure) {
 		d.Store = d.Record.Store
@@ -36,17 +37,18 @@ func (p *Plan) planSteps() {
 		}
 	}
 
+	lifts := p.planFences(claims)
 	for _, table := range p.Tables {
 		p.addStep(Step{Operation: Operation{WriteRules, table}, Parts: order(table, claims)})
 	}
-	p.planFences(claims)
 	for _, table := range p.Tables {
 		p.addStep(Step{Operation: Operation{RemoveRules, table}, Parts: p.removals(table)})
 	}
+	p.Steps = append(p.Steps, lifts...)
 }
 
 func (p *Plan) addStep(step Step) {
-	if len(step.Parts)+len(step.Raise)+len(step.Lift) > 0 {
+	if len(step.Parts)+len(step.Raise) > 0 {
 		p.Steps = append(p.Steps, step)
 	}
 }

@@ -23,6 +23,8 @@ const (
 	// mostCommits is how often an attachment's step is taken before it counts as refused. iptables'
 	// messages do not tell a lost race from a real failure, and it may accept a change that it does not make.
 	mostCommits = 4
+	// mostFenceCommits is for all of a family's fences, which follow each change of the plan.
+	mostFenceCommits = 16
 	// portsPerPatience gives a large write more time, so that it is not taken for a hung one.
 	portsPerPatience = 4096
 	// A fence is worth raising after the deadline, and without the node lock.
@@ -35,8 +37,8 @@ type Result struct {
 	*Plan
 	// Tasks are those that were taken up, each with its outcome.
 	Tasks []Task
-	// Tried is true if a transaction was sent, and Changed if one was accepted.
-	Tried, Changed bool
+	// Tried is true if a transaction was sent, and Wrote if one that writes rules was accepted.
+	Tried, Wrote bool
 	// DelErr is the outcome of the intent's teardown.
 	DelErr error
 }
@@ -50,6 +52,9 @@ type syncer struct {
 	unlocks    map[string]func()
 	unlockNode func()
 	operations map[Operation]*progress
+	// isUnrecorded is true if the intent's record could not be saved.
+	isUnrecorded bool
+	waits        int
 }
 
 // progress is how one kind of step has fared in one table.
@@ -79,10 +84,12 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 		}
 		s.noteTasks()
 		step := s.nextStep()
-		if step == nil || errors.Is(ctx.Err(), context.Canceled) {
+		if errors.Is(ctx.Err(), context.Canceled) || step == nil && !s.waitForOthers(ctx) {
 			break
 		}
-		s.apply(ctx, *step)
+		if step != nil {
+			s.apply(ctx, *step)
+		}
 	}
 	s.releaseNode()
 	s.concludeTasks()
@@ -91,6 +98,12 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 		s.updateFiles()
 	}
 	return s.Result
+}
+
+// syncOwn is Sync for the attachment of a call, whose lock the caller holds.
+func (r *Reconciler) syncOwn(ctx context.Context, in Intent) Result {
+	in.Patience = state.LeastBudget
+	return r.Sync(ctx, Scope{IDs: []hostport.ID{in.Own}}, in)
 }
 
 func (s *syncer) decide(ctx context.Context) {
@@ -107,12 +120,28 @@ func (s *syncer) decide(ctx context.Context) {
 	}
 }
 
-// nextStep returns nil if there is none to take. Removals come last.
+// nextStep returns nil if there is none to take.
 func (s *syncer) nextStep() *Step {
-	if len(s.Steps) == 0 || s.KeepStale && s.Steps[0].Kind == RemoveRules {
-		return nil
+	for _, step := range s.Steps {
+		if !s.KeepStale || step.Kind != RemoveRules {
+			return &step
+		}
 	}
-	return &s.Steps[0]
+	return nil
+}
+
+// waitForOthers pauses if this Sync has written rules, and a busy pod keeps a port from its winner. The call that works
+// on that pod may have looked for the last time, so this one must look again. It reports whether it paused.
+func (s *syncer) waitForOthers(ctx context.Context) bool {
+	const pause, mostWaits = 20 * time.Millisecond, 25
+	isBlocked := func(shadow Shadow) bool { return shadow.IsWrong() && (shadow.Of.Busy || shadow.By.Busy) }
+	if !s.Wrote || s.waits == mostWaits || ctx.Err() != nil || !slices.ContainsFunc(s.Shadows(), isBlocked) {
+		return false
+	}
+	s.waits++
+	time.Sleep(pause)
+	s.forget()
+	return true
 }
 
 // lockContainers tries the locks of the other containers that the plan touches. It reports whether there were any.
@@ -218,6 +247,11 @@ func (s *syncer) isCallers(part Part) bool {
 
 // apply takes a step, or part of it, and notes what came of that for the next snapshot.
 func (s *syncer) apply(ctx context.Context, step Step) {
+	for _, task := range s.dueTasks() {
+		if task.Kind == Restore {
+			s.saveAhead(task.Of)
+		}
+	}
 	ctx, cancel := s.contextFor(ctx, step)
 	defer cancel()
 	progress, all := s.progressOf(step), step.Parts
@@ -249,9 +283,9 @@ func (s *syncer) apply(ctx context.Context, step Step) {
 	}
 }
 
-// refuseSpent refuses what has had its commits, and reports whether there was any. Fences are raised and then lifted.
+// refuseSpent refuses what has had its commits, and reports whether there was any.
 func (s *syncer) refuseSpent(step Step, progress *progress) (refused bool) {
-	if step.Kind == ChangeFences && progress.total >= 2*mostCommits {
+	if step.Kind == ChangeFences && progress.total >= mostFenceCommits {
 		s.refuse(step.Operation, nil, cmp.Or(progress.lastErr, notApplied(step.Store, "the fences are not as they should be")))
 		return true
 	}
@@ -298,10 +332,9 @@ func (s *syncer) commit(ctx context.Context, step Step) error {
 	if err := transaction.Commit(ctx); err != nil {
 		return err
 	}
-	s.Changed = true
 	for _, part := range step.Parts {
 		if step.Kind == WriteRules {
-			part.Written[step.Table] = true
+			s.Wrote, part.Written[step.Table] = true, true
 		}
 	}
 	return nil
@@ -314,8 +347,7 @@ func (s *syncer) prepare(ctx context.Context, step Step) (hostport.Transaction, 
 	var change hostport.Change
 	for _, part := range step.Parts {
 		for _, insertion := range part.Insert {
-			s.saveStore(part.Decision)
-			insertion.Unrecorded = part.Adding && s.Unrecorded
+			insertion.Unrecorded = part.Adding && s.isUnrecorded
 			change.Insert = append(change.Insert, insertion)
 		}
 		change.Remove = append(change.Remove, part.Remove...)

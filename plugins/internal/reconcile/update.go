@@ -12,34 +12,37 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// saveStore records the store that a pod is moving to, before the move. The rules of a pod from the cache are ours from now on.
-func (s *syncer) saveStore(d *Decision) {
+// saveAhead writes a pod's record before its rules, so that a call that is killed leaves them an owner, an age
+// and a store. The rules of a pod from the cache are ours from now on.
+func (s *syncer) saveAhead(d *Decision) {
 	if d.Moved != nil {
 		logging.Failure(s.Log.WithFields(d.ID.Fields()), d.Moved).Warn("iptables cannot serve the pod, so the rules go to nftables")
 	}
-	if d.Store != d.Record.Store || d.Record.FromCache {
-		record := *d.Record
-		record.Store, record.FromCache = d.Store, false
-		s.save(record)
+	if d.Record == s.Record || d.Record.FromCache || d.Store != d.Record.Store {
+		err := s.save(d, *d.Record)
+		s.isUnrecorded = s.isUnrecorded || d.Adding && err != nil
 	}
 }
 
-func (s *syncer) save(record state.Record) {
-	s.saved[record.Request.ID] = &record
-	_ = s.State.Records().Put(record.Request.ID, record) // it logs
+// save writes a record with what was decided. It logs a failure.
+func (s *syncer) save(d *Decision, record state.Record) error {
+	record.Store, record.Age, record.FromCache = d.Store, d.Age, false
+	s.saved[d.ID] = &record
+	return s.State.Records().Put(d.ID, record)
 }
 
 // updateFiles makes the files say what the last plan has read back, for the containers whose locks are held.
 func (s *syncer) updateFiles() {
 	for _, d := range s.with(Ensure) {
-		record := *d.Record
-		if before := s.before[d.key()].Record; d.WriteErr != nil && record.Store != before.Store && !before.FromCache {
-			s.save(*before) // the move has failed
-		}
-		isOutdated := record.Outcome == state.Adding || record.Rank != d.Rank
-		if isOutdated && s.holds(d) && !d.Busy && d.WriteErr == nil && !record.FromCache {
-			record.Outcome, record.Age, record.Uptime = state.Added, d.Age, pod.Uptime()
-			s.save(record)
+		record, before := *d.Record, s.before[d.key()].Record
+		// Each of a container's records has its age, which then outlasts the network that it came from.
+		isOutdated := record.Outcome == state.Adding || d.Rank != cmp.Or(record.Rank, record.Joined)
+		switch {
+		case d.WriteErr != nil && record.Store != before.Store && !before.FromCache:
+			_ = s.State.Records().Put(d.ID, *before) // the move has failed
+		case d.WriteErr == nil && isOutdated && s.holds(d) && !d.Busy:
+			record.Outcome, record.Uptime = state.Added, pod.Uptime()
+			_ = s.save(d, record)
 		}
 	}
 

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"maps"
 	"net/netip"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"sync"
@@ -47,10 +48,16 @@ var stores = []hostport.Store{hostport.Nftables, hostport.Legacy}
 type world struct {
 	members [3]member
 	rules   map[hostport.Store][]int
-	fences  map[netip.Addr]hostport.Fence
+	fences  map[netip.Addr]fence
 	// broken is a store that refuses every change.
 	broken   hostport.Store
 	attempts [3]Attempts
+}
+
+// fence keeps its digest, which takes long to work out.
+type fence struct {
+	hostport.Fence
+	digest string
 }
 
 func (w *world) String() string {
@@ -119,7 +126,7 @@ func (w *world) observe(scope ...int) Snapshot {
 	for _, i := range scope {
 		s.Attachments = append(s.Attachments, w.attachment(i))
 		if fence, ok := w.fences[addressOf(i)]; ok {
-			s.Fences[addressOf(i)] = hostport.InstalledFence{Digest: fence.Digest()}
+			s.Fences[addressOf(i)] = hostport.InstalledFence{Digest: fence.digest}
 		}
 	}
 	return s
@@ -129,8 +136,8 @@ func numberOf(part Part) int { return int(part.ID.Container[0] - 'a') }
 
 // apply is the in-memory back end, and as much of Sync as it needs.
 func (w *world) apply(step Step) {
-	for _, fence := range step.Raise {
-		w.fences[fence.Address] = fence
+	for _, raised := range step.Raise {
+		w.fences[raised.Address] = fence{raised, raised.Digest()}
 	}
 	for _, address := range step.Lift {
 		delete(w.fences, address)
@@ -165,13 +172,15 @@ func (w *world) apply(step Step) {
 }
 
 // converge calls stepped after each step, and reports whether the plan came to be empty.
-func (w *world) converge(stepped func()) bool {
-	for range 12 {
+func (w *world) converge(t *testing.T, stepped func()) bool {
+	for range mostFenceCommits {
 		steps := Decide(w.observe(0, 1, 2)).Steps
 		if len(steps) == 0 {
 			return true
 		}
+		before := &world{members: w.members, rules: maps.Clone(w.rules), fences: maps.Clone(w.fences), broken: w.broken}
 		w.apply(steps[0])
+		expectNoHarm(t, before, w)
 		stepped()
 	}
 	return false
@@ -214,7 +223,7 @@ func worlds(ports [3][]uint16) iter.Seq[*world] {
 			chosen := [3]situation{situations[number%len(situations)], situations[number/len(situations)%len(situations)], newest[number/len(situations)/len(situations)]}
 			seen := map[string]bool{}
 			for _, order := range [][3]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
-				w := &world{rules: map[hostport.Store][]int{}, fences: map[netip.Addr]hostport.Fence{}}
+				w := &world{rules: map[hostport.Store][]int{}, fences: map[netip.Addr]fence{}}
 				for _, i := range order {
 					w.members[i] = member{role: chosen[i].role, ports: ports[i], store: chosen[i].store}
 					if store := chosen[i].installed; store != "" {
@@ -253,6 +262,8 @@ func forEachWorld(t *testing.T, test func(*testing.T, *world)) {
 }
 
 func TestEveryWorldComesRightWhereverItsSyncIsKilled(t *testing.T) {
+	usual := debug.SetGCPercent(1000) // the worlds are small and short-lived
+	t.Cleanup(func() { debug.SetGCPercent(usual) })
 	var seen sync.Map
 	forEachWorld(t, func(t *testing.T, w *world) {
 		start := w.restarted()
@@ -262,12 +273,12 @@ func TestEveryWorldComesRightWhereverItsSyncIsKilled(t *testing.T) {
 				killed = append(killed, w.restarted())
 			}
 		}
-		if !w.converge(kill) {
+		if !w.converge(t, kill) {
 			t.Fatalf("%s does not converge", start)
 		}
 		expectRight(t, start, w)
 		for _, again := range killed {
-			if !again.converge(func() {}) {
+			if !again.converge(t, func() {}) {
 				t.Fatalf("%s does not converge after a kill", start)
 			}
 			expectRight(t, start, again)
@@ -276,10 +287,34 @@ func TestEveryWorldComesRightWhereverItsSyncIsKilled(t *testing.T) {
 		if steps := Decide(second.observe(0, 1, 2)).Steps; w.broken == "" && steps != nil {
 			t.Errorf("%s came to %s, and a second run has the steps %+v", start, w, steps)
 		}
-		if w.broken != "" && second.converge(func() {}) && second.key() != w.key() {
+		if w.broken != "" && second.converge(t, func() {}) && second.key() != w.key() {
 			t.Errorf("%s came to %s, and a second run to %s", start, w, second)
 		}
 	})
+}
+
+// expectNoHarm follows each step, since a kill can make it the last. A port that was at its newest pod goes to no older one.
+// Only a pod in nftables can be put ahead of another store, so one that is busy in iptables has to be waited for.
+func expectNoHarm(t *testing.T, before, after *world) {
+	t.Helper()
+	for _, port := range []uint16{1, 2} {
+		newest := nobody
+		for i, m := range after.members {
+			if slices.Contains(m.ports, port) && m.role != dead && m.role != pending {
+				newest = i
+			}
+		}
+		if newest == nobody || after.members[newest].role == unrecorded || !slices.Equal(before.answers(port), []int{newest}) {
+			continue
+		}
+		if m := after.members[newest]; m.role == busy && m.store != hostport.Nftables {
+			continue
+		}
+		isOlder := func(i int) bool { return i != nobody && i != newest && after.members[i].role <= busy }
+		if got := after.answers(port); slices.ContainsFunc(got, isOlder) {
+			t.Errorf("one step took %s to %s, where port %d may reach %v and not %d", before, after, port, got, newest)
+		}
+	}
 }
 
 func expectRight(t *testing.T, start, w *world) {

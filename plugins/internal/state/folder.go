@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"math/rand/v2"
 	"net/netip"
-	"net/url"
 	"path"
 	"slices"
 	"strings"
@@ -16,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 )
 
 // Format is the version of every file that this release writes.
@@ -141,9 +139,16 @@ func (f Folder[T]) decode(file *File[T], err error) *File[T] {
 }
 
 // List returns the files whose keys are wanted, in order of name; nil wants all.
-// A key that the name does not spell out is offered as the zero Key.
+// It reads no other file that has its key in its name.
 func (f Folder[T]) List(wanted func(Key) bool) []*File[T] {
-	return f.readAll(slices.DeleteFunc(f.names(0), func(name string) bool { return wanted != nil && !wanted(keyIn(name)) }))
+	if wanted == nil {
+		return f.readAll(f.names(0))
+	}
+	names := slices.DeleteFunc(f.names(0), func(name string) bool {
+		key := keyIn(name)
+		return key != Key{} && !wanted(key)
+	})
+	return slices.DeleteFunc(f.readAll(names), func(file *File[T]) bool { return !wanted(file.Key) })
 }
 
 func (f Folder[T]) readAll(names []string) (files []*File[T]) {
@@ -167,30 +172,13 @@ func (f Folder[T]) Sample(count int) []*File[T] {
 	return f.readAll(names)
 }
 
-// Of returns a container's files, and reads no other's that has its key in its name.
+// Of returns a container's files.
 func (f Folder[T]) Of(container string) []*File[T] {
-	part := "," + url.QueryEscape(container) + ","
-	names := slices.DeleteFunc(f.names(0), func(name string) bool {
-		return strings.Contains(name, ",") && !strings.Contains(name, part)
-	})
-	return slices.DeleteFunc(f.readAll(names), func(file *File[T]) bool { return file.Container != container })
-}
-
-// Containers returns those that the files' names spell out.
-func (f Folder[T]) Containers() map[hostport.RuleID]bool {
-	containers := map[hostport.RuleID]bool{}
-	for _, name := range f.names(0) {
-		if parts := strings.SplitN(name, ",", 3); len(parts) == 3 {
-			containers[hostport.RuleID(parts[1])] = true
-		}
-	}
-	return containers
+	return f.List(func(key Key) bool { return key.Container == container })
 }
 
 // Overlapping returns the files that may be for the key's attachment.
-func (f Folder[T]) Overlapping(key Key) []*File[T] {
-	return slices.DeleteFunc(f.Of(key.Container), func(file *File[T]) bool { return !file.Overlaps(key) })
-}
+func (f Folder[T]) Overlapping(key Key) []*File[T] { return f.List(key.Overlaps) }
 
 func (f Folder[T]) names(most int) (names []string) {
 	for _, l := range f.layers() {

@@ -28,7 +28,7 @@ type Record struct {
 	Uptime time.Duration `json:"uptime"`
 	// Joined is the uptime at the attachment's first ADD.
 	Joined time.Duration `json:"joined,omitempty"`
-	// Age is zero until its first ADD has ended.
+	// Age is its container's.
 	Age
 	Outcome Outcome        `json:"outcome"`
 	Store   hostport.Store `json:"store,omitempty"`
