@@ -3,6 +3,7 @@ package explain
 import (
 	"context"
 	"net/netip"
+	"sync"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
@@ -18,37 +19,31 @@ type Checker struct {
 	*ruleset
 	uplinks map[xtables.Family][]address
 
-	indexes     map[familyChain]chainIndex
-	listings    map[chain][]string
-	hostSockets map[uint16][]Socket
-	finder      pod.Finder
-	pods        map[podID]*podSide
+	finder pod.Finder
+	pods   map[podID]*podSide
 	// netnsPaths has a path for each namespace's ID.
-	netnsPaths map[int]string
+	netnsPaths func() map[int]string
 }
 
-// NewChecker reads the node's interfaces, addresses and base chains. The Checker must be closed.
+// NewChecker reads the node's interfaces, addresses, sockets and base chains. The Checker must be closed.
 func NewChecker(ctx context.Context, n *node.Node) (*Checker, error) {
 	network, err := readNetwork()
-	c := &Checker{node: n, network: network, pods: map[podID]*podSide{}}
+	c := &Checker{node: n, network: network, ruleset: readRuleset(ctx, n.Conn), pods: map[podID]*podSide{}}
 	// The addresses are only looked up, to find the default routes.
 	c.uplinks = map[xtables.Family][]address{
 		xtables.IPv4: network.uplinks(netip.MustParseAddr("203.0.113.1")),
 		xtables.IPv6: network.uplinks(netip.MustParseAddr("2001:db8:ffff::1")),
 	}
-	c.readRules(ctx)
+	c.netnsPaths = sync.OnceValue(c.readNetnsPaths)
 	return c, err
-}
-
-func (c *Checker) readRules(ctx context.Context) {
-	c.ruleset = readRuleset(ctx, c.node.Conn)
-	c.indexes, c.listings = map[familyChain]chainIndex{}, map[chain][]string{}
 }
 
 // Close releases the pods' namespaces.
 func (c *Checker) Close() {
 	for _, side := range c.pods {
-		side.inside.close()
+		if side.inside != nil {
+			side.inside.Close()
+		}
 	}
 }
 

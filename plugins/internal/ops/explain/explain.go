@@ -106,8 +106,8 @@ func (e *explainer) untraced() Report {
 
 func (m *mapping) works() Step {
 	step := suspect(OK, "%s leads to %s in %s", m.host(), m.target, m.Owner)
-	if socket, found := m.listener(); found {
-		return step.adding(", where %s listens on %s", Holders(socket)[socket.Inode], socket)
+	if sockets := m.podSockets(); sockets != nil {
+		return step.adding(", where %s", whoListens(sockets[0]))
 	}
 	return step
 }

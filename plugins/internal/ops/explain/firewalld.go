@@ -2,6 +2,7 @@ package explain
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -15,6 +16,9 @@ const (
 	policy          = "firewall-cmd --permanent --policy %s"
 	reloadFirewalld = "firewall-cmd --reload"
 )
+
+// zoneChain has a zone's forward ports. Under another name the remedy for one is a plain deletion.
+var zoneChain = regexp.MustCompile(`^(?:nat_)?PRE_(.*)_allow$`)
 
 // hasFirewalld goes by the names that firewalld documents: its table, or with iptables its chains for direct rules.
 func (c *Checker) hasFirewalld(near chain) bool {
@@ -64,17 +68,10 @@ func (m *mapping) allowInFirewalld(step Step, r meeting) Step {
 
 // isOnlyForTranslated reports whether a rule, or a base chain's jump to its chain, selects translated connections.
 func (c *Checker) isOnlyForTranslated(r meeting) bool {
-	for jump := range c.walkHook(r.hook, r.at) {
+	for _, jump := range c.walkHook(r.hook, r.at) {
 		if jump.States == netfilter.StateDNAT && jump.has(r.name) {
 			return true
 		}
 	}
 	return r.States == netfilter.StateDNAT
-}
-
-// firewalldZone reads the zone of a forward port from its chain's name. Under another name the remedy is a plain deletion.
-func firewalldZone(r rule) (zone string, found bool) {
-	zone, inZone := strings.CutPrefix(strings.TrimPrefix(r.name, "nat_"), "PRE_")
-	zone, allows := strings.CutSuffix(zone, "_allow")
-	return zone, inZone && allows
 }

@@ -96,7 +96,7 @@ func (m *mapping) checkChain(base chain, request packet) Step {
 			continue
 		}
 		step := m.allow(suspect(Dropped, "%s drops new connections from other machines", r),
-			meeting{r, request, trace.Forward, false})
+			meeting{rule: r, at: request, hook: trace.Forward})
 		if m.PodIP.IsValid() {
 			step = step.adding(" to %s at %s/%s", m.Owner, m.target, m.Protocol)
 		}

@@ -38,14 +38,15 @@ type address struct {
 	usual bool
 }
 
-// network is the interfaces and addresses of the current network namespace.
+// network is the interfaces, addresses and listening sockets of the current network namespace.
 type network struct {
 	links     map[int]*link
 	addresses []address
+	sockets   []Socket
 }
 
 func readNetwork() (network, error) {
-	n := network{links: map[int]*link{}}
+	n := network{links: map[int]*link{}, sockets: allSockets()}
 	links, err := whole(netlink.LinkList)
 	for _, l := range links {
 		n.links[l.Attrs().Index] = &link{l, l.Attrs()}

@@ -12,21 +12,20 @@ type meeting struct {
 	at    packet
 	hook  trace.Hook
 	reply bool
+	// event is the rule's own, or for legacy the checkpoint behind the table.
+	event trace.Event
 }
-
-// effect tells the rules that did something. It is given the rule's own event, or for legacy the checkpoint behind the table.
-type effect func(rule, trace.Event) bool
 
 // met returns the rules that a packet matched and that had an effect, in order. nf_tables reports
 // its own. In a legacy table they are those that counted a packet at the time and could match
 // this one. Other traffic moves counters too, so there may be too many.
-func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
-	counted := func(c chain, _ packet) []rule { return c.with(o.Counters.Matched(c.legacyTable(), c.name)) }
+func (o observation) met(p *trace.Packet, hadEffect func(meeting) bool) (found []meeting) {
+	counted := func(c chain, _ packet) []rule { return c.with(o.Matched(c.legacyTable(), c.name)) }
 	for i, passed := range p.Checkpoints {
 		at := o.packetAt(p, passed)
 		keep := func(r rule, e trace.Event) {
-			if did(r, e) {
-				found = append(found, meeting{r, at, passed.Hook, p == &o.Reply})
+			if here := (meeting{r, at, passed.Hook, p == &o.Reply, e}); hadEffect(here) {
+				found = append(found, here)
 			}
 		}
 		for _, e := range p.Events {
@@ -35,7 +34,8 @@ func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 			}
 		}
 		if passed.Stage == trace.Before {
-			for r := range walk(counted, chain{hostport.Legacy, at.family, passed.Checkpoint.Table, builtInChain(passed.Hook)}, at) {
+			builtIn := chain{hostport.Legacy, o.family, passed.Checkpoint.Table, builtInChain(passed.Hook)}
+			for r := range walk(counted, builtIn, at) {
 				keep(r, p.Checkpoints[min(i+1, len(p.Checkpoints)-1)])
 			}
 		}
@@ -43,33 +43,37 @@ func (o observation) met(p *trace.Packet, did effect) (found []meeting) {
 	return found
 }
 
-func (o observation) lastMet(p *trace.Packet, did effect) (last meeting, found bool) {
-	for _, last = range o.met(p, did) {
+func (o observation) lastMet(p *trace.Packet, hadEffect func(meeting) bool) (last meeting, found bool) {
+	for _, last = range o.met(p, hadEffect) {
 		found = true
 	}
 	return last, found
 }
 
 func (o observation) packetAt(p *trace.Packet, e trace.Event) packet {
-	source, here := e.Source.Addr(), e.Checkpoint
-	isRequest := p == &o.Request
-	at := packet{o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out), 0, isLocal(source),
-		isLocal(e.Dest.Addr())}
-	if isRequest {
-		at.states = netfilter.StateNew
+	source, isLater := e.Source.Addr(), p != &o.Request
+	states := netfilter.StateNew
+	if isLater {
+		states = netfilter.StateEstablished
+	} else if p.KnownFlow && o.Protocol != hostport.TCP {
+		states |= netfilter.StateEstablished
 	}
-	if !isRequest || p.KnownFlow && o.Protocol != hostport.TCP {
-		at.states |= netfilter.StateEstablished
+	beforeConntrack := e.Hook == trace.Ingress ||
+		e.Hook == trace.Prerouting && e.Stage == trace.First ||
+		e.Checkpoint.Table == "raw"
+	if !beforeConntrack && (isLater || e.Dest != o.asked) {
+		states |= netfilter.StateDNAT
 	}
-	beforeConntrack := here.Hook == trace.Ingress || here.Hook == trace.Prerouting && here.Stage == trace.First || here.Table == "raw"
-	if !beforeConntrack && (!isRequest || e.Dest != o.asked) {
-		at.states |= netfilter.StateDNAT
+	return packet{
+		o.family, o.Protocol, source, e.Dest, []string{o.name(e.In)}, o.name(e.Out),
+		states, isLocal(source), isLocal(e.Dest.Addr()),
 	}
-	return at
 }
 
-func setsMark(r rule, at trace.Event) bool {
-	return at.Remarked && (r.store != hostport.Legacy || r.has(netfilter.Mark, netfilter.TProxy, "CONNMARK"))
+// setsMark leaves out the nat table, whose marks are those that ask for masquerading.
+func (r meeting) setsMark() bool {
+	mayMark := r.store != hostport.Legacy || r.has(netfilter.Mark, netfilter.TProxy, "CONNMARK")
+	return mayMark && r.event.Remarked && r.table != "nat"
 }
 
 // oneOf is for several legacy rules, any of which may be the cause.

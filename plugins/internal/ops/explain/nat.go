@@ -69,12 +69,11 @@ func (m *mapping) isOwnTable(c chain) bool {
 
 // checkNAT looks for a rule that takes one of the mapping's ports from clients on other machines.
 func (m *mapping) checkNAT() Step {
-	host, one := m.sampleAddress(), *m
-	for range m.Count {
-		if step := one.checkPort(netip.AddrPortFrom(host, one.HostPort)); step.Code != "" {
+	host := m.sampleAddress()
+	for i := range m.Count {
+		if step := m.checkPort(netip.AddrPortFrom(host, m.HostPort+uint16(i))); step.Code != "" {
 			return step
 		}
-		one.HostPort++
 	}
 	return pass("no other rule is sure to take it")
 }
@@ -118,17 +117,15 @@ func (m *mapping) diverted(r rule, what string, asked netip.AddrPort) Step {
 	step := m.quote(suspect(Diverted, "%s to %s/%s does not reach %s, because %s comes first",
 		what, asked, m.Protocol, m.Owner, r), r).
 		advise("give the pod another host port, or delete the rule, also from the configuration that it is loaded from")
-	zone, inZone := firewalldZone(r)
+	port, zone := asked.Port(), zoneChain.FindStringSubmatch(r.name)
 	switch {
 	case strings.HasPrefix(r.name, "KUBE-") || r.table == "kube-proxy":
-		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service",
-			m.HostPort)
+		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service", port)
 	case r.name == "DOCKER":
-		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it",
-			m.HostPort)
-	case inZone:
+		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it", port)
+	case zone != nil:
 		const remove = `firewall-cmd --zone %s --remove-forward-port "$(firewall-cmd --zone %[1]s --list-forward-ports | grep ^port=%d:proto=%s:)"`
-		return step.run(remove+" --permanent", zone, m.HostPort, m.Protocol).run(remove, zone, m.HostPort, m.Protocol)
+		return step.run(remove+" --permanent", zone[1], port, m.Protocol).run(remove, zone[1], port, m.Protocol)
 	case r.store == hostport.Nftables:
 		return step.run("nft delete rule %s %s %s handle %d", nftFamily(r.family), r.table, r.name, r.Handle)
 	}

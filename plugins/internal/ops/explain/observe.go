@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
@@ -39,12 +41,11 @@ func (o observation) follow() (steps []Step) {
 }
 
 func (o observation) nat() Step {
-	translated, ok := o.Request.Routed()
-	switch {
-	case !ok:
+	switch to := o.Request.Routed.Dest; {
+	case !to.IsValid():
 		return o.stopped("request", &o.Request)
-	case translated.Dest != o.target:
-		return o.misdirected(translated.Dest)
+	case to != o.target:
+		return o.misdirected(to)
 	}
 	return pass("to %s", o.target)
 }
@@ -55,9 +56,8 @@ func (o observation) request() Step {
 	if !p.Left() {
 		return o.stopped("request", p)
 	}
-	sent := p.Last()
-	out := o.name(sent.Out)
-	step := pass("left for the pod by %s, from %s", out, sent.Source)
+	out := o.name(p.Last.Out)
+	step := pass("left for the pod by %s, from %s", out, p.Last.Source)
 	if route := o.step(RouteStep); out == o.out && route.Status != Fail {
 		if route.Status == Note && o.link.Index != 0 && o.received() == o.receivedBefore {
 			step = suspect(Unknown, "the request left by %s, and nothing shows that it reached %s", o.out, o.Owner).
@@ -73,16 +73,15 @@ func (o observation) reply() Step {
 	if !p.Seen() {
 		return o.silence().proven()
 	}
-	last := p.Last()
+	last := p.Last
 	out := o.name(last.Out)
-	_, routed := p.Routed()
-	route, _ := routeTo(o.client, lookupOf(p))
+	route, _ := routeOf(p)
 	hop := cmp.Or(addrOf(route.Gw), o.client)
 	_, silent := o.neighbourAt(hop, out)
 	switch {
 	case p.First().Refusal:
 		return o.refusedByPod().proven()
-	case !p.KnownFlow && routed:
+	case !p.KnownFlow && p.Routed.Dest.IsValid():
 		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
 	case p.Delivered() && o.fromNode:
 		return pass("came back to this node")
@@ -114,7 +113,7 @@ func (o observation) handshake() Step {
 
 // silence explains a request that left for the pod and got no reply.
 func (o observation) silence() Step {
-	sent := o.Request.Last()
+	sent := o.Request.Last
 	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target).
 		advise("look for a firewall inside the pod, or a network policy that BPF enforces; a UDP service need not reply at all")
 	if probe := o.step(probeStep); probe.Code == NotListening {
@@ -125,7 +124,7 @@ func (o observation) silence() Step {
 
 // checkMasquerade is for a request that kept its source, though the reply passes the node only if it does not.
 func (o observation) checkMasquerade() Step {
-	sent, client := o.Request.Last(), o.client
+	sent, client := o.Request.Last, o.client
 	bridged := o.bridgesCallNetfilter()
 	switch hairpin := o.checkHairpin(client); {
 	case hairpin.Code != "" && bridged:
@@ -140,8 +139,8 @@ func (o observation) checkMasquerade() Step {
 	}
 	step := suspect(Unreachable, "the network masquerades the client %s, but its request left unchanged", client)
 	// iptables marks the request, and masquerades by that mark later.
-	culprit, found := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
-		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Hook == trace.Postrouting && r.has(netfilter.Accept)
+	culprit, found := o.lastMet(&o.Request, func(r meeting) bool {
+		return r.setsMark() || r.table == "nat" && r.hook == trace.Postrouting && r.has(netfilter.Accept)
 	})
 	if found {
 		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit), culprit.rule)
@@ -197,17 +196,20 @@ func (o observation) routeRepliesBack(step Step) Step {
 
 // lookupOf asks for the route that a packet got after its first hook.
 func lookupOf(p *trace.Packet) *lookup {
-	routed, _ := p.Routed()
-	return &lookup{IifIndex: routed.In, SrcAddr: routed.Source.Addr().AsSlice(), Mark: routed.Mark}
+	return &lookup{IifIndex: p.Routed.In, SrcAddr: p.Routed.Source.Addr().AsSlice(), Mark: p.Routed.Mark}
+}
+
+func routeOf(p *trace.Packet) (netlink.Route, error) {
+	return routeTo(p.Routed.Dest.Addr(), lookupOf(p))
 }
 
 // answered is the verdict on a connection that worked.
 func (o observation) answered() Step {
-	seen := o.Request.Last().Source.Addr()
+	seen := o.Request.Last.Source.Addr()
 	step := o.works().
 		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.from, seen).
 		advise("none is needed; if another client fails, trace that one with --from")
-	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
+	hider, found := o.lastMet(&o.Request, func(r meeting) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
 	if found && seen != o.client {
 		step = o.quote(step.adding(", because of %s", hider), hider.rule)
 	}

@@ -2,6 +2,7 @@ package explain
 
 import (
 	"bytes"
+	"cmp"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -45,81 +46,65 @@ func (c *Checker) locate(row inventory.Row) *podSide {
 		return side
 	}
 	side.peer = c.links[side.link.Peer]
-	if side.own = side.peer; side.peer != nil && side.peer.MasterIndex != 0 {
-		side.own = c.links[side.peer.MasterIndex]
+	if side.peer != nil {
+		side.own = cmp.Or(c.links[side.peer.MasterIndex], side.peer)
 	}
-	if side.inside = c.enter(path, side.link.Index); side.inside == nil {
-		side.inside = c.enter(c.pathOfNetns(side.link.NetnsID), side.link.Index)
+	side.inside = c.enter(path, side.link.Index)
+	if side.inside == nil {
+		side.inside = c.enter(c.netnsPaths()[side.link.NetnsID], side.link.Index)
 	}
 	return side
 }
 
 // podNetns is the inside of a pod's network namespace.
 type podNetns struct {
-	path  string
-	netns ns.NetNS
+	ns.NetNS
 	network
 	// link is the interface that the mapping leads to.
-	link    *link
-	sockets []Socket
+	link *link
 	// rules are read on first use.
 	rules *ruleset
 }
 
 // enter opens a path here or on the host. It returns nil without CAP_SYS_ADMIN.
 func (c *Checker) enter(path string, index int) *podNetns {
-	p := &podNetns{path: path}
+	p := &podNetns{}
 	open := func() (err error) {
-		p.netns, err = ns.GetNS(path)
+		p.NetNS, err = ns.GetNS(path)
 		return err
 	}
 	if open() != nil && c.node.Host.Do(open) != nil {
 		return nil
 	}
-	p.do(func() {
-		p.network, _ = readNetwork() // with no link, the pod counts as not entered
-		p.link, p.sockets = p.links[index], allSockets()
-	})
+	p.do(func() { p.network, _ = readNetwork() }) // with no link, the pod counts as not entered
+	p.link = p.links[index]
 	if p.link == nil {
-		p.close()
+		p.Close()
 		return nil
 	}
 	return p
 }
 
-// pathOfNetns is for a pod with no record, or whose path is in the runtime's own mount namespace.
-func (c *Checker) pathOfNetns(id int) string {
-	if c.netnsPaths != nil {
-		return c.netnsPaths[id]
-	}
-	c.netnsPaths = map[int]string{}
+// readNetnsPaths is for a pod with no record, or whose path is in the runtime's own mount namespace.
+func (c *Checker) readNetnsPaths() map[int]string {
+	paths := map[int]string{}
 	_ = c.node.Host.Do(func() error { // a host that cannot be entered has none to show
 		processes, _ := filepath.Glob("/proc/[0-9]*/ns/net")
 		named, _ := filepath.Glob("/run/netns/*")
 		for _, path := range append(processes, named...) {
 			file, _ := os.Open(path)
 			if id, err := netlink.GetNetNsIdByFd(int(file.Fd())); err == nil {
-				c.netnsPaths[id] = path
+				paths[id] = path
 			}
 			file.Close()
 		}
 		return nil
 	})
-	return c.netnsPaths[id]
-}
-
-func (p *podNetns) close() {
-	if p == nil {
-		return
-	}
-	p.netns.Close()
-	if p.rules != nil {
-		p.rules.conn.Close()
-	}
+	return paths
 }
 
 func (p *podNetns) do(f func()) {
-	_ = p.netns.Do(func(ns.NetNS) error { // enter has found out whether this works
+	_ = p.Do(func(ns.NetNS) error { // enter has found out whether this works
 		f()
 		return nil
 	})
@@ -140,24 +125,18 @@ func (m *mapping) seesStack() bool {
 	return held
 }
 
-// listener returns the socket that takes the mapping's packets.
-func (m *mapping) listener() (none Socket, found bool) {
+// podSockets returns those that take the mapping's packets.
+func (m *mapping) podSockets() []Socket {
 	if m.inside == nil {
-		return none, false
+		return nil
 	}
-	for _, s := range m.inside.sockets {
-		// Unsigned, so that a port below the first is far beyond the last.
-		if s.Protocol == m.Protocol && int(s.Port()-m.ContainerPort) < m.Count && s.serves(m.PodIP) {
-			return s, true
-		}
-	}
-	return none, false
+	return m.inside.listeners(m.Protocol, m.PodIP, m.ContainerPort, m.Count)
 }
 
 // checkSocket looks for what takes the port in the pod: a socket, or a rule that passes it on.
 func (m *mapping) checkSocket() (step Step) {
-	if socket, found := m.listener(); found {
-		return pass("listening on %s", socket)
+	if sockets := m.podSockets(); sockets != nil {
+		return pass("listening on %s", sockets[0])
 	}
 	if !m.seesStack() {
 		return note("the pod's sockets cannot be seen from here")
@@ -184,13 +163,14 @@ func (m *mapping) checkWithoutSocket() Step {
 	if p.rules == nil {
 		p.rules = readRuleset(m.ctx, &netfilter.Conn{})
 	}
-	for r := range p.rules.walkHook(trace.Prerouting, m.requestTo(m.target, p.link.Name)) {
+	defer p.rules.conn.Close() // the next use opens it again
+	for _, r := range p.rules.walkHook(trace.Prerouting, m.requestTo(m.target, p.link.Name)) {
 		setting := forwardingSysctl(m.family, p.link.Name)
 		switch {
 		case r.has(netfilter.DNAT) && setting != "" && !isLocal(r.To.Addr()):
 			return suspect(ForwardingOff, "%s passes the port on to %s, but %s is 0 inside it", m.Owner, r.To, setting).
 				advise("set that sysctl in the pod's securityContext; until the pod is recreated").
-				run("nsenter --net=%s sysctl -w %s=1", p.path, setting)
+				run("nsenter --net=%s sysctl -w %s=1", p.Path(), setting)
 		case r.translates(), r.has(netfilter.TProxy):
 			return pass("the pod passes the port on, by %s", r)
 		}

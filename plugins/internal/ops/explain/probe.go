@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/mdlayher/socket"
@@ -126,12 +127,8 @@ func statistics(index int) *netlink.LinkStatistics {
 
 // mayReject reports whether a rule of the node may refuse the node's own connection to the pod.
 func (m *mapping) mayReject(to netip.AddrPort) bool {
-	for r := range m.walkHook(trace.Output, m.translated(m.ownRequestTo(to))) {
-		if r.has(netfilter.Reject) {
-			return true
-		}
-	}
-	return false
+	met := m.walkHook(trace.Output, m.translated(m.ownRequestTo(to)))
+	return slices.ContainsFunc(met, func(r rule) bool { return r.has(netfilter.Reject) })
 }
 
 func (m *mapping) refusedByPod() Step {

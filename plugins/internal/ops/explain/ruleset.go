@@ -23,8 +23,6 @@ type baseChain struct {
 	hook     trace.Hook
 	priority int32
 	nat      bool
-	// drops is true if it is in nf_tables, and its policy is to drop.
-	drops bool
 	// tableHandle is higher for the newer of two tables in nf_tables.
 	tableHandle uint64
 }
@@ -36,13 +34,19 @@ type ruleset struct {
 	ctx  context.Context
 	conn *netfilter.Conn
 	// bases are in the order of their priorities.
-	bases  []baseChain
-	legacy trace.Snapshot
-	chains map[chain][]rule
+	bases   []baseChain
+	legacy  trace.Snapshot
+	chains  map[chain][]rule
+	indexes map[familyChain]chainIndex
+	// listings have the lines of a chain's policy and rules, as its own tool prints them.
+	listings map[chain][]string
 }
 
 func readRuleset(ctx context.Context, conn *netfilter.Conn) *ruleset {
-	s := &ruleset{ctx: ctx, conn: conn, legacy: trace.TakeSnapshot(ctx), chains: map[chain][]rule{}}
+	s := &ruleset{
+		ctx: ctx, conn: conn, legacy: trace.TakeSnapshot(ctx),
+		chains: map[chain][]rule{}, indexes: map[familyChain]chainIndex{}, listings: map[chain][]string{},
+	}
 	for table := range s.legacy {
 		for hook := range trace.Ingress {
 			builtIn := chain{hostport.Legacy, table.Family, table.Name, builtInChain(hook)}
@@ -77,7 +81,6 @@ func (s *ruleset) readNFTBases(family netfilter.Family) {
 			hook:        trace.Hook(hook.NumberOf(unix.NFTA_HOOK_HOOKNUM)),
 			priority:    int32(hook.NumberOf(unix.NFTA_HOOK_PRIORITY)),
 			nat:         item.TextOf(unix.NFTA_CHAIN_TYPE) == "nat",
-			drops:       item.NumberOf(unix.NFTA_CHAIN_POLICY) == uint64(trace.Drop),
 			tableHandle: awake[table],
 		}
 		if family == unix.NFPROTO_NETDEV {
@@ -108,29 +111,26 @@ func (s *ruleset) hooked(family xtables.Family, hook trace.Hook) []baseChain {
 
 // rules returns a chain's rules, and then its policy if it is a base chain that drops.
 func (s *ruleset) rules(c chain) []rule {
-	rules, known := s.chains[c]
-	if known {
+	if rules, known := s.chains[c]; known {
 		return rules
 	}
 	details := s.legacy[c.legacyTable()].Chain(c.name)
 	if c.store != hostport.Legacy {
-		details, _ = netfilter.NFT{Conn: s.conn, Family: c.family, Name: c.table}.Details(s.ctx, c.name)
+		table := netfilter.NFT{Conn: s.conn, Family: c.family, Name: c.table}
+		details, _ = table.Details(s.ctx, c.name)
+		if drops, _ := table.DropsByDefault(c.name); drops {
+			details = append(details, c.dropPolicy().Detail)
+		}
 	}
-	rules = c.with(details)
-	if slices.ContainsFunc(s.bases, func(base baseChain) bool { return base.chain == c && base.drops }) {
-		rules = append(rules, c.dropPolicy())
-	}
-	s.chains[c] = rules
-	return rules
+	s.chains[c] = c.with(details)
+	return s.chains[c]
 }
 
 // ruleOf looks up the rule that an event names by its handle.
 func (s *ruleset) ruleOf(e trace.Event) rule {
-	c := chain{hostport.Nftables, e.Family, e.Table, e.Chain}
-	for _, base := range s.bases {
-		if base.named(c.name) == (chain{hostport.IptablesNFT, c.family, c.table, c.name}) {
-			c.store = base.store
-		}
+	c := chain{hostport.IptablesNFT, e.Family, e.Table, e.Chain}
+	if !slices.ContainsFunc(s.bases, func(base baseChain) bool { return base.named(c.name) == c }) {
+		c.store = hostport.Nftables
 	}
 	if e.Handle == 0 {
 		return c.dropPolicy()

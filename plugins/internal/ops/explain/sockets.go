@@ -101,22 +101,20 @@ func parseSocket(protocol hostport.Protocol, message []byte) (sockets []Socket) 
 	return sockets
 }
 
+// listeners returns the sockets that take the packets for count ports of an address. No port is mapped at ::1.
+func (n network) listeners(protocol hostport.Protocol, ip netip.Addr, first uint16, count int) (found []Socket) {
+	for _, s := range n.sockets {
+		// Unsigned, so that a port below the first is far beyond the last.
+		if int(s.Port()-first) < count && s.Protocol == protocol && s.serves(ip) && s.Addr() != netip.IPv6Loopback() {
+			found = append(found, s)
+		}
+	}
+	return found
+}
+
 // HostSockets returns the node's own sockets whose clients a row takes.
-func (c *Checker) HostSockets(row inventory.Row) (taken []Socket) {
-	if c.hostSockets == nil {
-		c.hostSockets = map[uint16][]Socket{}
-		for _, s := range allSockets() {
-			c.hostSockets[s.Port()] = append(c.hostSockets[s.Port()], s)
-		}
-	}
-	for i := range row.Count {
-		for _, s := range c.hostSockets[row.HostPort+uint16(i)] {
-			if s.Protocol == row.Protocol && s.serves(row.HostIP) && s.Addr() != netip.IPv6Loopback() {
-				taken = append(taken, s)
-			}
-		}
-	}
-	return taken
+func (c *Checker) HostSockets(row inventory.Row) []Socket {
+	return c.listeners(row.Protocol, row.HostIP, row.HostPort, row.Count)
 }
 
 // Process is one that has a socket open.
@@ -154,3 +152,5 @@ func Holders(sockets ...Socket) map[uint32]Process {
 	}
 	return holders
 }
+
+func whoListens(s Socket) string { return fmt.Sprintf("%s listens on %s", Holders(s)[s.Inode], s) }

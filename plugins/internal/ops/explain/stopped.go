@@ -14,18 +14,19 @@ import (
 
 // stopped explains a packet that did not get through the node.
 func (o observation) stopped(name string, p *trace.Packet) Step {
-	last := p.Last()
+	last := p.Last
 	what := fmt.Sprintf("the %s from %s to %s", name, last.Source, last.Dest)
 	// An input rule that drops a packet which should have been forwarded is not the cause.
 	if step := o.markedAstray(name, p); last.Hook == trace.Input && step.Code != "" {
 		return step
 	}
-	enders := o.met(p, func(r rule, at trace.Event) bool {
-		if r.store != hostport.Legacy {
-			return at.Action == trace.Drop || at.Checkpoint == last.Checkpoint && (at.Action == trace.Queue || at.Action == trace.Stolen)
+	enders := o.met(p, func(r meeting) bool {
+		e := r.event
+		if r.store == hostport.Legacy {
+			takes := r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY")
+			return takes && !p.Dropped && e.Stage == trace.Before
 		}
-		return !p.Dropped() && at.Stage == trace.Before && (r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT",
-			"SYNPROXY"))
+		return e.Action == trace.Drop || e.Checkpoint == last.Checkpoint && (e.Action == trace.Queue || e.Action == trace.Stolen)
 	})
 	switch {
 	case enders == nil:
@@ -34,7 +35,7 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 		return o.oneOf(suspect(Dropped, "%s was dropped at %s", what, last.Hook), enders)
 	}
 	r := enders[0]
-	if p.Dropped() || r.drops() || r.has(netfilter.TProxy) {
+	if p.Dropped || r.drops() || r.has(netfilter.TProxy) {
 		return o.allow(fail(Dropped, "%s was dropped by %s", what, r), r)
 	}
 	return o.quote(fail(Unknown, "%s was last seen at %s, which took it out of netfilter", what, r), r.rule).
@@ -43,14 +44,12 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 
 // markedAstray names the rule whose mark has changed a packet's route, as a transparent proxy's does.
 func (o observation) markedAstray(name string, p *trace.Packet) Step {
-	routed, _ := p.Routed()
-	dest, as := routed.Dest.Addr(), lookupOf(p)
-	route, _ := routeTo(dest, as)
+	routed := p.Routed
+	route, _ := routeOf(p)
+	as := lookupOf(p)
 	as.Mark = 0
-	unmarked, _ := routeTo(dest, as)
-	marker, found := o.lastMet(p, func(r rule, at trace.Event) bool {
-		return at.Hook == routed.Hook && r.table != "nat" && setsMark(r, at)
-	})
+	unmarked, _ := routeTo(routed.Dest.Addr(), as)
+	marker, found := o.lastMet(p, func(r meeting) bool { return r.hook == routed.Hook && r.setsMark() })
 	if !found || route.LinkIndex == unmarked.LinkIndex {
 		return nothingToSay
 	}
@@ -61,10 +60,10 @@ func (o observation) markedAstray(name string, p *trace.Packet) Step {
 
 // vanished explains a packet that no rule is known to have stopped.
 func (o observation) vanished(what string, p *trace.Packet) Step {
-	last := p.Last().Checkpoint
+	last := p.Last.Checkpoint
 	unknown := suspect(Unknown, "%s was last seen at the %s hook, and no rule is known to have stopped it", what, last.Hook).
 		advise("look at what else takes packets there: routing rules, IPsec, IPVS, ebtables or a BPF program")
-	route, _ := routeTo(p.Last().Dest.Addr(), lookupOf(p))
+	route, _ := routeOf(p)
 	rules, _ := o.routingRules(route.Table)
 	switch {
 	case last.Hook == trace.Prerouting && last.Stage == trace.Last:
@@ -87,9 +86,9 @@ func conntrackSysctl(name string) int {
 
 // unrouted explains a packet that passed prerouting and reached no other hook.
 func (o observation) unrouted(p *trace.Packet) Step {
-	last := p.Last()
+	last := p.Last
 	in, source, dest := o.name(last.In), last.Source.Addr(), last.Dest.Addr()
-	_, err := routeTo(dest, lookupOf(p))
+	_, err := routeOf(p)
 	forwarding, hairpin := o.checkForwardingOn(in), o.checkHairpin(source)
 	filter := linkSysctl(o.family, in, "rp_filter")
 	filters := source.Is4() && (!sysctlIs(filter, "0") || !sysctlIs("net.ipv4.conf.all.rp_filter", "0"))
@@ -121,7 +120,7 @@ func (o observation) unrouted(p *trace.Packet) Step {
 // untracked names the rule that keeps a connection's packets from one conntrack entry.
 func (o observation) untracked(outcome string) Step {
 	for _, p := range []*trace.Packet{&o.Reply, &o.Request} {
-		if culprit, found := o.lastMet(p, func(r rule, _ trace.Event) bool { return r.SetsConntrack }); found {
+		if culprit, found := o.lastMet(p, func(r meeting) bool { return r.SetsConntrack }); found {
 			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit), culprit)
 		}
 	}
@@ -132,11 +131,11 @@ func (o observation) untracked(outcome string) Step {
 // misdirected explains a request that left NAT for somewhere else than the pod.
 func (o observation) misdirected(to netip.AddrPort) Step {
 	what, unchanged := fmt.Sprint("the request from ", o.from), to == o.asked
-	takers := o.met(&o.Request, func(r rule, _ trace.Event) bool { return r.sendsTo(to) })
+	takers := o.met(&o.Request, func(r meeting) bool { return r.sendsTo(to) })
 	// The last rule that ended a chain in the pod's own table has ended the way to the pod's rules.
-	skipper, skipped := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
+	skipper, skipped := o.lastMet(&o.Request, func(r meeting) bool {
 		ends := r.has(netfilter.Accept) || r.has(netfilter.Return) && !o.Rules.Conditional
-		return ends && o.isOwnTable(r.chain) && at.Hook != trace.Input && at.Hook != trace.Postrouting
+		return ends && o.isOwnTable(r.chain) && r.hook != trace.Input && r.hook != trace.Postrouting
 	})
 	outcome := fmt.Sprintf("%s went to %s and not to %s", what, to, o.Owner)
 	untracked := o.untracked(outcome)

@@ -98,7 +98,7 @@ func (m *mapping) observed(conn *trace.Connection) Report {
 	if failure := m.failure(); failure.certain {
 		return Report{m.steps, Verdict{failure}}
 	}
-	m.readRules(m.ctx) // they may have changed during the wait
+	m.ruleset = readRuleset(m.ctx, m.conn) // they may have changed during the wait
 	first := conn.Request.First()
 	o := observation{
 		m, conn, first.Source, first.Dest, first.Source.Addr(), first.Hook == trace.Output,

@@ -89,11 +89,11 @@ func (e *explainer) mappedOtherwise() Step {
 }
 
 func (e *explainer) hostProcess() Step {
-	sockets := e.HostSockets(inventory.Row{HostIP: e.Port.Address, HostPort: e.Port.Number, Protocol: e.Port.Protocol, Count: 1})
-	if len(sockets) == 0 {
+	sockets := e.listeners(e.Port.Protocol, e.Port.Address, e.Port.Number, 1)
+	if sockets == nil {
 		return nothingToSay
 	}
-	return note("%s listens on %s on the node itself", Holders(sockets[0])[sockets[0].Inode], sockets[0]).
+	return note("%s on the node itself", whoListens(sockets[0])).
 		advise("if that process should answer, no mapping is needed, and the node's input rules decide; otherwise see that the pod asks for this hostPort")
 }
 

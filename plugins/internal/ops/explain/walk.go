@@ -155,7 +155,7 @@ func (w *walker) enter(c chain, way reach) bool {
 		}
 		here := reach{
 			way.sure && met == yes,
-			way.byPort || r.LastPort+r.Multiport[0] != 0,
+			way.byPort || r.HasPorts(),
 			way.few || r.fewClients || unmarked,
 		}
 		w.marked = w.marked || r.Target == netfilter.Mark
@@ -184,17 +184,14 @@ func (r rule) translates() bool { return r.has(netfilter.DNAT, netfilter.Redirec
 
 func (r rule) drops() bool { return r.has(netfilter.Drop, netfilter.Reject) }
 
-// walkHook yields the rules that a packet may meet in all the chains of a hook.
-func (s *ruleset) walkHook(hook trace.Hook, p packet) iter.Seq[rule] {
-	return func(yield func(rule) bool) {
-		for _, base := range s.hooked(p.family, hook) {
-			for r := range walk(s.all, base.chain, p) {
-				if !yield(r) {
-					return
-				}
-			}
+// walkHook returns the rules that a packet may meet in all the chains of a hook.
+func (s *ruleset) walkHook(hook trace.Hook, p packet) (met []rule) {
+	for _, base := range s.hooked(p.family, hook) {
+		for r := range walk(s.all, base.chain, p) {
+			met = append(met, r)
 		}
 	}
+	return met
 }
 
 // requestTo is the first packet from another machine, to an address of the namespace that gets it.

@@ -12,7 +12,7 @@ import (
 
 // checkerWith has the chains as if it had read them, in a table with no name.
 func checkerWith(chains map[string][]netfilter.Rule) *Checker {
-	c := &Checker{ruleset: &ruleset{chains: map[chain][]rule{}}, indexes: map[familyChain]chainIndex{}}
+	c := &Checker{ruleset: &ruleset{chains: map[chain][]rule{}, indexes: map[familyChain]chainIndex{}}}
 	for name, rules := range chains {
 		of := chain{name: name}
 		for i, r := range rules {

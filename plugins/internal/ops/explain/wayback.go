@@ -45,7 +45,7 @@ func (m *mapping) checkPodRoute(client netip.Addr) Step {
 		if m.subnet.Addr() == m.PodIP {
 			return step
 		}
-		return step.run("nsenter --net=%s ip route replace default via %s dev %s", m.inside.path, m.subnet.Addr(), own)
+		return step.run("nsenter --net=%s ip route replace default via %s dev %s", m.inside.Path(), m.subnet.Addr(), own)
 	case other != own:
 		// That link may lead to this node too, which only a packet can tell.
 		return suspect(Unreachable, "%s gets the request by %s, but its route back to %s is by %s", m.Owner, own, client, other).

@@ -1,11 +1,5 @@
 package trace
 
-import (
-	"fmt"
-	"math"
-	"strings"
-)
-
 // Hook is one of netfilter's hooks.
 type Hook uint32
 
@@ -44,41 +38,11 @@ type Checkpoint struct {
 	Table string
 }
 
-func (c Checkpoint) priority() int32 {
-	table := map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}[c.Table]
-	if c.Table == "nat" && (c.Hook == Input || c.Hook == Postrouting) {
-		table = 100
-	}
-	switch c.Stage {
-	case First:
-		return math.MinInt32 + 1 // br_netfilter needs to be first
-	case Before:
-		return table - 1
-	case After:
-		return table + 1
-	}
-	return math.MaxInt32 - 1 // conntrack confirms last
-}
-
-// allCheckpoints returns them by the names of their chains.
-func allCheckpoints() map[string]Checkpoint {
-	all := map[string]Checkpoint{}
-	for hook, tables := range [][]string{
-		Prerouting:  {"raw", "mangle", "nat"},
-		Input:       {"mangle", "filter", "security", "nat"},
-		Forward:     {"mangle", "filter", "security"},
-		Output:      {"raw", "mangle", "nat", "filter", "security"},
-		Postrouting: {"mangle", "nat"},
-	} {
-		add := func(stage Stage, table string) {
-			all[strings.TrimSuffix(fmt.Sprintf("%s_%s_%s", Hook(hook), stage, table), "_")] = Checkpoint{Hook(hook), stage, table}
-		}
-		add(First, "")
-		add(Last, "")
-		for _, table := range tables {
-			add(Before, table)
-			add(After, table)
-		}
-	}
-	return all
+// tablePriorities are those of iptables' tables at each hook.
+var tablePriorities = map[Hook]map[string]int32{
+	Prerouting:  {"raw": -300, "mangle": -150, "nat": -100},
+	Input:       {"mangle": -150, "filter": 0, "security": 50, "nat": 100},
+	Forward:     {"mangle": -150, "filter": 0, "security": 50},
+	Output:      {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50},
+	Postrouting: {"mangle": -150, "nat": 100},
 }

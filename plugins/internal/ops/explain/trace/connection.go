@@ -13,6 +13,12 @@ const LoopbackIndex = 1
 type Packet struct {
 	// Checkpoints are those that it passed, and Events what other chains did with it, in order.
 	Checkpoints, Events []Event
+	// Last is the last of the checkpoints.
+	Last Event
+	// Routed is the one that ends its first hook, after destination NAT and before routing; zero if it did not come that far.
+	Routed Event
+	// Dropped is true if an nf_tables rule or policy dropped it.
+	Dropped bool
 	// KnownFlow is true if conntrack had an entry for it, which then takes the place of the NAT rules.
 	KnownFlow bool
 
@@ -29,40 +35,23 @@ func (p *Packet) Seen() bool { return len(p.Checkpoints) > 0 }
 // First is the first checkpoint of a packet that was seen.
 func (p *Packet) First() Event { return p.Checkpoints[0] }
 
-// Last is the last checkpoint of a packet that was seen.
-func (p *Packet) Last() Event { return p.Checkpoints[len(p.Checkpoints)-1] }
-
-// Routed returns the packet as it was at the end of its first hook, which is after destination
-// NAT and before routing. If it did not come that far, it returns the first checkpoint and false.
-func (p *Packet) Routed() (Event, bool) {
-	i := slices.IndexFunc(p.Checkpoints, func(e Event) bool { return e.Stage == Last })
-	return p.Checkpoints[max(i, 0)], i >= 0
-}
-
-// Dropped reports whether an nf_tables rule or policy dropped the packet.
-func (p *Packet) Dropped() bool {
-	return slices.ContainsFunc(p.Events, func(e Event) bool { return e.Action == Drop })
-}
-
 // Left reports whether the packet passed the last hook on its way out of the node.
 func (p *Packet) Left() bool {
-	return p.Seen() && !p.Dropped() && p.Last().Checkpoint == Checkpoint{Hook: Postrouting, Stage: Last} && p.Last().Out != LoopbackIndex
+	return !p.Dropped && p.Last.Hook == Postrouting && p.Last.Stage == Last && p.Last.Out != LoopbackIndex
 }
 
 // Delivered reports whether the packet passed the last hook on its way to the node's own sockets.
-func (p *Packet) Delivered() bool {
-	return p.Seen() && p.Last().Checkpoint == Checkpoint{Hook: Input, Stage: Last}
-}
+func (p *Packet) Delivered() bool { return p.Last.Hook == Input && p.Last.Stage == Last }
 
 // Connection is the first packet from a client, the first one back, and for TCP the client's next.
 type Connection struct {
 	Request, Reply, Confirmation Packet
-	// Counters tell which of iptables-legacy's rules matched something at the time.
-	Counters Counters
 
+	// before and after have iptables-legacy's counters.
+	before, after Snapshot
 	// sources are the client's address, and any that it was masqueraded to.
 	sources []netip.AddrPort
-	byID    map[uint32]*Packet
+	byID    map[uint64]*Packet
 }
 
 // packetOf goes by the addresses, since the kernel's ID changes at a bridge and is
@@ -84,7 +73,8 @@ func (c *Connection) packetOf(e Event) *Packet {
 // record reports whether the event was news of this connection.
 func (c *Connection) record(e Event) bool {
 	p := c.packetOf(e)
-	if c.byID[e.id] = p; p == nil || p.repeated {
+	c.byID[e.id] = p
+	if p == nil || p.repeated {
 		return false
 	}
 	if !e.Source.IsValid() {
@@ -102,7 +92,8 @@ func (c *Connection) record(e Event) bool {
 	case e.ours:
 		p.pass(e)
 	case p.Seen() && !strings.HasPrefix(e.Table, tablePrefix):
-		e.Checkpoint = p.Last().Checkpoint
+		e.Checkpoint = p.Last.Checkpoint
+		p.Dropped = p.Dropped || e.Action == Drop
 		p.Events = append(p.Events, e)
 	}
 	return !p.repeated
@@ -116,6 +107,9 @@ func (p *Packet) pass(e Event) {
 	case e.Handle != 0:
 		p.KnownFlow = p.KnownFlow || e.Chain == knownFlowChain
 	case e.Stage != "": // the chain is a checkpoint
-		p.Checkpoints = append(p.Checkpoints, e)
+		p.Checkpoints, p.Last = append(p.Checkpoints, e), e
+		if e.Stage == Last && p.Routed.Stage == "" {
+			p.Routed = e
+		}
 	}
 }

@@ -28,12 +28,9 @@ func TakeSnapshot(ctx context.Context) Snapshot {
 	return s
 }
 
-// Counters are iptables-legacy's, just before and just after a connection.
-type Counters struct{ before, after Snapshot }
-
-// Matched returns the rules of a legacy chain that counted a packet in between,
+// Matched returns the rules of a legacy chain that counted a packet during the connection,
 // which need not be the traced one. The chain's policy comes last.
-func (c Counters) Matched(table LegacyTable, chain string) (matched []netfilter.Detail) {
+func (c *Connection) Matched(table LegacyTable, chain string) (matched []netfilter.Detail) {
 	before, after := c.before[table].Chain(chain), c.after[table].Chain(chain)
 	if len(before) != len(after) {
 		return nil // the chain was changed meanwhile

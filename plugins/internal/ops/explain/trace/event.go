@@ -54,7 +54,7 @@ type Event struct {
 	Checkpoint
 
 	// id is the same in a packet's events until a bridge hands the packet up to the node.
-	id uint32
+	id uint64
 	// ours is true of an event in the trace's own table.
 	ours bool
 	// endOfChain is true if the packet merely ran out of rules. Only its header is news.
@@ -67,8 +67,12 @@ func parseEvent(message netlink.Message) Event {
 	const genericHeader = 4 // struct nfgenmsg
 	a := netfilter.Attributes(message.Data[genericHeader:])
 	e := Event{
-		Family: netfilter.Family(message.Data[0]), Table: a.TextOf(unix.NFTA_TRACE_TABLE), Chain: a.TextOf(unix.NFTA_TRACE_CHAIN),
-		id: uint32(a.NumberOf(unix.NFTA_TRACE_ID)), Header: parseHeader(a), Mark: uint32(a.NumberOf(unix.NFTA_TRACE_MARK)),
+		Header: parseHeader(a),
+		Family: netfilter.Family(message.Data[0]),
+		Table:  a.TextOf(unix.NFTA_TRACE_TABLE),
+		Chain:  a.TextOf(unix.NFTA_TRACE_CHAIN),
+		Mark:   uint32(a.NumberOf(unix.NFTA_TRACE_MARK)),
+		id:     a.NumberOf(unix.NFTA_TRACE_ID),
 	}
 	if a.NumberOf(unix.NFTA_TRACE_TYPE) == unix.NFT_TRACETYPE_POLICY {
 		e.Action = Action(a.NumberOf(unix.NFTA_TRACE_POLICY))

@@ -28,16 +28,27 @@ const (
 func (t *Tracer) writeTable(lifetime time.Duration) error {
 	const owner = 2 // NFT_TABLE_F_OWNER
 	t.table = fmt.Sprint(tablePrefix, time.Now().Add(lifetime).UnixNano())
-	rules := nftables.NewTrace(netfilter.NFT{Conn: &t.conn, Family: netfilter.Inet, Name: t.table}, t.selector.TraceSelector)
+	rules := nftables.NewTrace(netfilter.NFT{Conn: &t.conn, Family: netfilter.Inet, Name: t.table}, t.TraceSelector)
 	rules.AddTable(owner, lifetime)
 	if rules.Commit() != nil {
 		rules.AddTable(0, lifetime)
 	}
-	for name, checkpoint := range t.checkpoints {
-		rules.AddChain(name, uint32(checkpoint.Hook), checkpoint.priority())
-		if checkpoint.Stage == First && (checkpoint.Hook == Prerouting || checkpoint.Hook == Output) {
-			rules.StartTraces(name)
+	add := func(c Checkpoint, priority int32) (name string) {
+		name = strings.TrimSuffix(fmt.Sprintf("%s_%s_%s", c.Hook, c.Stage, c.Table), "_")
+		t.checkpoints[name] = c
+		rules.AddChain(name, uint32(c.Hook), priority)
+		return name
+	}
+	for hook, tables := range tablePriorities {
+		first := add(Checkpoint{hook, First, ""}, math.MinInt32+1) // br_netfilter needs to be first
+		if hook == Prerouting || hook == Output {
+			rules.StartTraces(first)
 		}
+		for table, priority := range tables {
+			add(Checkpoint{hook, Before, table}, priority-1)
+			add(Checkpoint{hook, After, table}, priority+1)
+		}
+		add(Checkpoint{hook, Last, ""}, math.MaxInt32-1) // conntrack confirms last
 	}
 	rules.AddChain(replyChain, uint32(Prerouting), afterConntrack)
 	rules.TraceMasqueradedReplies(replyChain)
@@ -46,7 +57,7 @@ func (t *Tracer) writeTable(lifetime time.Duration) error {
 	if err := rules.Commit(); err != nil {
 		return err
 	}
-	for _, link := range t.selector.Ingress {
+	for _, link := range t.Ingress {
 		name := "ingress_" + link
 		t.checkpoints[name] = Checkpoint{Hook: Ingress, Stage: First}
 		rules.AddChain(name, uint32(Ingress), math.MinInt32, netfilter.Text(unix.NFTA_HOOK_DEV, link))
@@ -68,9 +79,6 @@ func Leftovers(conn *netfilter.Conn) (names []string, err error) {
 		}
 		return true
 	})
-	if netfilter.Absent(err) {
-		return nil, nil
-	}
 	return names, err
 }
 

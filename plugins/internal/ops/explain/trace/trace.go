@@ -42,25 +42,26 @@ type Selector struct {
 
 // Tracer is a trace in progress.
 type Tracer struct {
-	selector    Selector
-	conn        netfilter.Conn
-	table       string
-	events      *netlink.Conn
-	queued      []netlink.Message
+	Selector
+	conn   netfilter.Conn
+	table  string
+	events *netlink.Conn
+	queued []netlink.Message
+	end    time.Time
+	// checkpoints are by the names of their chains.
 	checkpoints map[string]Checkpoint
-	end         time.Time
 	// baseline is from before any packet that is yet to be read.
 	baseline Snapshot
 }
 
 // Start begins a trace that lasts for the duration. It must be stopped.
 func Start(ctx context.Context, selector Selector, duration time.Duration) (*Tracer, error) {
-	t := &Tracer{selector: selector, checkpoints: allCheckpoints(), baseline: TakeSnapshot(ctx)}
-	var err error
-	if t.events, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)}); err != nil {
+	events, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)})
+	if err != nil {
 		return nil, err
 	}
-	_ = t.events.SetReadBuffer(bufferSize) // the usual size holds several packets' reports
+	_ = events.SetReadBuffer(bufferSize) // the usual size holds several packets' reports
+	t := &Tracer{Selector: selector, events: events, checkpoints: map[string]Checkpoint{}, baseline: TakeSnapshot(ctx)}
 	if err := t.writeTable(duration + replyTime); err != nil {
 		return nil, errors.Join(err, t.Stop())
 	}
@@ -105,7 +106,7 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 			t.baseline, latest = latest, TakeSnapshot(ctx)
 			pause = max(tick, 4*time.Since(began))
 		case e.ours && e.Handle != 0 && t.opens(e):
-			c := &Connection{sources: []netip.AddrPort{e.Source}, byID: map[uint32]*Packet{}}
+			c := &Connection{sources: []netip.AddrPort{e.Source}, byID: map[uint64]*Packet{}}
 			c.record(e)
 			return c, nil
 		}
@@ -115,25 +116,25 @@ func (t *Tracer) await(ctx context.Context) (*Connection, error) {
 
 // opens tells a request from a later packet of an earlier one, and from a later part of its way.
 func (t *Tracer) opens(e Event) bool {
-	watched := e.Dest.Port() == t.selector.Port.Number && slices.Contains(t.selector.Addresses, e.Dest.Addr())
+	watched := e.Dest.Port() == t.Port.Number && slices.Contains(t.Addresses, e.Dest.Addr())
 	return watched && !e.followUp && e.Stage == First
 }
 
 // follow reads until nothing more is to be expected of the connection.
 func (t *Tracer) follow(ctx context.Context, c *Connection) error {
-	c.Counters.before = t.baseline
+	c.before = t.baseline
 	for latest := time.Now(); ; {
 		e, ok, err := t.read(ctx, tick)
 		switch {
 		case err != nil:
 			return err
 		case ok && c.record(e):
-			latest, c.Counters.after = time.Now(), nil
+			latest, c.after = time.Now(), nil
 			continue
 		case ok && time.Since(latest) < 2*replyTime:
 			continue // other packets' reports may be ahead of ours
-		case c.Counters.after == nil:
-			c.Counters.after = TakeSnapshot(ctx)
+		case c.after == nil:
+			c.after = TakeSnapshot(ctx)
 		}
 		if time.Since(latest) >= t.patience(c) {
 			return nil
@@ -149,15 +150,14 @@ func (t *Tracer) patience(c *Connection) time.Duration {
 	} else if c.Reply.Seen() {
 		latest = &c.Reply
 	}
-	protocol := t.selector.Port.Protocol
 	switch {
-	case latest.Dropped(), c.Request.Delivered():
+	case latest.Dropped, c.Request.Delivered():
 		return 0
 	case !latest.Left() && !latest.Delivered():
 		return hookTime
-	case latest == &c.Confirmation, latest == &c.Reply && protocol != hostport.TCP:
+	case latest == &c.Confirmation, latest == &c.Reply && t.Port.Protocol != hostport.TCP:
 		return 0
-	case protocol == hostport.UDP:
+	case t.Port.Protocol == hostport.UDP:
 		return datagramReplyTime
 	}
 	return replyTime
