@@ -43,7 +43,6 @@ type explainer struct {
 	Query
 	source    *inventory.Source
 	inventory *inventory.Inventory
-	rows      []inventory.Row
 	// paths has one mapping for each address at which the port is mapped.
 	paths []*mapping
 }
@@ -59,7 +58,7 @@ func Explain(ctx context.Context, source *inventory.Source, query Query) (Report
 	}
 	defer checker.Close()
 	query.Port.Protocol = cmp.Or(query.Port.Protocol, hostport.TCP)
-	e := &explainer{Checker: checker, Query: query, source: source, inventory: inv, rows: inv.Rows()}
+	e := &explainer{Checker: checker, Query: query, source: source, inventory: inv}
 
 	e.findPaths()
 	mayWork := false
@@ -86,7 +85,8 @@ func (e *explainer) follow(m *mapping) bool {
 func (e *explainer) untraced() Report {
 	chosen := e.paths[max(0, slices.IndexFunc(e.paths, func(m *mapping) bool {
 		code := m.failure().Code
-		return code != "" && m.family == e.paths[0].family || code == RulesMissing || code == Shadowed || code == AddressMissing
+		return code != "" && m.family == e.paths[0].family ||
+			code == RulesMissing || code == Shadowed || code == AddressMissing
 	}))]
 	steps := slices.Clone(chosen.steps)
 	for _, m := range e.paths {

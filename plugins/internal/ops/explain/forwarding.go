@@ -18,7 +18,8 @@ func (m *mapping) checkForwarding() Step {
 	var usual, others []Step
 	for _, u := range m.ownUplinks() {
 		step := m.checkForwardingOn(u.Name)
-		if others = append(others, step.excused()); u.usual {
+		others = append(others, step.excused())
+		if u.usual {
 			usual = append(usual, step)
 		}
 	}
@@ -63,7 +64,8 @@ func (m *mapping) checkLocalhost() Step {
 	setting := linkSysctl(xtables.IPv4, m.out, "route_localnet")
 	if sysctlIs(setting, "0") && sysctlIs("net.ipv4.conf.all.route_localnet", "0") {
 		return fail(ForwardingOff, "%s is 0, so packets from %s may not leave by %s", setting, m.HostIP, m.out).
-			advise("run `%s`, which turns it on if it can keep pods away from localhost; `portmap-shim doctor` says if it cannot", repairCommand)
+			advise("run `%s`, which turns it on if it can keep pods away from localhost; `portmap-shim doctor` says if it cannot",
+				repairCommand)
 	}
 	return pass("not needed from the node itself")
 }

@@ -120,9 +120,11 @@ func (m *mapping) diverted(r rule, what string, asked netip.AddrPort) Step {
 	port, zone := asked.Port(), zoneChain.FindStringSubmatch(r.name)
 	switch {
 	case strings.HasPrefix(r.name, "KUBE-") || r.table == "kube-proxy":
-		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service", port)
+		return step.advise("give the pod or the Service another port; `kubectl get services -A | grep -w %d` finds the Service",
+			port)
 	case r.name == "DOCKER":
-		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it", port)
+		return step.advise("give the pod or the Docker container another port; `docker ps --filter publish=%d` finds it",
+			port)
 	case zone != nil:
 		const remove = `firewall-cmd --zone %s --remove-forward-port "$(firewall-cmd --zone %[1]s --list-forward-ports | grep ^port=%d:proto=%s:)"`
 		return step.run(remove+" --permanent", zone[1], port, m.Protocol).run(remove, zone[1], port, m.Protocol)

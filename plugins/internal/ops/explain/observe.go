@@ -114,7 +114,8 @@ func (o observation) handshake() Step {
 // silence explains a request that left for the pod and got no reply.
 func (o observation) silence() Step {
 	sent := o.Request.Last
-	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target).
+	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came",
+		o.name(sent.Out), o.target).
 		advise("look for a firewall inside the pod, or a network policy that BPF enforces; a UDP service need not reply at all")
 	if probe := o.step(probeStep); probe.Code == NotListening {
 		unknown = *probe // a UDP port refuses by ICMP, which is not traced
@@ -143,7 +144,8 @@ func (o observation) checkMasquerade() Step {
 		return r.setsMark() || r.table == "nat" && r.hook == trace.Postrouting && r.has(netfilter.Accept)
 	})
 	if found {
-		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit), culprit.rule)
+		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit),
+			culprit.rule)
 	}
 	return step.advise(`set "backend" to "nftables", which needs no mark, and recreate the pod; or masquerade by conntrack`).
 		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE",
@@ -157,7 +159,8 @@ func (o observation) iptablesOn(table string) string {
 // wrongUplink explains a reply that left by another link than the request came in by.
 func (o observation) wrongUplink(table int, out string) Step {
 	rules, _ := o.routingRules(table)
-	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
+	step := fail(Unreachable,
+		"the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
 		o.in, o.client, out, cmp.Or(rules, ", by the main table"))
 	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
 	own, _ := routeTo(o.client, &lookup{SrcAddr: o.asked.Addr().AsSlice()})
@@ -194,11 +197,12 @@ func (o observation) routeRepliesBack(step Step) Step {
 		run("ip -%c rule add pref 1 fwmark %d lookup %[2]d", o.version(), number)
 }
 
-// lookupOf asks for the route that a packet got after its first hook.
+// lookupOf is what a packet's route depended on, beside its destination.
 func lookupOf(p *trace.Packet) *lookup {
 	return &lookup{IifIndex: p.Routed.In, SrcAddr: p.Routed.Source.Addr().AsSlice(), Mark: p.Routed.Mark}
 }
 
+// routeOf returns the route that a packet got after its first hook.
 func routeOf(p *trace.Packet) (netlink.Route, error) {
 	return routeTo(p.Routed.Dest.Addr(), lookupOf(p))
 }

@@ -141,15 +141,18 @@ func (m *mapping) checkSocket() (step Step) {
 	if !m.seesStack() {
 		return note("the pod's sockets cannot be seen from here")
 	}
-	if m.inside.do(func() { step = m.checkWithoutSocket() }); step.Status != "" {
+	m.inside.do(func() { step = m.checkWithoutSocket() })
+	if step.Status != "" {
 		return step
 	}
 	others := m.inside.sockets
 	advice := "start the service on that port, or correct the pod's containerPort"
-	if i := slices.IndexFunc(others, func(s Socket) bool { return s.Protocol == m.Protocol && s.Port() == m.ContainerPort }); i >= 0 {
+	i := slices.IndexFunc(others, func(s Socket) bool { return s.Protocol == m.Protocol && s.Port() == m.ContainerPort })
+	if i >= 0 {
 		others, advice = others[i:], "make the service listen on the pod's address, or on all of that family"
 	}
-	return suspect(NotListening, "nothing in %s listens on %s/%s; its sockets: %s", m.Owner, m.target, m.Protocol, some(others)).
+	return suspect(NotListening, "nothing in %s listens on %s/%s; its sockets: %s",
+		m.Owner, m.target, m.Protocol, some(others)).
 		advise("%s", advice)
 }
 
@@ -157,7 +160,8 @@ func (m *mapping) checkSocket() (step Step) {
 func (m *mapping) checkWithoutSocket() Step {
 	p := m.inside
 	// A raw socket's protocol stands in the place of its port.
-	if raw, _ := os.ReadFile("/proc/thread-self/net/raw"); m.Protocol == hostport.SCTP && bytes.Contains(raw, []byte(":0084 ")) {
+	raw, _ := os.ReadFile("/proc/thread-self/net/raw")
+	if m.Protocol == hostport.SCTP && bytes.Contains(raw, []byte(":0084 ")) {
 		return note("the pod runs SCTP in user space, where its ports cannot be seen")
 	}
 	if p.rules == nil {

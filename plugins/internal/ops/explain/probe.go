@@ -132,6 +132,7 @@ func (m *mapping) mayReject(to netip.AddrPort) bool {
 }
 
 func (m *mapping) refusedByPod() Step {
-	return firstFault(*m.step(SocketStep), suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target, m.Protocol).
-		advise("make the service listen there; if it does, look for a firewall or a redirection inside the pod"))
+	return firstFault(*m.step(SocketStep),
+		suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target, m.Protocol).
+			advise("make the service listen there; if it does, look for a firewall or a redirection inside the pod"))
 }

@@ -27,7 +27,8 @@ func ParseHostPort(text string) (p HostPort, err error) {
 	if colon := strings.LastIndexByte(rest, ':'); colon >= 0 {
 		host, err := netip.ParseAddrPort(rest[:colon] + ":0")
 		if err != nil {
-			return HostPort{}, fmt.Errorf("%q: the host must be an IP address, as in 192.0.2.1:8080 or [2001:db8::1]:8080", text)
+			return HostPort{}, fmt.Errorf("%q: the host must be an IP address, as in 192.0.2.1:8080 or [2001:db8::1]:8080",
+				text)
 		}
 		p.Address, rest = host.Addr().Unmap().WithZone(""), rest[colon+1:]
 	}

@@ -34,7 +34,8 @@ func (m *mapping) allow(step Step, r meeting) Step {
 	case r.Number == 0:
 		return step.run("nft add rule %s %s %s "+nftMatch+" accept", nftFamily(r.family), r.table, r.name)
 	}
-	return step.run("nft insert rule %s %s %s position %d "+nftMatch+" accept", nftFamily(r.family), r.table, r.name, r.Handle)
+	return step.run("nft insert rule %s %s %s position %d "+nftMatch+" accept",
+		nftFamily(r.family), r.table, r.name, r.Handle)
 }
 
 // matches select the connection. They go by conntrack where they can, which covers the
@@ -77,7 +78,8 @@ func (m *mapping) allowInUfw(step Step, r meeting) Step {
 		return step.run("ufw route prepend allow to %s", m.PodIP)
 	case r.Out == "" && strings.Contains(r.name, "-user-"):
 		// ufw skips a rule that differs from an existing one only in its action.
-		return step.run("ufw route prepend allow out on %s proto %s to %s port %d", m.out, m.Protocol, m.PodIP, m.ContainerPort)
+		return step.run("ufw route prepend allow out on %s proto %s to %s port %d",
+			m.out, m.Protocol, m.PodIP, m.ContainerPort)
 	}
 	return step.run("ufw route prepend allow proto %s to %s port %d", m.Protocol, m.PodIP, m.ContainerPort)
 }

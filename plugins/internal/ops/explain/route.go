@@ -31,7 +31,8 @@ func (m *mapping) checkRoute(as *lookup) Step {
 	switch {
 	case err != nil:
 		return m.wrongRoute(suspect(Unreachable, "the node has no route to %s: %v", m.PodIP, err), route.Table)
-	case m.inside != nil && m.inside.link.isSubinterface() && route.LinkIndex == m.inside.link.ParentIndex && route.Gw == nil:
+	case m.inside != nil && m.inside.link.isSubinterface() &&
+		route.LinkIndex == m.inside.link.ParentIndex && route.Gw == nil:
 		return m.subinterfaceUnreachable(outName)
 	case out == nil, m.own == nil, m.own.Type() == "openvswitch", out.isDatapath() && route.Table == unix.RT_TABLE_MAIN:
 		return note("by %s, which is not known to be the pod's own link", outName)
@@ -58,7 +59,8 @@ func (l *link) isDatapath() bool { return l.Type() == "veth" && l.NetNsID < 0 }
 // wrongRoute adds the routing rules and the remedy. The table is zero if the kernel found no route.
 func (m *mapping) wrongRoute(step Step, table int) Step {
 	rules, first := m.routingRules(table)
-	step = step.adding("%s", rules).advise("route the pod's address to its link, and add that to the node's network configuration")
+	step = step.adding("%s", rules).
+		advise("route the pod's address to its link, and add that to the node's network configuration")
 	if m.own != nil && (rules == "" || table == 0) {
 		step = step.run("ip route replace %s dev %s", m.PodIP, m.own.Name)
 	}
@@ -68,7 +70,8 @@ func (m *mapping) wrongRoute(step Step, table int) Step {
 	return step
 }
 
-// routingRules describes the added rules that look up a table, or all of them for no table, and gives the first one's priority.
+// routingRules describes the added rules that look up a table, or all of them for no table,
+// and gives the first one's priority.
 func (m *mapping) routingRules(table int) (text string, first int) {
 	rules, _ := netlink.RuleList(int(m.family))
 	for _, r := range slices.Backward(rules) {
@@ -96,7 +99,8 @@ func (l *link) isSubinterface() bool {
 
 func (m *mapping) subinterfaceUnreachable(parent string) Step {
 	kind := m.inside.link.Type()
-	step := fail(Unreachable, "%s is on a %s of %s, and the kernel passes no packets between the two", m.Owner, kind, parent).
+	step := fail(Unreachable, "%s is on a %s of %s, and the kernel passes no packets between the two",
+		m.Owner, kind, parent).
 		advise(`let clients connect to %s directly, or have "masqAll" set and give the node a %s of its own`, m.target, kind)
 	if m.Masquerades&hostport.FromElsewhere == 0 || kind != "macvlan" {
 		return step

@@ -15,7 +15,7 @@ import (
 func (e *explainer) findPaths() {
 	port := e.Port
 	byAddress := map[netip.Addr]*mapping{}
-	for _, row := range e.rows {
+	for _, row := range e.inventory.Rows() {
 		if !port.In(row) || row.Standby {
 			continue
 		}
@@ -26,9 +26,9 @@ func (e *explainer) findPaths() {
 			row.HostIP = port.Address
 		}
 		m := e.mappingOf(row)
+		reachable := m.HostIP != netip.IPv6Loopback() && (!e.From.IsValid() || e.From.Is4() == m.HostIP.Is4())
 		// Rows for one address come after those for all, and win among equals.
-		rival := byAddress[m.HostIP]
-		if m.HostIP != netip.IPv6Loopback() && (!e.From.IsValid() || e.From.Is4() == m.HostIP.Is4()) && m.urgency() >= rival.urgency() {
+		if reachable && m.urgency() >= byAddress[m.HostIP].urgency() {
 			byAddress[m.HostIP] = m
 		}
 	}
@@ -78,7 +78,8 @@ func (e *explainer) checkRow(m *mapping) Step {
 	front := e.source.OwnerOf(m.Shadow.By.Attachment)
 	step := fail(Shadowed, "%s at %s wants %s, but the rules of %s come first", m.Owner, m.target, m.host(), front)
 	if !m.Shadow.Certain {
-		step = step.adding(", or may: they are in %s, and the kernel does not tell the order of its stores", m.Shadow.Ahead.Store)
+		step = step.adding(", or may: they are in %s, and the kernel does not tell the order of its stores",
+			m.Shadow.Ahead.Store)
 	}
 	return ShadowRemedy(step, m.Row, front)
 }

@@ -109,7 +109,8 @@ func (c *Checker) text(r rule) string {
 func (c *Checker) list(of chain) {
 	c.listings[of] = nil
 	if of.store == hostport.Nftables {
-		listing, _ := c.node.Nftables().Program.Output(c.ctx, "--handle", "list", "chain", nftFamily(of.family), of.table, of.name)
+		listing, _ := c.node.Nftables().Program.Output(c.ctx,
+			"--handle", "list", "chain", nftFamily(of.family), of.table, of.name)
 		var lines []string
 		for line := range strings.Lines(string(listing)) {
 			switch text, _, isRule := strings.Cut(strings.TrimSpace(line), " # handle "); {

@@ -50,7 +50,8 @@ func readRuleset(ctx context.Context, conn *netfilter.Conn) *ruleset {
 	for table := range s.legacy {
 		for hook := range trace.Ingress {
 			builtIn := chain{hostport.Legacy, table.Family, table.Name, builtInChain(hook)}
-			s.bases = append(s.bases, baseChain{chain: builtIn, hook: hook, priority: dnatPriority, nat: table.Name == "nat"})
+			s.bases = append(s.bases,
+				baseChain{chain: builtIn, hook: hook, priority: dnatPriority, nat: table.Name == "nat"})
 		}
 	}
 	for _, family := range []netfilter.Family{netfilter.IPv4, netfilter.IPv6, netfilter.Inet, unix.NFPROTO_NETDEV} {

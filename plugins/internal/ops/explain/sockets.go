@@ -66,7 +66,9 @@ func listSockets(protocol hostport.Protocol, state int) (sockets []Socket) {
 		binary.NativeEndian.PutUint32(question[4:], 1<<state)
 		request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
 		request.AddRawData(question)
-		answers, _ := whole(func() ([][]byte, error) { return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY) })
+		answers, _ := whole(func() ([][]byte, error) {
+			return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+		})
 		for _, answer := range answers {
 			sockets = append(sockets, parseSocket(protocol, answer)...)
 		}

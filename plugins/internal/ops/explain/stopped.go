@@ -26,7 +26,8 @@ func (o observation) stopped(name string, p *trace.Packet) Step {
 			takes := r.drops() || r.has(netfilter.Queue, netfilter.TProxy, "TARPIT", "SYNPROXY")
 			return takes && !p.Dropped && e.Stage == trace.Before
 		}
-		return e.Action == trace.Drop || e.Checkpoint == last.Checkpoint && (e.Action == trace.Queue || e.Action == trace.Stolen)
+		return e.Action == trace.Drop ||
+			e.Checkpoint == last.Checkpoint && (e.Action == trace.Queue || e.Action == trace.Stolen)
 	})
 	switch {
 	case enders == nil:
@@ -96,7 +97,8 @@ func (o observation) unrouted(p *trace.Packet) Step {
 	case source == dest && hairpin.Code != "":
 		return hairpin
 	case source.Is6() && source.IsLinkLocalUnicast():
-		return suspect(Unreachable, "the client %s has a link-local address, and the kernel forwards no such packet", source).
+		return suspect(Unreachable, "the client %s has a link-local address, and the kernel forwards no such packet",
+			source).
 			advise("connect to an address of the node that is not link-local")
 	case forwarding.Code != "" && !isLocal(dest):
 		return forwarding
@@ -104,7 +106,8 @@ func (o observation) unrouted(p *trace.Packet) Step {
 		return nothingToSay
 	case filters && o.linkTo(source) != in && o.linkTo(dest) != allLinks:
 		step := o.routeRepliesBack(suspect(Unreachable,
-			"the node's route back to %s is not by %s, where the packet came in, so the reverse path filter (%s) drops it", source, in, filter))
+			"the node's route back to %s is not by %s, where the packet came in, so the reverse path filter (%s) drops it",
+			source, in, filter))
 		if step.Commands != nil {
 			return step.run("sysctl -w %s=2", filter)
 		}
@@ -113,7 +116,8 @@ func (o observation) unrouted(p *trace.Packet) Step {
 		return o.checkRoute(lookupOf(p)).adding(". The packet came in by %s", in)
 	}
 	rules, _ := o.routingRules(0)
-	return suspect(Unreachable, "the node has no route to %s for a packet from %s on %s: %v%s", dest, source, in, err, rules).
+	return suspect(Unreachable, "the node has no route to %s for a packet from %s on %s: %v%s",
+		dest, source, in, err, rules).
 		advise("add the route, or correct the routing rule that hides it")
 }
 
@@ -121,7 +125,8 @@ func (o observation) unrouted(p *trace.Packet) Step {
 func (o observation) untracked(outcome string) Step {
 	for _, p := range []*trace.Packet{&o.Reply, &o.Request} {
 		if culprit, found := o.lastMet(p, func(r meeting) bool { return r.SetsConntrack }); found {
-			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s", outcome, culprit), culprit)
+			return o.allow(fail(Diverted, "%s, because of a notrack rule or a conntrack zone: %s",
+				outcome, culprit), culprit)
 		}
 	}
 	return suspect(Unknown, "%s, and no rule is known to be the cause", outcome).

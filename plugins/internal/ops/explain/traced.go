@@ -41,7 +41,8 @@ func (e *explainer) traced() (report Report, err error) {
 		}
 		first := conn.Request.First()
 		if m := e.pathTo(first.Dest.Addr()); m != nil {
-			if report = m.observed(conn); report.Verdict.certain {
+			report = m.observed(conn)
+			if report.Verdict.certain {
 				break
 			}
 			tries++

@@ -54,7 +54,8 @@ func (e *explainer) notPassedOn() Step {
 func RowsOf(cached netconf.CachedAttachment) (rows []inventory.Row) {
 	owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod, Network: cached.Network}
 	for _, m := range cached.Mappings() {
-		rows = append(rows, inventory.Row{HostIP: m.HostIP, HostPort: m.HostPort, Protocol: m.Protocol, Count: 1, Owner: owner})
+		rows = append(rows,
+			inventory.Row{HostIP: m.HostIP, HostPort: m.HostPort, Protocol: m.Protocol, Count: 1, Owner: owner})
 	}
 	return rows
 }
@@ -78,14 +79,17 @@ func CheckResult(cached netconf.CachedAttachment) Step {
 func (e *explainer) mappedOtherwise() Step {
 	var near []string
 	port := e.Port.Port
-	for _, row := range e.rows {
+	for _, row := range e.inventory.Rows() {
 		if (HostPort{Port: hostport.Port{Number: port.Number}}).In(row) {
-			near = append(near, fmt.Sprintf("%s has %s/%s", row.Owner, netip.AddrPortFrom(row.HostIP, port.Number), row.Protocol))
+			near = append(near, fmt.Sprintf("%s has %s/%s",
+				row.Owner, netip.AddrPortFrom(row.HostIP, port.Number), row.Protocol))
 		} else if row.Protocol == port.Protocol && row.ContainerPort == port.Number {
-			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d", row.Owner, row.HostPort))
+			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d",
+				row.Owner, row.HostPort))
 		}
 	}
-	return note("%s", inventory.Some(slices.Compact(near))).advise("connect to that, or change the pod's ports and recreate it")
+	return note("%s", inventory.Some(slices.Compact(near))).
+		advise("connect to that, or change the pod's ports and recreate it")
 }
 
 func (e *explainer) hostProcess() Step {
@@ -102,7 +106,8 @@ func (e *explainer) conflistProblem() Step {
 	anyMapsPorts := slices.ContainsFunc(e.source.Lists, netconf.List.MapsPorts)
 	for _, list := range e.source.Lists {
 		if list.Err != nil {
-			return note("the runtime cannot load %s: %v", list.Path, list.Err).advise("correct the file, and recreate the pod")
+			return note("the runtime cannot load %s: %v", list.Path, list.Err).
+				advise("correct the file, and recreate the pod")
 		}
 		if problem, remedy := list.PortMappingsProblem(); problem != "" && (list.MapsPorts() || !anyMapsPorts) {
 			return note("in %s, %s", list.Path, problem).advise("%s, and recreate the pod", remedy)

@@ -48,7 +48,8 @@ func (m *mapping) checkPodRoute(client netip.Addr) Step {
 		return step.run("nsenter --net=%s ip route replace default via %s dev %s", m.inside.Path(), m.subnet.Addr(), own)
 	case other != own:
 		// That link may lead to this node too, which only a packet can tell.
-		return suspect(Unreachable, "%s gets the request by %s, but its route back to %s is by %s", m.Owner, own, client, other).
+		return suspect(Unreachable, "%s gets the request by %s, but its route back to %s is by %s",
+			m.Owner, own, client, other).
 			advise(`map the port on the network that has the pod's default route, or set "masqAll"`).
 			excused()
 	}
@@ -67,7 +68,8 @@ func (m *mapping) masquerades(client netip.Addr) bool {
 }
 
 func (m *mapping) needsSNAT(client netip.Addr) Step {
-	return suspect(Unreachable, "the client %s is on the pod's own link and is not masqueraded, so the reply does not pass the node", client).
+	return suspect(Unreachable,
+		"the client %s is on the pod's own link and is not masqueraded, so the reply does not pass the node", client).
 		advise(`set "snat" to true in the network, and recreate the pod`)
 }
 

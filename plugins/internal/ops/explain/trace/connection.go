@@ -15,7 +15,8 @@ type Packet struct {
 	Checkpoints, Events []Event
 	// Last is the last of the checkpoints.
 	Last Event
-	// Routed is the one that ends its first hook, after destination NAT and before routing; zero if it did not come that far.
+	// Routed is the one that ends its first hook, after destination NAT and before routing.
+	// It is zero if the packet did not come that far.
 	Routed Event
 	// Dropped is true if an nf_tables rule or policy dropped it.
 	Dropped bool

@@ -28,8 +28,8 @@ func TakeSnapshot(ctx context.Context) Snapshot {
 	return s
 }
 
-// Matched returns the rules of a legacy chain that counted a packet during the connection,
-// which need not be the traced one. The chain's policy comes last.
+// Matched returns the rules of a legacy chain that counted a packet during the connection.
+// That need not be the traced one. The chain's policy comes last.
 func (c *Connection) Matched(table LegacyTable, chain string) (matched []netfilter.Detail) {
 	before, after := c.before[table].Chain(chain), c.after[table].Chain(chain)
 	if len(before) != len(after) {
