@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/explain/trace"
@@ -39,12 +41,11 @@ func (o observation) follow() (steps []Step) {
 }
 
 func (o observation) nat() Step {
-	translated, ok := o.Request.Routed()
-	switch {
-	case !ok:
+	switch to := o.Request.Routed.Dest; {
+	case !to.IsValid():
 		return o.stopped("request", &o.Request)
-	case translated.Dest != o.target:
-		return o.misdirected(translated.Dest)
+	case to != o.target:
+		return o.misdirected(to)
 	}
 	return pass("to %s", o.target)
 }
@@ -55,9 +56,8 @@ func (o observation) request() Step {
 	if !p.Left() {
 		return o.stopped("request", p)
 	}
-	sent := p.Last()
-	out := o.name(sent.Out)
-	step := pass("left for the pod by %s, from %s", out, sent.Source)
+	out := o.name(p.Last.Out)
+	step := pass("left for the pod by %s, from %s", out, p.Last.Source)
 	if route := o.step(RouteStep); out == o.out && route.Status != Fail {
 		if route.Status == Note && o.link.Index != 0 && o.received() == o.receivedBefore {
 			step = suspect(Unknown, "the request left by %s, and nothing shows that it reached %s", o.out, o.Owner).
@@ -73,16 +73,15 @@ func (o observation) reply() Step {
 	if !p.Seen() {
 		return o.silence().proven()
 	}
-	last := p.Last()
+	last := p.Last
 	out := o.name(last.Out)
-	_, routed := p.Routed()
-	route, _ := routeTo(o.client, lookupOf(p))
+	route, _ := routeOf(p)
 	hop := cmp.Or(addrOf(route.Gw), o.client)
 	_, silent := o.neighbourAt(hop, out)
 	switch {
 	case p.First().Refusal:
 		return o.refusedByPod().proven()
-	case !p.KnownFlow && routed:
+	case !p.KnownFlow && p.Routed.Dest.IsValid():
 		return o.untracked("the reply did not find the request's conntrack entry, so it was not translated back")
 	case p.Delivered() && o.fromNode:
 		return pass("came back to this node")
@@ -114,8 +113,9 @@ func (o observation) handshake() Step {
 
 // silence explains a request that left for the pod and got no reply.
 func (o observation) silence() Step {
-	sent := o.Request.Last()
-	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came", o.name(sent.Out), o.target).
+	sent := o.Request.Last
+	unknown := suspect(Unknown, "the request was last seen leaving by %s for %s, and no reply came",
+		o.name(sent.Out), o.target).
 		advise("look for a firewall inside the pod, or a network policy that BPF enforces; a UDP service need not reply at all")
 	if probe := o.step(probeStep); probe.Code == NotListening {
 		unknown = *probe // a UDP port refuses by ICMP, which is not traced
@@ -125,7 +125,7 @@ func (o observation) silence() Step {
 
 // checkMasquerade is for a request that kept its source, though the reply passes the node only if it does not.
 func (o observation) checkMasquerade() Step {
-	sent, client := o.Request.Last(), o.client
+	sent, client := o.Request.Last, o.client
 	bridged := o.bridgesCallNetfilter()
 	switch hairpin := o.checkHairpin(client); {
 	case hairpin.Code != "" && bridged:
@@ -140,11 +140,12 @@ func (o observation) checkMasquerade() Step {
 	}
 	step := suspect(Unreachable, "the network masquerades the client %s, but its request left unchanged", client)
 	// iptables marks the request, and masquerades by that mark later.
-	culprit, found := o.lastMet(&o.Request, func(r rule, at trace.Event) bool {
-		return r.table != "nat" && setsMark(r, at) || r.table == "nat" && at.Hook == trace.Postrouting && r.has(netfilter.Accept)
+	culprit, found := o.lastMet(&o.Request, func(r meeting) bool {
+		return r.setsMark() || r.table == "nat" && r.hook == trace.Postrouting && r.has(netfilter.Accept)
 	})
 	if found {
-		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit), culprit.rule)
+		step = o.quote(step.adding("; %s overwrote the packet's mark, or came before the masquerading", culprit),
+			culprit.rule)
 	}
 	return step.advise(`set "backend" to "nftables", which needs no mark, and recreate the pod; or masquerade by conntrack`).
 		run(o.iptablesOn("nat")+" -I POSTROUTING -s %s -d %s -m conntrack --ctstate DNAT -j MASQUERADE",
@@ -158,7 +159,8 @@ func (o observation) iptablesOn(table string) string {
 // wrongUplink explains a reply that left by another link than the request came in by.
 func (o observation) wrongUplink(table int, out string) Step {
 	rules, _ := o.routingRules(table)
-	step := fail(Unreachable, "the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
+	step := fail(Unreachable,
+		"the request came in by %s, but the reply to %s left by %s. It is routed while it still has the pod's address%s",
 		o.in, o.client, out, cmp.Or(rules, ", by the main table"))
 	// Without a handshake, the evidence is a routing rule, or that the node's own sockets would answer by the right link.
 	own, _ := routeTo(o.client, &lookup{SrcAddr: o.asked.Addr().AsSlice()})
@@ -195,19 +197,23 @@ func (o observation) routeRepliesBack(step Step) Step {
 		run("ip -%c rule add pref 1 fwmark %d lookup %[2]d", o.version(), number)
 }
 
-// lookupOf asks for the route that a packet got after its first hook.
+// lookupOf is what a packet's route depended on, beside its destination.
 func lookupOf(p *trace.Packet) *lookup {
-	routed, _ := p.Routed()
-	return &lookup{IifIndex: routed.In, SrcAddr: routed.Source.Addr().AsSlice(), Mark: routed.Mark}
+	return &lookup{IifIndex: p.Routed.In, SrcAddr: p.Routed.Source.Addr().AsSlice(), Mark: p.Routed.Mark}
+}
+
+// routeOf returns the route that a packet got after its first hook.
+func routeOf(p *trace.Packet) (netlink.Route, error) {
+	return routeTo(p.Routed.Dest.Addr(), lookupOf(p))
 }
 
 // answered is the verdict on a connection that worked.
 func (o observation) answered() Step {
-	seen := o.Request.Last().Source.Addr()
+	seen := o.Request.Last.Source.Addr()
 	step := o.works().
 		adding(". A connection from %s reached it, and was answered. The pod sees the source address %s", o.from, seen).
 		advise("none is needed; if another client fails, trace that one with --from")
-	hider, found := o.lastMet(&o.Request, func(r rule, _ trace.Event) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
+	hider, found := o.lastMet(&o.Request, func(r meeting) bool { return r.has(netfilter.Masquerade, netfilter.SNAT) })
 	if found && seen != o.client {
 		step = o.quote(step.adding(", because of %s", hider), hider.rule)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/mdlayher/socket"
@@ -126,15 +127,12 @@ func statistics(index int) *netlink.LinkStatistics {
 
 // mayReject reports whether a rule of the node may refuse the node's own connection to the pod.
 func (m *mapping) mayReject(to netip.AddrPort) bool {
-	for r := range m.walkHook(trace.Output, m.translated(m.ownRequestTo(to))) {
-		if r.has(netfilter.Reject) {
-			return true
-		}
-	}
-	return false
+	met := m.walkHook(trace.Output, m.translated(m.ownRequestTo(to)))
+	return slices.ContainsFunc(met, func(r rule) bool { return r.has(netfilter.Reject) })
 }
 
 func (m *mapping) refusedByPod() Step {
-	return firstFault(*m.step(SocketStep), suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target, m.Protocol).
-		advise("make the service listen there; if it does, look for a firewall or a redirection inside the pod"))
+	return firstFault(*m.step(SocketStep),
+		suspect(NotListening, "%s refused a connection to %s/%s", m.Owner, m.target, m.Protocol).
+			advise("make the service listen there; if it does, look for a firewall or a redirection inside the pod"))
 }

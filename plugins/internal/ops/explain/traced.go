@@ -41,7 +41,8 @@ func (e *explainer) traced() (report Report, err error) {
 		}
 		first := conn.Request.First()
 		if m := e.pathTo(first.Dest.Addr()); m != nil {
-			if report = m.observed(conn); report.Verdict.certain {
+			report = m.observed(conn)
+			if report.Verdict.certain {
 				break
 			}
 			tries++
@@ -98,7 +99,7 @@ func (m *mapping) observed(conn *trace.Connection) Report {
 	if failure := m.failure(); failure.certain {
 		return Report{m.steps, Verdict{failure}}
 	}
-	m.readRules(m.ctx) // they may have changed during the wait
+	m.ruleset = readRuleset(m.ctx, m.conn) // they may have changed during the wait
 	first := conn.Request.First()
 	o := observation{
 		m, conn, first.Source, first.Dest, first.Source.Addr(), first.Hook == trace.Output,

@@ -54,7 +54,8 @@ func (e *explainer) notPassedOn() Step {
 func RowsOf(cached netconf.CachedAttachment) (rows []inventory.Row) {
 	owner := inventory.Owner{Container: cached.Container, Pod: cached.Pod, Network: cached.Network}
 	for _, m := range cached.Mappings() {
-		rows = append(rows, inventory.Row{HostIP: m.HostIP, HostPort: m.HostPort, Protocol: m.Protocol, Count: 1, Owner: owner})
+		rows = append(rows,
+			inventory.Row{HostIP: m.HostIP, HostPort: m.HostPort, Protocol: m.Protocol, Count: 1, Owner: owner})
 	}
 	return rows
 }
@@ -78,22 +79,25 @@ func CheckResult(cached netconf.CachedAttachment) Step {
 func (e *explainer) mappedOtherwise() Step {
 	var near []string
 	port := e.Port.Port
-	for _, row := range e.rows {
+	for _, row := range e.inventory.Rows() {
 		if (HostPort{Port: hostport.Port{Number: port.Number}}).In(row) {
-			near = append(near, fmt.Sprintf("%s has %s/%s", row.Owner, netip.AddrPortFrom(row.HostIP, port.Number), row.Protocol))
+			near = append(near, fmt.Sprintf("%s has %s/%s",
+				row.Owner, netip.AddrPortFrom(row.HostIP, port.Number), row.Protocol))
 		} else if row.Protocol == port.Protocol && row.ContainerPort == port.Number {
-			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d", row.Owner, row.HostPort))
+			near = append(near, fmt.Sprintf("it is the container port of %s, whose host port is %d",
+				row.Owner, row.HostPort))
 		}
 	}
-	return note("%s", inventory.Some(slices.Compact(near))).advise("connect to that, or change the pod's ports and recreate it")
+	return note("%s", inventory.Some(slices.Compact(near))).
+		advise("connect to that, or change the pod's ports and recreate it")
 }
 
 func (e *explainer) hostProcess() Step {
-	sockets := e.HostSockets(inventory.Row{HostIP: e.Port.Address, HostPort: e.Port.Number, Protocol: e.Port.Protocol, Count: 1})
-	if len(sockets) == 0 {
+	sockets := e.listeners(e.Port.Protocol, e.Port.Address, e.Port.Number, 1)
+	if sockets == nil {
 		return nothingToSay
 	}
-	return note("%s listens on %s on the node itself", Holders(sockets[0])[sockets[0].Inode], sockets[0]).
+	return note("%s on the node itself", whoListens(sockets[0])).
 		advise("if that process should answer, no mapping is needed, and the node's input rules decide; otherwise see that the pod asks for this hostPort")
 }
 
@@ -102,7 +106,8 @@ func (e *explainer) conflistProblem() Step {
 	anyMapsPorts := slices.ContainsFunc(e.source.Lists, netconf.List.MapsPorts)
 	for _, list := range e.source.Lists {
 		if list.Err != nil {
-			return note("the runtime cannot load %s: %v", list.Path, list.Err).advise("correct the file, and recreate the pod")
+			return note("the runtime cannot load %s: %v", list.Path, list.Err).
+				advise("correct the file, and recreate the pod")
 		}
 		if problem, remedy := list.PortMappingsProblem(); problem != "" && (list.MapsPorts() || !anyMapsPorts) {
 			return note("in %s, %s", list.Path, problem).advise("%s, and recreate the pod", remedy)
