@@ -3,9 +3,15 @@
 package main
 
 import (
+	"fmt"
 	"os"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/agent"
 )
 
-func main() { os.Exit(agent.Main(os.Args[1:])) }
+func main() {
+	if err := agent.Command().Execute(); err != nil {
+		fmt.Fprintf(os.Stderr, "portmap-shim-agent: %s\nRun 'portmap-shim-agent --help' for usage.\n", err)
+		os.Exit(2)
+	}
+}

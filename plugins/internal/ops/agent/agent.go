@@ -1,5 +1,5 @@
-// Package agent is the optional daemon. Three loops run side by side: one keeps the
-// kernel's rules in repair (rules.go), one keeps the plugin installed (install.go),
+// Package agent is the optional daemon. Three loops run side by side: one keeps the kernel's rules
+// in repair (rules.go, which calls pass.go and cleanup.go), one keeps the plugin installed (install.go),
 // and one runs doctor (findings.go). They work through the same packages as the commands.
 // In Kubernetes it also records events (events.go), and leaves with its DaemonSet (kubernetes.go).
 package agent
@@ -8,20 +8,27 @@ import (
 	"context"
 	"errors"
 	"math"
+	"os"
+	"os/signal"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 )
 
 const (
 	// retryInterval is the time between tries of work that failed, or of a pending teardown.
 	retryInterval = 5 * time.Second
+	// lookInterval is the time between looks at what a loop waits for.
+	lookInterval = 400 * time.Millisecond
 	// workTimeout ends a piece of work. It leaves time for a wait on the xtables lock.
 	workTimeout = 2 * time.Minute
 	stuckTime   = workTimeout + time.Minute
@@ -43,19 +50,28 @@ type agent struct {
 	// These are nil outside Kubernetes.
 	events    *events
 	daemonSet *daemonSet
+	// fail ends the agent.
+	fail context.CancelCauseFunc
 
-	repairs, installs progress
-	findingsStale     chan struct{}
+	// These say why the agent is not ready. They are empty once it is.
+	rulesUnready, installUnready atomic.Pointer[string]
+	isBetweenPasses              atomic.Bool
+	// findingsStale asks for a run of doctor.
+	findingsStale atomic.Bool
 }
 
 // run returns once it is signalled to stop, or with the error that a restart would cure.
-func run(signalled context.Context, o options) error {
+func (a *agent) run() error {
+	signalled, release := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer release()
+	signal.Ignore(syscall.SIGPIPE)                    // a log that nobody reads must not end the agent
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 2)) // each further core would only cost memory
 	log := logrus.New()
 	log.Formatter = &logrus.TextFormatter{DisableColors: true}
-	if o.json {
+	if a.json {
 		log.Formatter = &logrus.JSONFormatter{DisableHTMLEscape: true}
 	}
-	a := &agent{options: o, log: log, metrics: newMetrics(), findingsStale: make(chan struct{}, 1)}
+	a.log, a.metrics = log, newMetrics()
 	presence, err := a.lockPresence()
 	if err != nil {
 		return err
@@ -66,7 +82,7 @@ func run(signalled context.Context, o options) error {
 	if limit, _ := memlimit.Set(memlimit.WithRatio(memoryShare)); limit < math.MaxInt64 {
 		log.Infof("aiming to use at most %d MiB of memory", limit>>20)
 	}
-	if o.nodeName != "" || o.daemonSetName != "" {
+	if a.nodeName != "" || a.daemonSetName != "" {
 		if err := a.connectToKubernetes(); err != nil {
 			log.WithError(err).Warn("working without the Kubernetes API")
 		}
@@ -75,7 +91,8 @@ func run(signalled context.Context, o options) error {
 	// The loops go on while the API server is asked what the signal means.
 	unsignalled := context.WithoutCancel(signalled)
 	ctx, stop := context.WithCancelCause(unsignalled)
-	loops := a.startLoops(ctx, stop)
+	a.fail = stop
+	loops := a.startLoops(ctx)
 	select {
 	case <-ctx.Done():
 	case <-signalled.Done():
@@ -100,44 +117,51 @@ func run(signalled context.Context, o options) error {
 	return failure
 }
 
-func (a *agent) startLoops(ctx context.Context, fail context.CancelCauseFunc) *sync.WaitGroup {
-	a.repairs.fail, a.installs.fail = fail, fail
-	a.repairs.setUnready("the first repair has not finished")
-	a.installs.setUnready("the installation has not been checked yet")
-	var loops sync.WaitGroup
+func (a *agent) startLoops(ctx context.Context) *sync.WaitGroup {
+	a.rulesUnready.Store(new("the first repair has not finished"))
+	a.installUnready.Store(new("the installation has not been checked yet"))
 	rules := newRulesLoop(a) // before the listener, so that no call after the first probe goes uncounted
-	loops.Go(func() { rules.run(ctx) })
-	loops.Go(func() { fail((&installLoop{agent: a}).run(ctx)) })
-	loops.Go(func() { a.keepFindings(ctx) })
+	installs := installLoop{agent: a}
+	loops := []func(context.Context){rules.run, installs.run, a.keepFindings, rules.watchNetwork, a.pollLegacyPolicies}
 	if a.listen != "" {
-		loops.Go(func() { a.serve(ctx) })
+		loops = append(loops, a.serve)
 	}
 	if a.daemonSet != nil {
-		loops.Go(func() { a.daemonSet.find(ctx) })
+		loops = append(loops, a.daemonSet.find)
 	}
-	return &loops
+	var running sync.WaitGroup
+	for _, loop := range loops {
+		running.Go(func() { loop(ctx) })
+	}
+	return &running
 }
 
-// progress is how a loop is getting on.
-type progress struct {
-	// fail ends the agent.
-	fail    context.CancelCauseFunc
-	isBusy  atomic.Bool
-	unready atomic.Pointer[string]
-}
-
-// busy marks the loop as working until the function that it returns is called. Work that is stuck ends
-// the agent. A liveness probe would do that too, but also whenever the listener is off or full.
-func (p *progress) busy() (idle func()) {
-	p.isBusy.Store(true)
-	watchdog := time.AfterFunc(stuckTime, func() { p.fail(errStuck) })
-	return func() {
+// limitWork gives a piece of work its timeout. Work that is stuck in spite of that ends the agent.
+// A liveness probe would do that too, but also whenever the listener is off or full.
+func (a *agent) limitWork(ctx context.Context) (_ context.Context, done func()) {
+	watchdog := time.AfterFunc(stuckTime, func() { a.fail(errStuck) })
+	ctx, cancel := context.WithTimeout(ctx, workTimeout)
+	return ctx, func() {
 		watchdog.Stop()
-		p.isBusy.Store(false)
+		cancel()
 	}
 }
 
-func (p *progress) setUnready(reason string) { p.unready.Store(&reason) }
+// warn says nothing of work that the agent itself has stopped.
+func (a *agent) warn(ctx context.Context, logged *logDeduper, err error) {
+	if message := logging.Message(err); err != nil && !wasStopped(ctx) && logged.isNew(message) {
+		a.log.Warn(message)
+	}
+}
+
+func levelOf(isFailure bool) logrus.Level {
+	if isFailure {
+		return logrus.WarnLevel
+	}
+	return logrus.InfoLevel
+}
+
+func wasStopped(ctx context.Context) bool { return errors.Is(ctx.Err(), context.Canceled) }
 
 // logDeduper keeps what stays wrong from being logged in every round.
 type logDeduper struct{ previous, current []string }
@@ -148,6 +172,15 @@ func (d *logDeduper) isNew(message string) bool {
 }
 
 func (d *logDeduper) nextRound() { d.previous, d.current = d.current, nil }
+
+// await sleeps until the condition holds, and for no longer than the limit.
+func await(ctx context.Context, limit time.Duration, condition func() bool) {
+	for began := time.Now(); time.Since(began) < limit; {
+		if !sleep(ctx, lookInterval) || condition() {
+			return
+		}
+	}
+}
 
 // sleep reports whether ctx is still live.
 func sleep(ctx context.Context, duration time.Duration) bool {

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sirupsen/logrus"
 	"golang.org/x/time/rate"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/doctor"
@@ -16,33 +15,19 @@ import (
 const (
 	// findingsInterval is how old doctor's findings get while nothing changes.
 	findingsInterval = 5 * time.Minute
-	// findingsDelay lets the repair that asked for new findings begin.
-	findingsDelay = 500 * time.Millisecond
 	// While things keep changing, doctor runs findingsBurst times, and then once in findingsPace.
 	findingsBurst = 8
 	findingsPace  = 10 * time.Second
 )
 
-// renewFindings asks for a run of doctor, and does not wait for it.
-func (a *agent) renewFindings() {
-	select {
-	case a.findingsStale <- struct{}{}:
-	default:
-	}
-}
-
 // keepFindings runs doctor beside the other loops, since it is slow.
 func (a *agent) keepFindings(ctx context.Context) {
-	go a.watchRouting(ctx)
-	go a.pollLegacyPolicies(ctx)
 	var logged map[string]doctor.Finding
 	runs := rate.NewLimiter(rate.Every(findingsPace), findingsBurst)
 	for runs.Wait(ctx) == nil {
-		a.awaitRepair(ctx)
-		select {
-		case <-a.findingsStale: // this run answers it
-		default:
-		}
+		// Beside a pass, doctor would report what is being fixed, and hold a large table in memory beside iptables.
+		await(ctx, findingsPace, a.isBetweenPasses.Load)
+		a.findingsStale.Store(false)
 		report := doctor.Examine(ctx, a.node)
 		if ctx.Err() != nil {
 			return // the report would blame the node for the commands that were cut off
@@ -54,21 +39,7 @@ func (a *agent) keepFindings(ctx context.Context) {
 		if slices.ContainsFunc(report.Findings, killsPorts) {
 			interval = findingsPace // nothing watches for a cure
 		}
-		select {
-		case <-ctx.Done():
-		case <-a.findingsStale:
-		case <-time.After(interval):
-		}
-	}
-}
-
-// awaitRepair keeps doctor from reporting what is being fixed, and from holding a large table in memory beside
-// iptables. A repair that hangs is not waited for.
-func (a *agent) awaitRepair(ctx context.Context) {
-	for range findingsPace / findingsDelay {
-		if !sleep(ctx, findingsDelay) || !a.repairs.isBusy.Load() {
-			return
-		}
+		await(ctx, interval, a.findingsStale.Load)
 	}
 }
 
@@ -93,10 +64,7 @@ func (a *agent) logChanges(before map[string]doctor.Finding, findings []doctor.F
 		if _, isKnown := before[key]; isKnown {
 			continue
 		}
-		level := logrus.InfoLevel
-		if finding.Severity == doctor.Error {
-			level = logrus.WarnLevel
-		}
+		level := levelOf(finding.Severity == doctor.Error)
 		a.log.WithField("code", finding.Code).Logf(level, "doctor has a new %s: %s", finding.Severity, describe(finding))
 	}
 	for key, finding := range before {

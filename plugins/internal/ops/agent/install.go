@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"syscall"
 	"time"
@@ -19,11 +20,13 @@ import (
 const (
 	// settleTime lets another installer finish a file that it writes in several steps.
 	settleTime = 100 * time.Millisecond
-	// lookInterval is the time between looks at the runtime's folders.
-	lookInterval = 400 * time.Millisecond
 	// evidenceDelay is the longest that a new pod waits to be counted as evidence. Many share one check.
 	evidenceDelay = 2 * time.Second
 )
+
+var errMountLost = cause.New(cause.StaleState,
+	"a folder that the agent could write is now read-only, as after its replacement on the host").
+	WithRemedy("a restart mounts it anew")
 
 // installLoop checks the installation whenever the runtime's folders change, and
 // with --install or --uninstall puts it right.
@@ -39,20 +42,18 @@ type installLoop struct {
 	settled bool
 }
 
-func (l *installLoop) run(ctx context.Context) error {
+func (l *installLoop) run(ctx context.Context) {
 	files := l.node.Files()
 	for ctx.Err() == nil {
 		// The stamps come first, so that no change falls between the check and the wait.
 		folders := layout.Find(files, l.node.ConfDir, l.node.BinDirs).WatchDirs
 		stamp, pods := stampOf(files, folders), lastPodChange(files)
-		wait, err := l.round(ctx)
-		if err != nil {
-			return err
-		}
+		wait := l.round(ctx)
+		l.metrics.installBackingOff.Set(oneIf(l.backOff.active()))
 		for began := time.Now(); time.Since(began) < wait && sleep(ctx, lookInterval); {
 			if stampOf(files, folders) != stamp {
 				sleep(ctx, settleTime)
-				l.renewFindings()
+				l.findingsStale.Store(true)
 				break
 			}
 			if lastPodChange(files) != pods {
@@ -61,29 +62,27 @@ func (l *installLoop) run(ctx context.Context) error {
 		}
 		l.logged.nextRound()
 	}
-	return nil
 }
 
 // round returns the time after which another is needed even if nothing changes.
-func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
-	defer l.installs.busy()()
-	ctx, cancel := context.WithTimeout(ctx, workTimeout)
-	defer cancel()
+func (l *installLoop) round(ctx context.Context) time.Duration {
+	ctx, end := l.limitWork(ctx)
+	defer end()
 
 	done := l.check(ctx)
 	l.backOff.observe(!done, time.Now())
-	defer func() { l.metrics.installBackingOff.Set(oneIf(l.backOff.active())) }()
 	if done {
 		if l.backOff.active() {
-			return lastingWork, nil
+			return lastingWork
 		}
-		return l.every, nil
+		return l.every
 	}
 	if wait := time.Until(l.backOff.until()); wait > 0 {
 		if l.logged.isNew("backing off") {
-			l.log.Warnf("another program keeps undoing the install, so the agent is backing off for %s", wait.Round(time.Second))
+			l.log.Warnf("another program keeps undoing the install, so the agent is backing off for %s",
+				wait.Round(time.Second))
 		}
-		return wait, nil
+		return wait
 	}
 
 	changed, err := l.apply(ctx)
@@ -91,23 +90,23 @@ func (l *installLoop) round(ctx context.Context) (time.Duration, error) {
 		l.backOff.done(time.Now())
 	}
 	if errors.Is(err, syscall.EROFS) && l.wasDone {
-		return 0, cause.New(cause.StaleState, "a folder that the agent could write is now read-only, as after its replacement on the host").
-			WithRemedy("a restart mounts it anew")
+		l.fail(errMountLost)
 	}
 	l.wasDone = l.wasDone || l.uninstall && err == nil
 	l.settled = err == nil && !changed && !l.dryRun
-	if l.check(ctx); l.settled {
-		return l.every, nil
+	l.check(ctx)
+	switch {
+	case l.settled:
+		return l.every
+	case changed:
+		return lookInterval // the stamp is from before this change, so it cannot show that it was undone
 	}
-	if changed {
-		return lookInterval, nil // the stamp is from before this change, so it cannot show that it was undone
-	}
-	return retryInterval, nil
+	return retryInterval
 }
 
 // check publishes the state of the installation, and reports whether there is nothing to do.
 func (l *installLoop) check(ctx context.Context) (done bool) {
-	source := l.openReadOnly()
+	source := l.node.OpenReadOnly(io.Discard)
 	defer source.Close()
 	unprotected := install.CheckProtected(source, source.Snapshot(ctx))
 	l.metrics.installed.Set(oneIf(unprotected == nil))
@@ -132,13 +131,13 @@ func (l *installLoop) check(ctx context.Context) (done bool) {
 	default:
 		done = true
 	}
-	l.installs.setUnready(unready)
+	l.installUnready.Store(&unready)
 	return done
 }
 
 // apply runs an install or an uninstall, and logs each action.
 func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
-	source := l.openReadOnly()
+	source := l.node.OpenReadOnly(io.Discard)
 	defer source.Close()
 	var failures []error
 	target := install.Target{Source: source, DryRun: l.dryRun, Report: func(action install.Action) {
@@ -173,7 +172,7 @@ func (l *installLoop) apply(ctx context.Context) (changed bool, err error) {
 	default:
 		err = install.Install(ctx, target, l.installing)
 	}
-	if err != nil && !errors.Is(err, install.ErrIncomplete) {
+	if !errors.Is(err, install.ErrIncomplete) {
 		l.warn(ctx, &l.logged, err)
 	}
 	return changed, errors.Join(append(failures, err)...)

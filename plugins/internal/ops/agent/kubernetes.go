@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/kubeapi"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 const (
@@ -100,10 +101,9 @@ func (d *daemonSet) isDeleted(ctx context.Context) bool {
 
 // lockPresence takes the shared lock that each agent of the node holds. It waits for one that is uninstalling.
 func (a *agent) lockPresence() (lock *os.File, err error) {
-	const folder = "/run/portmap-shim"
 	err = a.node.Files().Do(func() error {
-		_ = os.MkdirAll(folder, 0o700) // the next step tells of a failure
-		lock, err = os.Open(folder)
+		_ = os.MkdirAll(state.RunDir, 0o700) // the next step tells of a failure
+		lock, err = os.Open(state.RunDir)
 		return err
 	})
 	if err != nil {

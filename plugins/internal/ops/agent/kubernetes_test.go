@@ -73,13 +73,14 @@ func TestOnlyADeletedDaemonSetCountsAsDeleted(t *testing.T) {
 func TestOnlyStuckWorkEndsTheAgent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, fail := context.WithCancelCause(t.Context())
-		work := progress{fail: fail}
-		work.busy()()
+		a := agent{fail: fail}
+		_, done := a.limitWork(ctx)
+		done()
 		time.Sleep(time.Hour)
 		if err := context.Cause(ctx); err != nil {
 			t.Errorf("an idle agent ended with %v", err)
 		}
-		work.busy()
+		a.limitWork(ctx)
 		time.Sleep(time.Hour)
 		if err := context.Cause(ctx); !errors.Is(err, errStuck) {
 			t.Errorf("a stuck agent ended with %v", err)

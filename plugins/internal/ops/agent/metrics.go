@@ -27,7 +27,6 @@ const (
 
 var (
 	verbs  = []plugin.Verb{plugin.Add, plugin.Del, plugin.Check, plugin.GC, plugin.Status}
-	states = []inventory.State{inventory.Live, inventory.Shadowed, inventory.Dead, inventory.Missing, inventory.Unknown}
 	stores = []hostport.Store{hostport.Legacy, hostport.IptablesNFT, hostport.Nftables}
 )
 
@@ -116,9 +115,9 @@ func (m *metrics) setInventory(inv *inventory.Inventory) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	m.mappings.Reset()
-	for _, state := range states {
+	for _, state := range inventory.StateNames {
 		for _, store := range stores {
-			m.mappings.WithLabelValues(string(state), string(store))
+			m.mappings.WithLabelValues(state, string(store))
 		}
 	}
 	for _, row := range inv.Rows() {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"io"
-	"math"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -21,75 +20,54 @@ import (
 type operationsReader struct {
 	host mountns.Namespace
 	// previous was removed, but a call that opened it before that may still append.
-	current, previous *followedFile
+	current, previous *os.File
 }
 
-type followedFile struct {
-	*os.File
-	offset int64
-}
-
-// read returns the operations that have ended since the last read.
-func (r *operationsReader) read() ([]logging.Operation, error) {
+// read calls count for each operation that has ended since the last read.
+func (r *operationsReader) read(count func(logging.Operation)) error {
 	if r.current == nil {
-		if err := r.open(); err != nil {
-			return nil, err
-		}
-	}
-	var operations []logging.Operation
-	if r.previous != nil {
-		operations = r.previous.newLines()
+		return r.host.Do(r.open)
 	}
 	info, err := r.current.Stat()
 	if err != nil {
-		return operations, err
-	}
-	if info.Size() > r.current.offset {
-		operations = append(operations, r.current.newLines()...)
-	}
-	removed := info.Sys().(*syscall.Stat_t).Nlink == 0
-	if !removed {
-		if info.Size() < logging.OperationsLimit/4 {
-			return operations, nil
-		}
-		if err := r.host.Do(func() error { return os.Remove(logging.OperationsFile) }); err != nil {
-			return operations, err
-		}
-	}
-	if r.previous != nil {
-		r.previous.Close()
-	}
-	r.previous, r.current = r.current, nil
-	return operations, r.open()
-}
-
-func (r *operationsReader) open() error {
-	return r.host.Do(func() error {
-		if err := os.MkdirAll(filepath.Dir(logging.OperationsFile), 0o700); err != nil {
-			return err
-		}
-		file, err := os.OpenFile(logging.OperationsFile, os.O_RDONLY|os.O_CREATE|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0o600)
-		if err != nil {
-			return err
-		}
-		r.current = &followedFile{File: file}
-		if r.previous == nil { // the lines so far were an earlier agent's to count
-			r.current.offset, err = file.Seek(0, io.SeekEnd)
-		}
 		return err
+	}
+	readLines(r.previous, count)
+	readLines(r.current, count)
+	isRemoved := info.Sys().(*syscall.Stat_t).Nlink == 0
+	if !isRemoved && info.Size() < logging.OperationsLimit/4 {
+		return nil
+	}
+	return r.host.Do(func() error {
+		if !isRemoved {
+			if err := os.Remove(logging.OperationsFile); err != nil {
+				return err
+			}
+		}
+		r.previous.Close()
+		r.previous = r.current
+		return r.open()
 	})
 }
 
-// newLines leaves a line that is not whole yet for the next time, and skips one that is damaged.
-func (f *followedFile) newLines() (operations []logging.Operation) {
-	text, _ := io.ReadAll(io.NewSectionReader(f, f.offset, math.MaxInt32)) // what was not read stays for the next time
-	text = text[:bytes.LastIndexByte(text, '\n')+1]
-	f.offset += int64(len(text))
+func (r *operationsReader) open() (err error) {
+	_ = os.MkdirAll(filepath.Dir(logging.OperationsFile), 0o700) // the next step tells of a failure
+	r.current, err = os.OpenFile(logging.OperationsFile, os.O_RDONLY|os.O_CREATE|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0o600)
+	if err == nil && r.previous == nil { // the lines so far were an earlier agent's to count
+		_, err = r.current.Seek(0, io.SeekEnd)
+	}
+	return err
+}
+
+// readLines leaves a line that is not whole yet for the next time, and skips one that is damaged. A nil file has none.
+func readLines(file *os.File, count func(logging.Operation)) {
+	text, _ := io.ReadAll(file) // what was not read stays for the next time
 	for line := range bytes.Lines(text) {
 		var operation logging.Operation
-		if json.Unmarshal(line, &operation) == nil {
-			operations = append(operations, operation)
+		if !bytes.HasSuffix(line, []byte("\n")) {
+			_, _ = file.Seek(-int64(len(line)), io.SeekCurrent)
+		} else if json.Unmarshal(line, &operation) == nil {
+			count(operation)
 		}
 	}
-	return operations
 }

@@ -52,7 +52,7 @@ func (a *agent) serve(ctx context.Context) {
 }
 
 func (a *agent) answerReady(w http.ResponseWriter, request *http.Request) {
-	if reason := cmp.Or(*a.repairs.unready.Load(), *a.installs.unready.Load()); reason != "" {
+	if reason := cmp.Or(*a.rulesUnready.Load(), *a.installUnready.Load()); reason != "" {
 		http.Error(w, reason, http.StatusServiceUnavailable)
 		return
 	}

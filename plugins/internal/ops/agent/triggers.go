@@ -1,47 +1,65 @@
 package agent
 
-// These are the changes that can kill a host port and that the rules loop does not see.
+// These are the changes that matter to host ports, and that no poll of the ruleset shows.
 
 import (
 	"context"
-	"encoding/binary"
-	"slices"
 
 	"github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/x/netfilter"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 )
 
-// watchRouting renews the findings when a link goes down, or a route or a forwarding sysctl changes.
-func (a *agent) watchRouting(ctx context.Context) {
-	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
+// watchNetwork follows the node's links, addresses, routes and forwarding sysctls.
+func (l *rulesLoop) watchNetwork(ctx context.Context) {
+	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
+		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
 		1<<(unix.RTNLGRP_IPV4_NETCONF-1) | 1<<(unix.RTNLGRP_IPV6_NETCONF-1)
 	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups})
 	if err != nil {
-		a.log.WithError(err).Warn("cannot watch the node's links and routes")
+		l.log.WithError(err).Warn("cannot watch the node's links and routes")
 		return
 	}
 	context.AfterFunc(ctx, func() { conn.Close() })
 	for ctx.Err() == nil {
 		messages, overflow := conn.Receive()
-		if overflow != nil || slices.ContainsFunc(messages, mayKillPorts) {
-			a.renewFindings()
+		if overflow != nil {
+			l.linkChanged.Store(true)
+			l.findingsStale.Store(true)
+		}
+		for _, message := range messages {
+			l.noteNetworkChange(message)
 		}
 	}
 }
 
-// mayKillPorts passes over the reports that a healthy link sends for a while after it is made.
-func mayKillPorts(message netlink.Message) bool {
+// noteNetworkChange passes over the reports that a healthy link sends for a while after it is made.
+func (l *rulesLoop) noteNetworkChange(message netlink.Message) {
+	isIPv6 := message.Data[0] == unix.AF_INET6
+	mayKillPorts := true
 	switch message.Header.Type {
-	case unix.RTM_NEWLINK:
-		flags := binary.NativeEndian.Uint32(message.Data[8:]) // of struct ifinfomsg
-		return flags&unix.IFF_LOWER_UP == 0
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		// A pod's link shows it come and go, whichever plugin adds it. A dead pod's rules must not reach the next.
+		link := nl.DeserializeIfInfomsg(message.Data)
+		if link.Change != 0 {
+			l.linkChanged.Store(true)
+		}
+		mayKillPorts = message.Header.Type == unix.RTM_DELLINK || link.Flags&unix.IFF_LOWER_UP == 0
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		// Under IPVS the nftables store lists the node's subnets. Each pod's link brings a link-local address.
+		if !isIPv6 || nl.DeserializeIfAddrmsg(message.Data).Scope != unix.RT_SCOPE_LINK {
+			l.addressChanged.Store(true)
+		}
+		return
 	case unix.RTM_NEWROUTE:
-		return message.Data[0] != unix.AF_INET6
+		mayKillPorts = !isIPv6
 	}
-	return true
+	if mayKillPorts {
+		l.findingsStale.Store(true)
+	}
 }
 
 // pollLegacyPolicies renews the findings when the policy of a legacy FORWARD chain changes.
@@ -56,7 +74,7 @@ func (a *agent) pollLegacyPolicies(ctx context.Context) {
 			}
 			if drops, _ := table.DropsByDefault("FORWARD"); drops != dropped[family] {
 				dropped[family] = drops
-				a.renewFindings()
+				a.findingsStale.Store(true)
 			}
 		}
 		sleep(ctx, findingsPace)

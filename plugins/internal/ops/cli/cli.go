@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -16,7 +15,6 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // The exit statuses.
@@ -25,16 +23,13 @@ const (
 	badUsage = 2
 )
 
-// errReported ends a command that has printed its trouble itself.
-var errReported = errors.New("reported")
-
 // app is what all commands share.
 type app struct {
 	inventory.Options
 	screen
 	json bool
-	// started is true once the command line was accepted.
-	started bool
+	// status is the exit status of a command whose command line was good.
+	status int
 }
 
 // Main runs a command, and returns the exit status.
@@ -44,17 +39,25 @@ func Main(args []string) int {
 	a := &app{screen: detectScreen()}
 	root := a.root()
 	root.SetArgs(args)
-	command, err := root.ExecuteContextC(ctx)
-	switch {
-	case err == nil:
-		return 0
-	case !a.started:
-		fmt.Fprintf(os.Stderr, "portmap-shim: %s\nRun '%s --help' for usage.\n", printableLines(err.Error()), command.CommandPath())
+	if command, err := root.ExecuteContextC(ctx); err != nil {
+		fmt.Fprintf(os.Stderr, "portmap-shim: %s\nRun '%s --help' for usage.\n",
+			printableLines(err.Error()), command.CommandPath())
 		return badUsage
-	case !errors.Is(err, errReported):
-		fmt.Fprintln(os.Stderr, "portmap-shim:", printable(logging.Message(err)))
 	}
-	return trouble
+	return a.status
+}
+
+// complain says why a command fails. An error that reaches cobra would count as bad usage.
+func (a *app) complain(message string) {
+	fmt.Fprintln(os.Stderr, "portmap-shim:", printable(message))
+	a.status = trouble
+}
+
+// conclude complains of an error, if there is one.
+func (a *app) conclude(err error) {
+	if err != nil {
+		a.complain(logging.Message(err))
+	}
 }
 
 // Command returns the tree of commands, for the man pages.
@@ -77,10 +80,11 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 	// the linker keep every method of every type: a larger binary, which starts later.
 	wantsVersion := root.Flags().BoolP("version", "v", false, "print the release and the commit")
 	root.RunE = func(command *cobra.Command, args []string) error {
-		if *wantsVersion {
-			return a.printVersion(command, args)
+		if !*wantsVersion {
+			return command.Help()
 		}
-		return command.Help()
+		a.printVersion(command, args)
+		return nil
 	}
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON")
@@ -117,36 +121,35 @@ func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *c
 		if err := a.ResolvePaths(); err != nil {
 			return err
 		}
-		a.started = true
 		if os.Geteuid() != 0 {
-			fmt.Fprintf(os.Stderr, "portmap-shim: %s must run as root, to reach the kernel's rules; try sudo\n", command.Name())
-			return errReported
+			a.complain(command.Name() + " must run as root, to reach the kernel's rules; try sudo")
+		} else if err := a.checkNodeIsVisible(); err != nil {
+			a.conclude(err)
+		} else {
+			a.conclude(run(command.Context()))
 		}
-		if err := a.checkNodeIsVisible(); err != nil {
-			return err
-		}
-		return run(command.Context())
+		return nil
 	}
 	return command
 }
 
-func (a *app) openReadOnly(log io.Writer) *inventory.Source {
-	return inventory.Open(a.Options, state.ReadOnly, logging.New(log))
+func completeFlag(command *cobra.Command, name string, values []string) {
+	// It fails only for a flag that does not exist.
+	_ = command.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp))
 }
 
 func (a *app) version() *cobra.Command {
 	return &cobra.Command{
 		Use: "version", Short: "Print the release and the commit", Example: "  portmap-shim version --json",
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: a.printVersion,
+		Run: a.printVersion,
 	}
 }
 
-func (a *app) printVersion(*cobra.Command, []string) error {
-	a.started = true
+func (a *app) printVersion(*cobra.Command, []string) {
 	if a.json {
-		return printJSON(plugin.CurrentRelease())
+		a.conclude(printJSON(plugin.CurrentRelease()))
+	} else {
+		fmt.Println("portmap-shim", plugin.CurrentRelease())
 	}
-	fmt.Println("portmap-shim", plugin.CurrentRelease())
-	return nil
 }

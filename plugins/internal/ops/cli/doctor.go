@@ -27,14 +27,13 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
   nsenter --mount --target "$(pidof containerd)" /opt/cni/bin/portmap-shim doctor`,
 	}, func(ctx context.Context) error {
 		report := doctor.Examine(ctx, a.Options)
-		if !a.json {
-			a.printReport(report)
-		} else if err := printJSON(report); err != nil {
-			return err
-		}
 		if report.Count(doctor.Error) > 0 {
-			return errReported
+			a.status = trouble
 		}
+		if a.json {
+			return printJSON(report)
+		}
+		a.printReport(report)
 		return nil
 	})
 	command.Flags().StringSliceVar(&a.BinDirs, "bin-dir", nil, "`folders` of the runtime's plugins (default: found on the node)")

@@ -36,27 +36,26 @@ Exit status: 0 for the verdict ok, 1 for any other, 2 for bad usage.`,
   portmap-shim explain 192.0.2.1:53/udp --wait 60s --from 198.51.100.7
   portmap-shim explain '[::]:8080' --json | jq -r .verdict.code`,
 	}, func(ctx context.Context) error {
-		source := a.openReadOnly(io.Discard)
+		source := a.OpenReadOnly(io.Discard)
 		defer source.Close()
 		query.Waiting = func(port explain.HostPort) {
 			fmt.Fprintf(os.Stderr, "Waiting up to %s for a connection to %s. Connect now.\n", query.Wait, port)
 		}
 		report, err := explain.Explain(ctx, source, query)
+		if report.Verdict.Code != explain.OK {
+			a.status = trouble
+		}
 		switch {
 		case ctx.Err() != nil:
-			fmt.Fprintln(os.Stderr, "portmap-shim: interrupted before there was a verdict")
-			return errReported
+			a.complain("interrupted before there was a verdict")
 		case err != nil:
 			return err
 		case a.json:
-			err = printJSON(report)
+			return printJSON(report)
 		default:
 			a.printExplanation(report)
 		}
-		if err == nil && report.Verdict.Code != explain.OK {
-			return errReported
-		}
-		return err
+		return nil
 	})
 	flags := command.Flags()
 	flags.DurationVar(&query.Wait, "wait", 0, "wait up to this `duration` for a connection to trace")

@@ -44,8 +44,7 @@ It is safe to run again, and to interrupt.`,
   portmap-shim install --wrap=`,
 	}, func(ctx context.Context, target install.Target) error { return install.Install(ctx, target, options) })
 	options.BindFlags(command.Flags())
-	// It fails only for a flag that does not exist.
-	_ = command.RegisterFlagCompletionFunc("wrap", cobra.FixedCompletions(install.DefaultWrap, cobra.ShellCompDirectiveNoFileComp))
+	completeFlag(command, "wrap", install.DefaultWrap)
 	command.PreRunE = func(*cobra.Command, []string) error { return options.Validate() }
 	return command
 }
@@ -79,7 +78,7 @@ The binaries stay under their own names until --purge finds nothing that needs t
 func (a *app) installer(command *cobra.Command, work func(context.Context, install.Target) error) *cobra.Command {
 	var target install.Target
 	a.asRoot(command, func(ctx context.Context) (err error) {
-		target.Source = a.openReadOnly(io.Discard)
+		target.Source = a.OpenReadOnly(io.Discard)
 		defer target.Close()
 		report := installReport{DryRun: target.DryRun, Layouts: target.Layouts.All, Actions: []install.Action{}}
 		if !a.json {
@@ -92,7 +91,7 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		}
 		switch err = work(ctx, target); {
 		case errors.Is(err, install.ErrIncomplete):
-			err = errReported
+			err, a.status = nil, trouble
 		case err != nil:
 			report.Failure = cause.Of(err)
 		case len(report.Actions) == 0 && !a.json:

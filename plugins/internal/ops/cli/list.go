@@ -32,7 +32,7 @@ States:
   portmap-shim list --pod shop/front
   portmap-shim list --state dead,missing,shadowed --json`,
 	}, func(ctx context.Context) error {
-		s := a.openReadOnly(os.Stderr)
+		s := a.OpenReadOnly(os.Stderr)
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()

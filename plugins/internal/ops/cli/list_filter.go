@@ -20,12 +20,11 @@ type listFilter struct {
 }
 
 func (f *listFilter) addTo(command *cobra.Command) {
-	known := []string{string(inventory.Live), string(inventory.Shadowed), string(inventory.Dead), string(inventory.Missing), string(inventory.Unknown)}
 	flags := command.Flags()
 	ports := flags.StringSlice("port", nil, "only this host port, as `[HOSTIP:]PORT[/PROTOCOL]`")
 	flags.StringSliceVar(&f.pods, "pod", nil, "only this pod, as `[NAMESPACE/]NAME` or its container's ID")
 	flags.StringSliceVar(&f.states, "state", nil, "only mappings in this `state`")
-	_ = command.RegisterFlagCompletionFunc("state", cobra.FixedCompletions(known, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+	completeFlag(command, "state", inventory.StateNames)
 
 	command.PreRunE = func(*cobra.Command, []string) error {
 		for _, name := range []string{"port", "pod", "state"} {
@@ -48,8 +47,8 @@ func (f *listFilter) addTo(command *cobra.Command) {
 		}
 		for i, text := range f.states {
 			f.states[i] = strings.ToLower(strings.TrimSpace(text))
-			if !slices.Contains(known, f.states[i]) {
-				return fmt.Errorf("--state %q must be one of %s", text, strings.Join(known, ", "))
+			if !slices.Contains(inventory.StateNames, f.states[i]) {
+				return fmt.Errorf("--state %q must be one of %s", text, strings.Join(inventory.StateNames, ", "))
 			}
 		}
 		return nil

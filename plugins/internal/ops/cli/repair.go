@@ -31,25 +31,23 @@ Rules whose pod cannot be judged are kept, unless --remove names it.`,
 		Example: `  portmap-shim repair --dry-run
   portmap-shim repair --remove 5e65fb84867a`,
 	}, func(ctx context.Context) error {
-		s := repair.Open(a.Options, options.DryRun, os.Stderr)
-		defer s.Close()
-		actions, failed := []repair.Action{}, false
-		err := repair.Run(ctx, s, options, func(action repair.Action) {
-			actions = append(actions, action)
-			failed = failed || action.Failure != nil
+		r := repair.Open(ctx, a.Options, options, os.Stderr)
+		defer r.Close()
+		r.Report = func(action repair.Action) {
 			if verb, tint := tense(string(action.Kind), options.DryRun, action.Failure); !a.json {
 				fmt.Println(a.paint(tint, verb), printable(action.Detail()))
 			}
-			action.Log(s.Node.Log)
-		})
+			r.Log(action)
+		}
+		err := r.Run(ctx)
+		if r.Failed || ctx.Err() != nil {
+			a.status = trouble
+		}
 		switch {
 		case a.json:
-			err = errors.Join(err, printJSON(repairReport{options.DryRun, actions}))
-		case len(actions) == 0 && err == nil:
+			return errors.Join(err, printJSON(repairReport{options.DryRun, r.Actions}))
+		case len(r.Actions) == 0 && err == nil:
 			fmt.Println("Nothing needs repair.")
-		}
-		if err == nil && (ctx.Err() != nil || failed) {
-			return errReported
 		}
 		return err
 	})

@@ -31,7 +31,7 @@ func (s *Source) allChained() (all []ChainedRules) {
 		}
 		all = append(all, ChainedRules{file.Value.Rules.Of(file.Key), ownerNamed(file.Key, file.Value.Pod), runs})
 	}
-	for _, cached := range s.cache().All {
+	for _, cached := range s.Ports.ReadCache().All {
 		runs := func(cache *reconcile.Cache) bool { return cache.Link(cached) != nil }
 		for _, rules := range chained.RulesOf(cached) {
 			key := rules.ID
@@ -44,16 +44,16 @@ func (s *Source) allChained() (all []ChainedRules) {
 }
 
 // MissingChained returns those that running pods have lost. It reads the kernel anew.
-func (inv *Inventory) MissingChained(ctx context.Context) ([]ChainedRules, error) {
-	all := inv.source.allChained()
-	isMissing, err := chained.Missing(ctx, inv.source.Node, RulesIn(all))
+func (s *Source) MissingChained(ctx context.Context) ([]ChainedRules, error) {
+	all := s.allChained()
+	isMissing, err := chained.Missing(ctx, s.Node, RulesIn(all))
 	var missing []ChainedRules
 	for i, rules := range all {
 		if isMissing[i] {
 			missing = append(missing, rules)
 		}
 	}
-	running, _ := inv.StillRunning(missing)
+	running, _ := s.StillRunning(missing)
 	return running, err
 }
 
@@ -66,11 +66,11 @@ func RulesIn(all []ChainedRules) (rules []chained.Rules) {
 }
 
 // StillRunning parts the rules of pods that run now from those of pods that are gone or being deleted.
-func (inv *Inventory) StillRunning(all []ChainedRules) (running, others []ChainedRules) {
+func (s *Source) StillRunning(all []ChainedRules) (running, others []ChainedRules) {
 	if len(all) == 0 {
 		return nil, nil
 	}
-	cache := inv.source.Ports.ReadCache()
+	cache := s.Ports.ReadCache()
 	for _, rules := range all {
 		if rules.runs(cache) {
 			running = append(running, rules)

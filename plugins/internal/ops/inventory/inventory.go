@@ -11,6 +11,7 @@ import (
 
 // Inventory is the plan for the whole node, with names for people to read.
 type Inventory struct {
+	*Source
 	Plan *reconcile.Plan
 	// Attachments come oldest first, as far as that is known.
 	Attachments []*AttachmentState
@@ -22,16 +23,12 @@ type Inventory struct {
 	Unreadable []Unreadable
 	// Err is the first failure to read a store. The inventory lacks that store.
 	Err error
-
-	source *Source
 }
 
 // AttachmentState is an attachment with its fate and its owner.
 type AttachmentState struct {
 	*reconcile.Decision
 	Owner Owner
-	// Outranked is true if rules that should come after its own are ahead of them.
-	Outranked bool
 }
 
 // WrappedTeardown is a wrapped plugin's DEL that is not finished.
@@ -55,13 +52,9 @@ func (s *Source) Snapshot(ctx context.Context) *Inventory {
 
 // InventoryOf takes a plan for the whole node.
 func (s *Source) InventoryOf(plan *reconcile.Plan) *Inventory {
-	inv := &Inventory{source: s, Plan: plan, Shadows: plan.Shadows(), Err: plan.Err()}
-	outranked := map[*reconcile.Decision]bool{}
-	for _, shadow := range inv.Shadows {
-		outranked[shadow.Of] = outranked[shadow.Of] || shadow.IsWrong()
-	}
+	inv := &Inventory{Source: s, Plan: plan, Shadows: plan.Shadows(), Err: plan.Err()}
 	for _, d := range plan.Decisions {
-		inv.Attachments = append(inv.Attachments, &AttachmentState{Decision: d, Owner: s.OwnerOf(d.Attachment), Outranked: outranked[d]})
+		inv.Attachments = append(inv.Attachments, &AttachmentState{d, s.OwnerOf(d.Attachment)})
 	}
 
 	noteUnreadable(inv, s.Ports.State.Records(), plan.BadRecords...)
@@ -69,7 +62,8 @@ func (s *Source) InventoryOf(plan *reconcile.Plan) *Inventory {
 	wrapped := s.Wrapper().Teardowns()
 	for _, file := range wrapped.Waiting() {
 		if file.Usable() {
-			inv.Wrapped = append(inv.Wrapped, WrappedTeardown{file, ownerNamed(file.Key, config.PodIn(file.Value.Teardown.Args))})
+			owner := ownerNamed(file.Key, config.PodIn(file.Value.Teardown.Args))
+			inv.Wrapped = append(inv.Wrapped, WrappedTeardown{file, owner})
 		} else {
 			noteUnreadable(inv, wrapped.Folder, file)
 		}

@@ -32,7 +32,12 @@ func ownerNamed(id hostport.ID, pod string) Owner {
 
 // OwnerOf names an attachment. The conflists may spell out a network of which the rules have only a digest.
 func (s *Source) OwnerOf(a *reconcile.Attachment) Owner {
-	owner := Owner{Container: cmp.Or(a.Pod.ID.Container, a.RuleOwner.Hash), Pod: a.Pod.Name, PodUID: a.Pod.UID, Network: a.Pod.ID.Network}
+	owner := Owner{
+		Container: cmp.Or(a.Pod.ID.Container, a.RuleOwner.Hash),
+		Pod:       a.Pod.Name,
+		PodUID:    a.Pod.UID,
+		Network:   a.Pod.ID.Network,
+	}
 	for _, list := range s.Lists {
 		if a.RuleOwner.Network.Names(list.Name) {
 			owner.Network = list.Name

@@ -27,6 +27,9 @@ const (
 	Unknown State = "unknown"
 )
 
+// StateNames are the values of a flag or a label that names a state.
+var StateNames = []string{string(Live), string(Shadowed), string(Dead), string(Missing), string(Unknown)}
+
 // Row is Count mappings on consecutive ports.
 type Row struct {
 	// HostIP is 0.0.0.0 or :: for every local address.
@@ -84,14 +87,14 @@ func (inv *Inventory) Rows() []Row {
 func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Installed, shadows []reconcile.Shadow) []Row {
 	row.Rules, row.Store = rules, rules.Store
 	isShown := map[hostport.DNATRule]bool{}
-	remaining := func(forwards []hostport.DNATRule) []hostport.DNATRule {
-		return slices.DeleteFunc(slices.Clone(forwards), func(f hostport.DNATRule) bool { return isShown[f] })
+	remaining := func(dnats []hostport.DNATRule) []hostport.DNATRule {
+		return slices.DeleteFunc(slices.Clone(dnats), func(f hostport.DNATRule) bool { return isShown[f] })
 	}
 	for i := 0; i < len(shadows) && row.State != Dead; i++ {
 		behind := row
 		behind.Shadow, behind.Standby = &shadows[i], shadows[i].IsStandby()
 		if !behind.Standby {
-			behind.State, behind.Reason = Shadowed, inv.source.OwnerOf(shadows[i].By.Attachment).String()+" has the port too"
+			behind.State, behind.Reason = Shadowed, inv.OwnerOf(shadows[i].By.Attachment).String()+" has the port too"
 		}
 		rows = behind.appendTo(rows, remaining(shadows[i].DNATRules))
 		for _, f := range shadows[i].DNATRules {
@@ -101,10 +104,11 @@ func (inv *Inventory) appendInstalled(rows []Row, row Row, rules *reconcile.Inst
 	return row.appendTo(rows, remaining(rules.DNATRules))
 }
 
-func (row Row) appendTo(rows []Row, forwards []hostport.DNATRule) []Row {
-	for _, run := range hostport.Runs(forwards) {
-		row.HostIP, row.HostPort, row.Protocol = cmp.Or(run.HostIP, unspecified(run.Target.Addr())), run.Number, run.Protocol
-		row.PodIP, row.ContainerPort, row.Count, row.Masquerades = run.Target.Addr(), run.Target.Port(), run.Count, run.Masquerades
+func (row Row) appendTo(rows []Row, dnats []hostport.DNATRule) []Row {
+	for _, run := range hostport.Runs(dnats) {
+		row.PodIP, row.ContainerPort = run.Target.Addr(), run.Target.Port()
+		row.HostIP = cmp.Or(run.HostIP, unspecified(row.PodIP))
+		row.HostPort, row.Protocol, row.Count, row.Masquerades = run.Number, run.Protocol, run.Count, run.Masquerades
 		rows = append(rows, row)
 	}
 	return rows

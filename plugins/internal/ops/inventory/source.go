@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"github.com/sirupsen/logrus"
 
@@ -19,6 +18,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/layout"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
@@ -48,8 +48,6 @@ type Source struct {
 	// Node has the settings of the first network.
 	Node  *node.Node
 	Ports *reconcile.Reconciler
-
-	cache func() *reconcile.Cache
 }
 
 // Wrapper returns the manager of the wrapped plugins.
@@ -77,11 +75,16 @@ func Open(options Options, access state.Access, log *logrus.Entry) *Source {
 	first := append(all, defaults)[0]
 	first.DataDir = cmp.Or(options.DataDir, first.DataDir)
 	s.Ports = plugin.Open(first, access, log)
-	s.Node, s.cache = s.Ports.Node, sync.OnceValue(s.Ports.ReadCache)
+	s.Node = s.Ports.Node
 	for _, settings := range all {
 		s.Ports.State.AddFolder(settings.DataDir)
 	}
 	return s
+}
+
+// OpenReadOnly sees the node's binaries and conflists as they are now. Warnings go to stderr.
+func (o Options) OpenReadOnly(stderr io.Writer) *Source {
+	return Open(o, state.ReadOnly, logging.New(stderr))
 }
 
 // SettingsOf returns a plugin's settings as they hold for this process. Even with

@@ -9,47 +9,46 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/chained"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
-	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // restoreChained writes again the rules of bridge, ptp and firewall that running pods have lost.
-func (p *pass) restoreChained(ctx context.Context) error {
-	missing, err := p.inv.MissingChained(ctx)
+func (r *Repair) restoreChained(ctx context.Context) error {
+	missing, err := r.MissingChained(ctx)
 	// A plugin that is not wrapped leaves no sign of its DEL but the rules that it removed.
-	missing = slices.DeleteFunc(missing, func(rules inventory.ChainedRules) bool {
-		return p.Spare != nil && p.Spare(&reconcile.Attachment{ID: rules.ID})
-	})
+	missing = slices.DeleteFunc(missing, func(rules inventory.ChainedRules) bool { return r.Spare[rules.ID] })
 	if len(missing) == 0 {
 		return err
 	}
 	report := func(all []inventory.ChainedRules, err error) {
 		for _, rules := range all {
-			p.conclude(Action{Kind: Restore, Owner: rules.Owner, What: rules.String(), Why: "they are missing"}, err)
+			r.conclude(Action{Kind: Restore, Owner: rules.Owner, What: rules.String(), Why: "they are missing"}, err)
 		}
 	}
-	if p.DryRun {
+	if r.DryRun {
 		report(missing, nil)
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.Node.Settings.TeardownTimeout)
+	ctx, cancel := context.WithTimeout(ctx, r.Node.Settings.TeardownTimeout)
 	defer cancel()
-	unlock, err := p.Ports.State.Lock(ctx, state.ChainedLock)
+	unlock, err := r.Ports.State.Lock(ctx, state.ChainedLock)
 	if err != nil {
 		report(missing, err)
 		return nil
 	}
 	defer unlock()
 
-	for mode, group := range p.byMode(ctx, missing) {
-		err := chained.Restore(ctx, p.Node, mode, inventory.RulesIn(group))
+	for mode, group := range r.byMode(ctx, missing) {
+		err := chained.Restore(ctx, r.Node, mode, inventory.RulesIn(group))
 		// No lock keeps these plugins' DELs out, and one may have passed just before the write.
 		time.Sleep(delGrace)
-		running, deleted := p.inv.StillRunning(group)
+		running, deleted := r.StillRunning(group)
 		report(running, err)
 		for _, rules := range deleted {
-			if err := chained.Remove(ctx, p.Node, rules.Rules); err != nil {
-				p.conclude(Action{Kind: Remove, Owner: rules.Owner, What: rules.String(), Why: "it was deleted while they were restored"}, err)
+			if err := chained.Remove(ctx, r.Node, rules.Rules); err != nil {
+				r.conclude(Action{
+					Kind: Remove, Owner: rules.Owner, What: rules.String(), Why: "it was deleted while they were restored",
+				}, err)
 			}
 		}
 	}
@@ -57,9 +56,9 @@ func (p *pass) restoreChained(ctx context.Context) error {
 }
 
 // byMode groups rules by the iptables that their plugin's DEL will run: the wrapper's, or else the one on the PATH.
-func (p *pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
+func (r *Repair) byMode(ctx context.Context, all []inventory.ChainedRules) map[xtables.Mode][]inventory.ChainedRules {
 	plain := sync.OnceValue(func() xtables.Mode {
-		binary, _ := p.PlainIptables(ctx)
+		binary, _ := r.PlainIptables(ctx)
 		return binary.Mode
 	})
 	groups := map[xtables.Mode][]inventory.ChainedRules{}
@@ -69,7 +68,7 @@ func (p *pass) byMode(ctx context.Context, all []inventory.ChainedRules) map[xta
 			mode = plain()
 		}
 		if mode == "" {
-			mode = p.Node.Mode(ctx).Mode
+			mode = r.Node.Mode(ctx).Mode
 		}
 		groups[mode] = append(groups[mode], rules)
 	}

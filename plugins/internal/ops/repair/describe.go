@@ -12,11 +12,11 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
-func (p *pass) actionOf(task reconcile.Task) Action {
+func (r *Repair) actionOf(task reconcile.Task) Action {
 	action := Action{RestoresPorts: task.Kind == reconcile.Restore}
 	action.Kind, action.What, action.Why = describe(task)
 	if task.Of != nil {
-		action.Owner = p.OwnerOf(task.Of.Attachment)
+		action.Owner = r.OwnerOf(task.Of.Attachment)
 	}
 	return action
 }
@@ -47,15 +47,15 @@ func describe(task reconcile.Task) (kind Kind, what, why string) {
 }
 
 // reportKept tells of what only the operator can decide, and of the teardowns that another process is trying.
-func (p *pass) reportKept() {
-	for _, a := range p.inv.Attachments {
+func (r *Repair) reportKept() {
+	for _, a := range r.Attachments {
 		switch {
 		case a.Busy && a.Pending != nil && a.Pending.Value.Attempts > 0:
 			why := inventory.PendingFor(a.Pending.Value.Since) + ", and another process is trying it now"
-			p.report(Action{Kind: Keep, Owner: a.Owner, What: "the teardown", Why: why})
+			r.conclude(Action{Kind: Keep, Owner: a.Owner, What: "the teardown", Why: why}, nil)
 		case !a.Busy && a.Liveness.Life == pod.Unknown:
 			why := fmt.Sprintf("%s; if it is gone, use --remove %s", a.Liveness.Reason, a.Owner.ShortContainer())
-			p.report(Action{Kind: Keep, Owner: a.Owner, What: leftOf(a.Decision), Why: why})
+			r.conclude(Action{Kind: Keep, Owner: a.Owner, What: leftOf(a.Decision), Why: why}, nil)
 		}
 	}
 }
@@ -102,8 +102,8 @@ func (a Action) Sentence(dryRun bool) string {
 }
 
 // Log writes the action to the node's log. A teardown writes its own line.
-func (a Action) Log(log *logrus.Entry) {
+func (r *Repair) Log(a Action) {
 	if a.Kind != Keep && a.Kind != Finish {
-		log.WithFields(logrus.Fields{"network": a.Network, "container": a.Container}).Info(a.Sentence(false))
+		r.Node.Log.WithFields(logrus.Fields{"network": a.Network, "container": a.Container}).Info(a.Sentence(false))
 	}
 }

@@ -9,28 +9,35 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
 )
 
-func (p *pass) finishWrapped(ctx context.Context) {
-	wrapper := p.Wrapper()
-	for _, teardown := range p.inv.Wrapped {
-		action := Action{Kind: Finish, Owner: teardown.Owner, What: "the teardown in " + teardown.Delegate, Why: inventory.PendingFor(teardown.Value.Since)}
+func (r *Repair) finishWrapped(ctx context.Context) {
+	wrapper := r.Wrapper()
+	for _, teardown := range r.Wrapped {
+		action := Action{
+			Kind:  Finish,
+			Owner: teardown.Owner,
+			What:  "the teardown in " + teardown.Delegate,
+			Why:   inventory.PendingFor(teardown.Value.Since),
+		}
 		finish := wrapper.Teardowns().Finish
-		if slices.Contains(p.forced, teardown.Container) {
+		if slices.Contains(r.forced, teardown.Container) {
 			action.Kind, action.Why, finish = Discard, "--remove names it", wrapper.GiveUp
 		}
-		p.do(ctx, action, func(ctx context.Context) error { return finish(ctx, teardown.PendingTeardown) })
+		r.do(ctx, action, func(ctx context.Context) error { return finish(ctx, teardown.PendingTeardown) })
 	}
-	if !p.DryRun {
+	if !r.DryRun {
 		wrapper.Forget()
 	}
 }
 
-func (p *pass) discardUnreadable(ctx context.Context) {
-	for _, file := range p.inv.Unreadable {
-		if cause.Is(file.Err, cause.VersionSkew) {
-			p.report(Action{Kind: Keep, What: file.Path, Why: "a newer release wrote it"})
+func isDamaged(file inventory.Unreadable) bool { return !cause.Is(file.Err, cause.VersionSkew) }
+
+func (r *Repair) discardUnreadable(ctx context.Context) {
+	for _, file := range r.Unreadable {
+		if !isDamaged(file) {
+			r.conclude(Action{Kind: Keep, What: file.Path, Why: "a newer release wrote it"}, nil)
 			continue
 		}
-		p.do(ctx, Action{Kind: Discard, What: file.Path, Why: "it is damaged"}, func(context.Context) error {
+		r.do(ctx, Action{Kind: Discard, What: file.Path, Why: "it is damaged"}, func(context.Context) error {
 			file.Discard()
 			return nil
 		})
@@ -38,11 +45,11 @@ func (p *pass) discardUnreadable(ctx context.Context) {
 }
 
 // removeTraces removes what an explain that was killed has left on an older kernel.
-func (p *pass) removeTraces(ctx context.Context) {
-	conn := p.Node.Conn
+func (r *Repair) removeTraces(ctx context.Context) {
+	conn := r.Node.Conn
 	tables, _ := trace.Leftovers(conn) // the inventory has the error if nf_tables cannot be read
 	for _, table := range tables {
-		p.do(ctx, Action{Kind: Remove, What: "the table " + table, Why: "it is left from a trace that was killed"},
+		r.do(ctx, Action{Kind: Remove, What: "the table " + table, Why: "it is left from a trace that was killed"},
 			func(context.Context) error { return trace.RemoveLeftover(conn, table) })
 	}
 }

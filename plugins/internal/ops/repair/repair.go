@@ -41,6 +41,8 @@ type Action struct {
 	What    string       `json:"what"`
 	Why     string       `json:"why"`
 	Failure *cause.Error `json:"error,omitempty"`
+	// Done is true if it changed the node.
+	Done bool `json:"-"`
 	// RestoresPorts is true if the object is a running pod's host ports.
 	RestoresPorts bool `json:"-"`
 }
@@ -50,15 +52,24 @@ type Options struct {
 	DryRun bool
 	// Remove has the IDs of containers whose rules go although they are not known to be dead.
 	Remove []string
-	// Spare selects the attachments that are left as they are. It may be nil.
-	Spare func(*reconcile.Attachment) bool
 }
 
-type pass struct {
+// Repair is one repair of the node. A failed action stops no other. The error of a
+// method is for what kept it from looking, or from starting.
+type Repair struct {
 	Options
-	*inventory.Source
-	inv    *inventory.Inventory
-	report func(Action)
+	// Inventory is the node as it was last seen.
+	*inventory.Inventory
+	// Spare has the attachments that are left as they are.
+	Spare map[hostport.ID]bool
+	// Report is called as each action ends.
+	Report func(Action)
+
+	// Actions are those that were reported.
+	Actions []Action
+	// Changed is true if one of them was done, and Failed if one could not be.
+	Changed, Failed bool
+
 	// forced has the whole IDs of the containers that --remove names.
 	forced []string
 }
@@ -66,126 +77,127 @@ type pass struct {
 // delGrace lets the next plugins of a DEL by stock portmap remove the pod's interface.
 const delGrace = 300 * time.Millisecond
 
-// Open opens the node for a repair. Unless that is a dry run, it also opens the plugin's log.
-func Open(node inventory.Options, dryRun bool, stderr io.Writer) *inventory.Source {
-	log := logging.New(stderr).WithField("verb", "repair")
-	if dryRun {
-		return inventory.Open(node, state.ReadOnly, log)
+// Open reads the node for a repair. Unless that is a dry run, it also opens the plugin's log.
+func Open(ctx context.Context, node inventory.Options, options Options, stderr io.Writer) *Repair {
+	log, access := logging.New(stderr).WithField("verb", "repair"), state.ReadWrite
+	if options.DryRun {
+		access = state.ReadOnly
 	}
-	source := inventory.Open(node, state.ReadWrite, log)
-	logging.AddFile(log, source.Node.Host, source.Node.Settings.LogFile, source.Node.Settings.LogLevel)
-	return source
+	source := inventory.Open(node, access, log)
+	if n := source.Node; !options.DryRun {
+		logging.AddFile(log, n.Host, n.Settings.LogFile, n.Settings.LogLevel)
+	}
+	return &Repair{Options: options, Inventory: source.Snapshot(ctx), Spare: map[hostport.ID]bool{}, Actions: []Action{}}
 }
 
-// Run repairs the node, and reports each action as it ends. A failed action stops no
-// other. The error is for what kept it from looking, or from starting.
-func Run(ctx context.Context, source *inventory.Source, options Options, report func(Action)) error {
-	p := pass{Options: options, Source: source, inv: source.Snapshot(ctx), report: report}
-	if err := p.findForced(); err != nil {
-		return errors.Join(p.inv.Err, err)
+// Run does all that the node needs.
+func (r *Repair) Run(ctx context.Context) error {
+	if err := r.findForced(); err != nil {
+		return errors.Join(r.Err, err)
 	}
-	if !p.DryRun && p.inv.Plan.MayBeDeleted() != nil {
+	if !r.DryRun && r.Plan.MayBeDeleted() != nil {
 		time.Sleep(delGrace)
 	}
 	// Running pods come first: their ports are dead until then, and a removal can hang.
-	err := p.restore(ctx)
-	return cmp.Or(p.cleanUp(ctx), err)
+	err := r.RestoreRules(ctx)
+	return cmp.Or(r.cleanUp(ctx), err)
 }
 
-// RestoreRules is the first half of Run, on a node as it was just seen. It returns the
-// node as it then is, and whether that has anything for CleanUp.
-func RestoreRules(ctx context.Context, source *inventory.Source, inv *inventory.Inventory, options Options, report func(Action)) (after *inventory.Inventory, leftStale bool, err error) {
-	p := pass{Options: options, Source: source, inv: inv, report: report}
-	err = p.restore(ctx)
-	return p.inv, p.hasStale(), cmp.Or(p.inv.Err, err)
+// RestoreRules is the first half of Run. It removes no pod's rules.
+func (r *Repair) RestoreRules(ctx context.Context) error {
+	if slices.ContainsFunc(r.Plan.ToDo(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
+		r.sync(ctx, true)
+	}
+	if state := loopback.Observe(r.Plan.LocalhostLinks()); state.Fault() != "" {
+		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: state.Fault()}
+		r.do(ctx, action, func(context.Context) error { return state.Apply(r.Node.Host) })
+	}
+	r.narrowMasquerades(ctx)
+	return cmp.Or(r.Err, r.restoreChained(ctx))
 }
 
 // CleanUp is the second half of Run: removals and pending teardowns. It restores no pod.
-func CleanUp(ctx context.Context, source *inventory.Source, options Options, report func(Action)) error {
-	p := pass{Options: options, Source: source, inv: source.Snapshot(ctx), report: report}
-	if err := p.findForced(); err != nil {
+func (r *Repair) CleanUp(ctx context.Context) error {
+	if err := r.findForced(); err != nil {
 		return err
 	}
-	damaged := map[hostport.ID]bool{}
-	for _, a := range p.inv.Attachments {
-		damaged[a.ID] = a.Fault != ""
+	for _, a := range r.Attachments {
+		r.Spare[a.ID] = a.Fault != ""
 	}
-	p.Spare = func(a *reconcile.Attachment) bool { return damaged[a.ID] }
-	return p.cleanUp(ctx)
+	return r.cleanUp(ctx)
 }
 
-func (p *pass) restore(ctx context.Context) error {
-	if slices.ContainsFunc(p.inv.Plan.ToDo(), func(task reconcile.Task) bool { return !task.IsRemoval() }) {
-		p.sync(ctx, true)
-	}
-	if state := loopback.Observe(p.inv.Plan.LocalhostLinks()); state.Fault() != "" {
-		action := Action{Kind: Restore, What: "the settings for 127.0.0.0/8", Why: state.Fault()}
-		p.do(ctx, action, func(context.Context) error { return state.Apply(p.Node.Host) })
-	}
-	p.narrowMasquerades(ctx)
-	return p.restoreChained(ctx)
-}
-
-func (p *pass) narrowMasquerades(ctx context.Context) {
+func (r *Repair) narrowMasquerades(ctx context.Context) {
 	for _, mode := range xtables.Modes() {
 		for _, family := range xtables.Families() {
-			backend := p.Node.Iptables(mode)
+			backend := r.Node.Iptables(mode)
 			if change, _ := backend.NarrowMasquerades(ctx, family); change != nil { // the inventory reports a failed read
 				what := fmt.Sprintf("the %s masquerade rules in %s", family, backend.Store())
-				p.do(ctx, Action{Kind: Restore, What: what, Why: "they act on other programs' marks"}, change.Commit)
+				r.do(ctx, Action{Kind: Restore, What: what, Why: "they act on other programs' marks"}, change.Commit)
 			}
 		}
 	}
 }
 
-func (p *pass) hasStale() bool {
-	return len(p.inv.Wrapped) > 0 || slices.ContainsFunc(p.inv.Plan.ToDo(), reconcile.Task.IsRemoval) ||
-		slices.ContainsFunc(p.inv.Unreadable, func(file inventory.Unreadable) bool { return !cause.Is(file.Err, cause.VersionSkew) })
+// HasStale reports whether there is anything for CleanUp.
+func (r *Repair) HasStale() bool {
+	return len(r.Wrapped) > 0 ||
+		slices.ContainsFunc(r.Plan.ToDo(), reconcile.Task.IsRemoval) ||
+		slices.ContainsFunc(r.Unreadable, isDamaged)
 }
 
-func (p *pass) cleanUp(ctx context.Context) error {
-	p.discardElsewhere(ctx)
-	if p.forced != nil || p.hasStale() {
-		p.sync(ctx, false)
+func (r *Repair) cleanUp(ctx context.Context) error {
+	r.discardElsewhere(ctx)
+	if r.forced != nil || r.HasStale() {
+		r.sync(ctx, false)
 	}
-	p.finishWrapped(ctx)
-	p.reportKept()
-	p.discardUnreadable(ctx)
-	p.removeTraces(ctx)
-	return p.inv.Err
+	r.finishWrapped(ctx)
+	r.reportKept()
+	r.discardUnreadable(ctx)
+	r.removeTraces(ctx)
+	return r.Err
 }
 
 // sync reports in a dry run only what belongs to its half, since nothing is done in between.
-func (p *pass) sync(ctx context.Context, keepStale bool) {
-	result := p.Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{
-		Delete: p.isForced, Spare: p.Spare, KeepStale: keepStale, DryRun: p.DryRun, Patience: p.Node.Settings.TeardownTimeout,
+func (r *Repair) sync(ctx context.Context, keepStale bool) {
+	result := r.Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{
+		Delete:    r.isForced,
+		Spare:     func(a *reconcile.Attachment) bool { return r.Spare[a.ID] },
+		KeepStale: keepStale,
+		DryRun:    r.DryRun,
+		Patience:  r.Node.Settings.TeardownTimeout,
 	})
 	for _, task := range result.Tasks {
-		if !p.DryRun || task.IsRemoval() != keepStale {
-			p.conclude(p.actionOf(task), task.Err)
+		if !r.DryRun || task.IsRemoval() != keepStale {
+			r.conclude(r.actionOf(task), task.Err)
 		}
 	}
-	p.inv = p.InventoryOf(result.Plan)
+	r.Inventory = r.InventoryOf(result.Plan)
 }
 
 // do bounds each step, so that a hung iptables does not stop the others.
-func (p *pass) do(ctx context.Context, action Action, work func(context.Context) error) {
+func (r *Repair) do(ctx context.Context, action Action, work func(context.Context) error) {
 	if ctx.Err() != nil {
 		return
 	}
 	var err error
-	if !p.DryRun {
-		ctx, cancel := context.WithTimeout(ctx, p.Node.Settings.TeardownTimeout)
+	if !r.DryRun {
+		ctx, cancel := context.WithTimeout(ctx, r.Node.Settings.TeardownTimeout)
 		defer cancel()
 		err = work(ctx)
 	}
-	p.conclude(action, err)
+	r.conclude(action, err)
 }
 
 // conclude reports nothing if a running call has the attachment, since that call decides.
-func (p *pass) conclude(action Action, err error) {
-	if !errors.Is(err, state.ErrBusy) {
-		action.Failure = cause.Of(err)
-		p.report(action)
+func (r *Repair) conclude(action Action, err error) {
+	if errors.Is(err, state.ErrBusy) {
+		return
 	}
+	action.Failure = cause.Of(err)
+	action.Done = err == nil && !r.DryRun && action.Kind != Keep
+	r.Changed = r.Changed || action.Done
+	r.Failed = r.Failed || err != nil
+	r.Actions = append(r.Actions, action)
+	r.Report(action)
 }
