@@ -166,7 +166,8 @@ func printStatuses(statuses []nodeStatus) {
 			}
 			if !hasExample[f.Code] {
 				hasExample[f.Code] = true
-				fmt.Fprintf(&examples, "\n%s %s on %s\n  %s\n  Remedy: %s\n", f.Severity, f.Code, s.Node, f.Evidence, f.Remedy)
+				fmt.Fprintf(&examples, "\n%s %s on %s\n  %s\n  Remedy: %s\n",
+					f.Severity, f.Code, s.Node, f.Evidence, f.Remedy)
 			}
 		}
 		row := fmt.Sprintf("%s\t%d\t%s", s.Release, s.Mappings, cmp.Or(strings.Join(codes, ","), "none"))

@@ -72,7 +72,8 @@ func (l *rulesLoop) pass(ctx context.Context) {
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in the clean-up's way
 	}
 	mayLackNewPod := began.Sub(l.podsChanged) < podDelay // the runtime may not have cached it yet
-	if mayLackNewPod || slices.ContainsFunc(r.Attachments, needsWorkLater) || slices.ContainsFunc(r.Shadows, needsOrderLater) {
+	leftWork := slices.ContainsFunc(r.Attachments, isBusyAndFaulty) || slices.ContainsFunc(r.Shadows, isBusyAndOutranked)
+	if mayLackNewPod || leftWork {
 		l.passWithin(podDelay)
 	}
 
@@ -88,11 +89,11 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	l.passLog.nextRound()
 }
 
-func needsWorkLater(a *inventory.AttachmentState) bool {
+func isBusyAndFaulty(a *inventory.AttachmentState) bool {
 	return a.Busy && (a.Fault != "" || a.Fate == reconcile.Remove)
 }
 
-func needsOrderLater(shadow reconcile.Shadow) bool { return shadow.Of.Busy && shadow.IsWrong() }
+func isBusyAndOutranked(shadow reconcile.Shadow) bool { return shadow.Of.Busy && shadow.IsWrong() }
 
 // spareSuspects leaves alone, for a while, the pods that stock portmap may just have deleted.
 // One that was seen to lose its rules in any other way has a zero time, and is not waited for.

@@ -36,7 +36,8 @@ Exit status: 0 with no errors, 1 with any, 2 for bad usage.`,
 		a.printReport(report)
 		return nil
 	})
-	command.Flags().StringSliceVar(&a.BinDirs, "bin-dir", nil, "`folders` of the runtime's plugins (default: found on the node)")
+	command.Flags().StringSliceVar(&a.BinDirs, "bin-dir", nil,
+		"`folders` of the runtime's plugins (default: found on the node)")
 	_ = command.MarkFlagDirname("bin-dir") // it fails only for a flag that does not exist
 	return command
 }

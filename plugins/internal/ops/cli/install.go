@@ -102,7 +102,8 @@ func (a *app) installer(command *cobra.Command, work func(context.Context, insta
 		}
 		return err
 	})
-	command.Flags().Func("bin-dir", "use only this `folder` of plugins; may be repeated (default: all on the node)", func(dir string) error {
+	const binDirUsage = "use only this `folder` of plugins; may be repeated (default: all on the node)"
+	command.Flags().Func("bin-dir", binDirUsage, func(dir string) error {
 		if dir != "" {
 			a.BinDirs = append(a.BinDirs, dir)
 		}

@@ -58,7 +58,9 @@ States:
 }
 
 func (a *app) printMappings(mappings []inventory.Row) {
-	tints := map[inventory.State]colour{inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red}
+	tints := map[inventory.State]colour{
+		inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red,
+	}
 	rows := []row{{cells: []string{"HOST", "TARGET", "POD", "CONTAINER", "NETWORK", "STORE", "STATE"}}}
 	for _, m := range mappings {
 		rows = append(rows, row{[]string{

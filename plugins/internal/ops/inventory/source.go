@@ -105,7 +105,8 @@ func UnseenHostRoot(request *config.Request) string {
 	if _, absent := os.Stat(settings.HostRoot); settings.HostRoot == "" || absent == nil {
 		return ""
 	}
-	return fmt.Sprintf("hostRoot %q does not exist here, and ADD fails unless it does where the runtime runs", settings.HostRoot)
+	return fmt.Sprintf("hostRoot %q does not exist here, and ADD fails unless it does where the runtime runs",
+		settings.HostRoot)
 }
 
 // PlainIptables returns the iptables that a plugin finds on its own PATH.

@@ -38,7 +38,8 @@ func write(dir string) error {
 	}
 	for _, root := range []*cobra.Command{cli.Command(), agent.Command(), wrapper} {
 		prepare(root)
-		if err := doc.GenManTree(root, &doc.GenManHeader{Section: "8", Source: "portmap-shim", Manual: "System Administration"}, dir); err != nil {
+		header := doc.GenManHeader{Section: "8", Source: "portmap-shim", Manual: "System Administration"}
+		if err := doc.GenManTree(root, &header, dir); err != nil {
 			return err
 		}
 	}
@@ -53,7 +54,12 @@ func wrapperCommand() (*cobra.Command, error) {
 	if err != nil {
 		return nil, fmt.Errorf("asking iptables-shim for its help: %w", err)
 	}
-	return &cobra.Command{Use: "iptables-shim COMMAND [ARGUMENT...]", Short: "Give other programs an iptables that works", Long: string(text), DisableFlagsInUseLine: true}, nil
+	return &cobra.Command{
+		Use:                   "iptables-shim COMMAND [ARGUMENT...]",
+		Short:                 "Give other programs an iptables that works",
+		Long:                  string(text),
+		DisableFlagsInUseLine: true,
+	}, nil
 }
 
 var indented = regexp.MustCompile(`(?m)(^[ \t]+\S.*\n?)+`)
