@@ -98,9 +98,6 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 		_ = root.MarkPersistentFlagDirname(name) // it fails only for a flag that does not exist
 	}
 	root.AddCommand(a.explain(), a.doctor(), a.list(), a.repair(), a.install(), a.uninstall(), a.version())
-	if dir := os.Getenv("PORTMAP_SHIM_BIN_DIR"); dir != "" {
-		a.BinDirs = []string{dir} // after the commands have bound --bin-dir, which clears it
-	}
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, topic []string) error {
@@ -118,6 +115,9 @@ Exit status: 0 on success, 1 on trouble, 2 for bad usage.`,
 func (a *app) asRoot(command *cobra.Command, run func(context.Context) error) *cobra.Command {
 	command.Args, command.ValidArgsFunction = cobra.NoArgs, cobra.NoFileCompletions
 	command.RunE = func(command *cobra.Command, _ []string) error {
+		if dir := os.Getenv("PORTMAP_SHIM_BIN_DIR"); dir != "" && a.BinDirs == nil {
+			a.BinDirs = []string{dir}
+		}
 		if err := a.ResolvePaths(); err != nil {
 			return err
 		}
