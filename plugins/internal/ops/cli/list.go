@@ -32,7 +32,7 @@ States:
   portmap-shim list --pod shop/front
   portmap-shim list --state dead,missing,shadowed --json`,
 	}, func(ctx context.Context) error {
-		s := a.openReadOnly(os.Stderr)
+		s := a.OpenReadOnly(os.Stderr)
 		defer s.Close()
 		ctx, cancel := context.WithTimeout(ctx, s.Node.Settings.Timeout)
 		defer cancel()
@@ -58,7 +58,9 @@ States:
 }
 
 func (a *app) printMappings(mappings []inventory.Row) {
-	tints := map[inventory.State]colour{inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red}
+	tints := map[inventory.State]colour{
+		inventory.Live: green, inventory.Shadowed: yellow, inventory.Dead: red, inventory.Missing: red,
+	}
 	rows := []row{{cells: []string{"HOST", "TARGET", "POD", "CONTAINER", "NETWORK", "STORE", "STATE"}}}
 	for _, m := range mappings {
 		rows = append(rows, row{[]string{
