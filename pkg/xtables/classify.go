@@ -38,10 +38,16 @@ var patterns = []pattern{
 		"Cannot fork", "can't fork", "fork: retry", "fork: Resource temporarily unavailable",
 		"Cannot allocate memory", "Memory allocation problem", "Out of memory",
 	}},
-	{cause.BinaryBroken, "cannot run", "", []string{"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library"}},
+	{cause.BinaryBroken, "cannot run", "", []string{
+		"error while loading shared libraries", "symbol lookup error", "Error relocating", "Error loading shared library",
+	}},
 	{cause.LockTimeout, "met a busy lock", "", []string{"holding the xtables lock", "Resource temporarily unavailable"}},
-	{cause.PermissionDenied, "cannot open its lock file", "run as root, with that file's folder present and writable", []string{"can't open lock file"}},
-	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", "run as root, with those capabilities", []string{"Permission denied", "Operation not permitted"}},
+	{cause.PermissionDenied, "cannot open its lock file", "run as root, with that file's folder present and writable", []string{
+		"can't open lock file",
+	}},
+	{cause.PermissionDenied, "needs CAP_NET_ADMIN and CAP_NET_RAW", "run as root, with those capabilities", []string{
+		"Permission denied", "Operation not permitted",
+	}},
 	{cause.KernelUnsupported, "needs something that the kernel lacks", loadModule, []string{
 		"missing kernel module", "do you need to insmod", "unable to initialize table", "Address family not supported",
 		"Protocol not supported", "generation id: Invalid argument",
@@ -52,9 +58,10 @@ var patterns = []pattern{
 		"Couldn't load match", `unknown option "--set-xmark"`, `unknown option "--to-destination"`,
 	}},
 	{cause.TableIncompatible, "cannot read the table", "", []string{"is incompatible"}},
-	{cause.TableIncompatible, "found one of its built-in chains defined otherwise", "move the native nftables chain of that name out of iptables' table", []string{
-		"CHAIN_ADD failed (Operation not supported)", "CHAIN_UPDATE failed (Operation not supported)",
-	}},
+	{cause.TableIncompatible, "found one of its built-in chains defined otherwise",
+		"move the native nftables chain of that name out of iptables' table", []string{
+			"CHAIN_ADD failed (Operation not supported)", "CHAIN_UPDATE failed (Operation not supported)",
+		}},
 }
 
 const killedStatus = 128 + int(unix.SIGKILL)
@@ -62,18 +69,8 @@ const killedStatus = 128 + int(unix.SIGKILL)
 // classify names the cause of a failed command, from its output alone.
 // startErr is why it could not start, if it could not.
 func classify(name string, result Result, startErr error) *cause.Error {
-	if failure, ok := errors.AsType[*cause.Error](startErr); ok {
-		return cause.New(failure.Kind, failure.Summary).WithRemedy(failure.Remedy)
-	}
 	if startErr != nil {
-		kind := cause.BinaryBroken
-		if cause.Is(startErr, cause.ResourceExhausted) {
-			kind = cause.ResourceExhausted
-		}
-		if errno, ok := errors.AsType[unix.Errno](startErr); ok {
-			startErr = errno // the path is in the evidence
-		}
-		return cause.Wrap(kind, fmt.Errorf("%s cannot start: %w", name, startErr))
+		return cannotStart(name, startErr)
 	}
 	// modprobe's "Operation not permitted" is about the kernel, and not about the caller.
 	stderr := regexp.MustCompile(`(?m)^modprobe: .*`).ReplaceAllString(string(result.Stderr), "")
@@ -92,7 +89,30 @@ func classify(name string, result Result, startErr error) *cause.Error {
 		p := patterns[found]
 		return cause.New(p.kind, name+" "+p.summary).WithRemedy(cmp.Or(p.remedy, p.kind.Remedy()))
 	case result.Status == 111:
-		return cause.New(cause.PermissionDenied, name+" refuses to run under a setuid program").WithRemedy("start the caller as root")
+		return cause.New(cause.PermissionDenied, name+" refuses to run under a setuid program").
+			WithRemedy("start the caller as root")
 	}
 	return cause.New(cause.Unknown, name+" failed")
+}
+
+// cannotStart knows a shortage by its text, which is all that iptables.New keeps of an error.
+func cannotStart(name string, err error) *cause.Error {
+	if failure, ok := errors.AsType[*cause.Error](err); ok {
+		return failure
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		err = errno // the path is in the evidence
+	}
+	kind := cause.BinaryBroken
+	for _, shortage := range []error{unix.EAGAIN, unix.EMFILE, unix.ENFILE, unix.ENOMEM} {
+		if strings.HasSuffix(err.Error(), shortage.Error()) {
+			kind = cause.ResourceExhausted
+		}
+	}
+	return cause.Wrap(kind, fmt.Errorf("%s cannot start: %w", name, err))
+}
+
+// isShortage reports whether descriptors, processes or memory ran out, which says nothing against a binary.
+func isShortage(failure *cause.Error) bool {
+	return failure != nil && failure.Kind == cause.ResourceExhausted
 }

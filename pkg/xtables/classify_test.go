@@ -2,7 +2,10 @@ package xtables
 
 import (
 	"errors"
+	"io/fs"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 )
@@ -49,5 +52,19 @@ func TestEachKnownMessageHasItsCause(t *testing.T) {
 func TestATransactionThatNetlinkRefusesCanBeToldApart(t *testing.T) {
 	if err := classify("iptables-restore", Result{Status: 1, Stderr: []byte("sendmsg() failed: Message too long")}, nil); !errors.Is(err, ErrTooLarge) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestOnlyAShortageExcusesAProgramThatCannotStart(t *testing.T) {
+	for err, want := range map[error]cause.Kind{
+		&fs.PathError{Op: "fork/exec", Path: "/sbin/iptables", Err: unix.EAGAIN}: cause.ResourceExhausted,
+		&fs.PathError{Op: "fork/exec", Path: "/sbin/iptables", Err: unix.EACCES}: cause.BinaryBroken,
+		errors.New("could not get iptables version: pipe2: too many open files"): cause.ResourceExhausted,
+		errors.New("could not get iptables version: exit status 127"):            cause.BinaryBroken,
+		cause.New(cause.PermissionDenied, "entering host needs CAP_SYS_ADMIN"):   cause.PermissionDenied,
+	} {
+		if got := cannotStart("iptables", err); got.Kind != want {
+			t.Errorf("%v: got %v, want %s", err, got, want)
+		}
 	}
 }

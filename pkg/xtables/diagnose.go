@@ -28,7 +28,7 @@ func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Er
 	failure := classify(name, result, startErr)
 	// iptables-legacy says "Resource temporarily unavailable" of a busy table, and also of one whose module cannot load.
 	if table := tableIn(result); failure.Kind == cause.LockTimeout && table != "" {
-		loaded, err := netfilter.LegacyTables(c.family())
+		loaded, err := netfilter.LegacyTables(c.family)
 		if err == nil && !slices.Contains(loaded, table) || moduleIn(result) != "" {
 			failure = cause.New(cause.KernelUnsupported, name+" needs a table that the kernel lacks").WithRemedy(loadModule)
 		}
@@ -52,7 +52,7 @@ func (c *candidate) diagnose(tool Tool, result Result, startErr error) *cause.Er
 
 // missingModule names the kernel module whose absence the output shows, if it shows one.
 func (c *candidate) missingModule(result Result) string {
-	stderr, prefix := string(result.Stderr), strings.TrimSuffix(c.family().Command(), "ables")
+	stderr, prefix := string(result.Stderr), strings.TrimSuffix(c.family.Command(), "ables")
 	extension := submatch(result, "(?:Extension |Couldn't load match `|unknown option \")([\\w-]+)")
 	switch table := tableIn(result); {
 	case strings.Contains(stderr, "Failed to initialize nft"), strings.Contains(stderr, "generation id: Invalid argument"):

@@ -22,7 +22,10 @@ func TestTheOneMissingModuleIsNamed(t *testing.T) {
 		{"iptables", `iptables-restore v1.8.9 (legacy): unknown option "--set-xmark"`, "xt_mark"},
 		{"iptables", "iptables v1.8.9 (nf_tables):  CHAIN_ADD failed (No such file or directory): chain OUTPUT", "nft_chain_nat"},
 	} {
-		c := candidate{Binary: Binary{Path: "/sbin/" + row.command}}
+		c := candidate{Binary: Binary{Path: "/sbin/" + row.command}, family: IPv4}
+		if row.command == IPv6.Command() {
+			c.family = IPv6
+		}
 		got := c.diagnose(Plain, Result{Status: 3, Stderr: []byte(row.stderr)}, nil)
 		if got.Kind != cause.KernelUnsupported || !strings.Contains(got.Remedy, " "+row.module) {
 			t.Errorf("%q: got %v, want %s", row.stderr, got, row.module)

@@ -108,6 +108,17 @@ func (f *Finder) Find(ctx context.Context, mode Mode, family Family) (Binary, er
 	return c.Binary, nil
 }
 
+// Direct is Find for a caller that lets another program run iptables. It returns the file to which that program's
+// commands, under their plain names, may be linked. It returns no file if they need Run, because the
+// binary is in another mount namespace, is not iptables' own, or would wait for the lock now.
+func (f *Finder) Direct(ctx context.Context, mode Mode, family Family) (file string, err error) {
+	c, err := f.find(ctx, mode, family)
+	if err != nil || c.Namespace != mountns.Here() || c.wouldWait() {
+		return "", err
+	}
+	return c.multiCall, nil
+}
+
 func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate, error) {
 	var rejections []*cause.Error
 	var best *candidate
@@ -116,12 +127,13 @@ func (f *Finder) find(ctx context.Context, mode Mode, family Family) (*candidate
 			break
 		}
 		switch rejection := f.probe(ctx, c); {
-		case rejection != nil && !c.probed:
-			return nil, rejection // a passing fault says nothing against this binary
+		case isShortage(rejection):
+			return nil, rejection
 		case rejection != nil && (mode == NFT || c.Mode != NFT):
 			rejections = append(rejections, rejection)
 		case c.Mode != mode:
-			rejections = append(rejections, cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", c.name(Plain), c.Mode)).WithEvidence(c.evidence(Plain, Result{})))
+			mismatch := cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode", c.name(Plain), c.Mode))
+			rejections = append(rejections, mismatch.WithEvidence(c.evidence(Plain, Result{})))
 		case best == nil || c.Defect() == "":
 			best = c
 		}
@@ -180,7 +192,7 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 		for _, namespace := range f.namespaces() {
 			for _, folder := range folders {
 				for _, name := range names {
-					c := f.candidateAt(Binary{Namespace: namespace, Path: filepath.Join(folder, name)})
+					c := f.candidateAt(Binary{Namespace: namespace, Path: filepath.Join(folder, name)}, family)
 					if c == nil || slices.ContainsFunc(given, c.isSameFileAs) {
 						continue
 					}
@@ -194,14 +206,14 @@ func (f *Finder) candidates(family Family, modes ...Mode) iter.Seq[*candidate] {
 	}
 }
 
-func (f *Finder) candidateAt(where Binary) *candidate {
+func (f *Finder) candidateAt(where Binary, family Family) *candidate {
 	c, known := f.seen[where]
 	if !known {
 		if f.seen == nil {
 			f.seen = map[Binary]*candidate{}
 		}
 		// One that could not be looked at for a passing reason is looked at again.
-		if c = inspect(where); c == nil || c.file != nil || c.probed {
+		if c = inspect(where, family); c == nil || !isShortage(c.rejection) {
 			f.seen[where] = c
 		}
 	}

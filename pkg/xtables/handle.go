@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"io/fs"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
-	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/x/proc"
@@ -30,12 +30,12 @@ func (f *Finder) WithIPTables(ctx context.Context, mode Mode, family Family, use
 	if family == IPv6 {
 		protocol = iptables.ProtocolIPv6
 	}
-	_, err := f.do(ctx, mode, family, job{repeatable: true, attempt: func(ctx context.Context, c *candidate) (Result, *cause.Error) {
+	try := func(ctx context.Context, c *candidate, _ Invocation) (Result, *cause.Error) {
 		began := time.Now()
 		err := proc.Supervise(ctx, c.Namespace, func() error {
 			handle, err := iptables.New(iptables.Path(c.Path), iptables.IPFamily(protocol), iptables.Timeout(secondsLeft(ctx)))
 			if err != nil {
-				return &fs.PathError{Op: "fork/exec", Path: c.Path, Err: errnoIn(err)}
+				return cannotStart(c.name(Plain), err)
 			}
 			return use(handle)
 		})
@@ -43,30 +43,21 @@ func (f *Finder) WithIPTables(ctx context.Context, mode Mode, family Family, use
 			return Result{}, c.killed(ctx, Plain, began)
 		}
 		return c.diagnoseHandle(err)
-	}})
-	return err
-}
-
-// errnoIn recovers a shortage from an error of iptables.New, which keeps only the text.
-func errnoIn(err error) error {
-	for _, errno := range []unix.Errno{unix.EAGAIN, unix.EMFILE, unix.ENFILE, unix.ENOMEM} {
-		if strings.HasSuffix(err.Error(), errno.Error()) {
-			return errno
-		}
 	}
+	_, err := f.do(ctx, mode, family, Invocation{}, try)
 	return err
 }
 
 func (c *candidate) diagnoseHandle(err error) (Result, *cause.Error) {
 	if exit, ok := errors.AsType[*iptables.Error](err); ok {
 		_, stderr, _ := strings.Cut(exit.Error(), fmt.Sprintf(": exit status %d: ", exit.ExitStatus()))
-		result := Result{Stderr: []byte(stderr), Status: proc.Status(exit.ProcessState)}
+		result := Result{Stderr: []byte(stderr), Status: proc.Status(exit.Sys().(syscall.WaitStatus))}
 		failure := c.diagnose(Plain, result, nil)
 		failure.Err = err
 		return result, failure
 	}
 	if start, ok := errors.AsType[*fs.PathError](err); ok && start.Path == c.Path {
-		return Result{}, c.diagnose(Plain, Result{}, start)
+		err = cannotStart(c.name(Plain), start)
 	}
 	return Result{}, cause.Of(err)
 }

@@ -74,6 +74,18 @@ func flockHolder(file fs.FileInfo) (pid int) {
 	return pid
 }
 
+// wouldWait tries the lock, because InspectLock reads /proc/locks, which takes 10 ms.
+func (c *candidate) wouldWait() bool {
+	if c.Mode != Legacy {
+		return false
+	}
+	release, free := tryLock(c.Binary)
+	if free {
+		release()
+	}
+	return !free
+}
+
 // tryLock passes over a lock that cannot be had at all: without it, an old
 // iptables-restore runs as it always has.
 func tryLock(b Binary) (release func(), ok bool) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -20,40 +21,43 @@ const shortProbe = 3 * time.Second
 // candidate is a file with the name of an iptables.
 type candidate struct {
 	Binary
+	family            Family
 	file, restoreFile fs.FileInfo
 	// multiCall is the binary of iptables' own that Path led to, if it led to one.
 	// That file is what runs, because update-alternatives may turn the links to the other mode.
 	multiCall string
-	probed    bool
 	rejection *cause.Error
-	// hungFor is how long it was waited for, if that is why it was rejected.
-	hungFor time.Duration
+	// settledUpTo is the longest wait that would tell nothing new: none before a probe
+	// and after a shortage, what it was given if it hung, and otherwise any.
+	settledUpTo time.Duration
 	// restoreLocks is true of an old iptables-restore that was seen to take the
 	// lock all the same, as Red Hat's does.
 	restoreLocks bool
 }
 
 // inspect returns nil if there is no file, or if it is this very program.
-func inspect(where Binary) *candidate {
-	c := &candidate{Binary: where}
-	err := c.Namespace.Do(func() (err error) {
-		resolved, _ := filepath.EvalSymlinks(c.Path) // if there is no file, Stat says so too
+func inspect(where Binary, family Family) *candidate {
+	c := &candidate{Binary: where, family: family}
+	err := c.Namespace.Do(func() error {
+		resolved, absent := filepath.EvalSymlinks(c.Path)
+		if absent != nil {
+			return nil
+		}
 		if own, _ := filepath.Match("xtables-*multi", filepath.Base(resolved)); own && isELF(resolved) {
 			c.multiCall = resolved
 		}
-		if c.file, err = os.Stat(resolved); err == nil {
-			c.restoreFile, _ = os.Stat(c.Path + string(Restore))
-		}
+		c.file, _ = os.Stat(resolved)
+		c.restoreFile, _ = os.Stat(c.Path + string(Restore))
 		return nil
 	})
 	if err != nil {
-		c.probed, c.rejection = !cause.Is(err, cause.ResourceExhausted), cause.Of(err)
+		c.rejection = cause.Of(err)
 		return c
 	}
 	if c.file == nil || c.file.IsDir() {
 		return nil
 	}
-	if self, err := os.Stat("/proc/self/exe"); err == nil && os.SameFile(self, c.file) {
+	if self, _ := os.Stat("/proc/self/exe"); os.SameFile(self, c.file) {
 		return nil
 	}
 	return c
@@ -67,27 +71,15 @@ func isELF(path string) bool {
 	}
 	defer file.Close()
 	var magic [4]byte
-	_, err = file.Read(magic[:])
-	return err == nil && string(magic[:]) == "\x7fELF"
+	_, _ = file.Read(magic[:]) // what is not read does not match
+	return string(magic[:]) == "\x7fELF"
 }
 
 func (c *candidate) name(tool Tool) string { return filepath.Base(c.Path) + string(tool) }
 
-func (c *candidate) family() Family {
-	if strings.HasPrefix(c.name(Plain), IPv6.Command()) {
-		return IPv6
-	}
-	return IPv4
-}
-
 func (c *candidate) isSameFileAs(other *candidate) bool {
-	if c.Namespace != other.Namespace {
-		return false
-	}
-	if c.file == nil { // the namespace is closed to us, which needs saying only once
-		return true
-	}
-	return c.name(Plain) == other.name(Plain) && os.SameFile(c.file, other.file)
+	isClosed := c.file == nil // the namespace is closed to us, which needs saying only once
+	return c.Namespace == other.Namespace && (isClosed || c.name(Plain) == other.name(Plain) && os.SameFile(c.file, other.file))
 }
 
 func (c *candidate) evidence(tool Tool, result Result) cause.Evidence {
@@ -97,16 +89,15 @@ func (c *candidate) evidence(tool Tool, result Result) cause.Evidence {
 	}
 }
 
-// probe learns the candidate's version and mode, or returns why it is no use. If
-// that is a passing fault, the candidate stays unprobed.
+// probe learns the candidate's version and mode, or returns why it is no use.
 func (f *Finder) probe(ctx context.Context, c *candidate) *cause.Error {
 	// One that hung under a short deadline may only have been slow.
-	if c.file == nil || c.probed && (c.hungFor == 0 || f.probeLimit(ctx) <= c.hungFor) {
-		return c.rejection
+	if c.file != nil && f.probeLimit(ctx) > c.settledUpTo {
+		c.settledUpTo = math.MaxInt64
+		if c.rejection = f.identify(ctx, c); isShortage(c.rejection) {
+			c.settledUpTo = 0
+		}
 	}
-	c.hungFor = 0
-	c.rejection = f.identify(ctx, c)
-	c.probed = c.rejection == nil || c.rejection.Kind != cause.ResourceExhausted
 	return c.rejection
 }
 
@@ -137,14 +128,16 @@ func (f *Finder) identify(ctx context.Context, c *candidate) *cause.Error {
 	}
 	switch {
 	case c.restoreFile == nil:
-		return cause.New(cause.BinaryMissing, c.name(Plain)+" has no restore tool beside it").WithEvidence(c.evidence(Restore, Result{}))
+		return cause.New(cause.BinaryMissing, c.name(Plain)+" has no restore tool beside it").
+			WithEvidence(c.evidence(Restore, Result{}))
 	case os.SameFile(c.file, c.restoreFile) || !c.Version.atLeast(1, 8, 0):
 		return nil
 	}
 	// Links that were made by hand can leave the two tools in different modes.
 	banner, failure := f.banner(ctx, c, Restore)
 	if _, mode, _ := parseBanner(banner); failure == nil && mode != c.Mode {
-		failure = cause.New(cause.ModeMismatch, fmt.Sprintf("%s is in %s mode but its restore tool is in %s mode", c.name(Plain), c.Mode, mode)).
+		failure = cause.New(cause.ModeMismatch,
+			fmt.Sprintf("%s is in %s mode but its restore tool is in %s mode", c.name(Plain), c.Mode, mode)).
 			WithEvidence(c.evidence(Restore, Result{}))
 	}
 	return failure
@@ -155,7 +148,7 @@ func (f *Finder) banner(ctx context.Context, c *candidate, tool Tool) (banner st
 	ctx, cancel := withDeadline(ctx)
 	defer cancel()
 	for range retry.Attempts(ctx) {
-		if banner, failure = f.askVersion(ctx, c, tool); failure == nil || failure.Kind != cause.ResourceExhausted {
+		if banner, failure = f.askVersion(ctx, c, tool); !isShortage(failure) {
 			break
 		}
 		if f.shortage = failure; !mayWait(ctx) {
@@ -177,8 +170,9 @@ func (f *Finder) askVersion(ctx context.Context, c *candidate, tool Tool) (strin
 	case timedOut && f.shortage != nil:
 		return "", f.shortage // that took the time, so this binary has had no fair turn
 	case timedOut:
-		c.hungFor, f.longestHang = limit, max(limit, f.longestHang)
-		failure = cause.New(cause.CommandTimeout, fmt.Sprintf("%s --version gave no answer in %s", c.name(tool), limit.Round(time.Millisecond)))
+		c.settledUpTo, f.longestHang = limit, max(limit, f.longestHang)
+		failure = cause.New(cause.CommandTimeout,
+			fmt.Sprintf("%s --version gave no answer in %s", c.name(tool), limit.Round(time.Millisecond)))
 	case err != nil || result.Status != 0:
 		if failure = c.diagnose(tool, result, err); failure.Kind == cause.Unknown {
 			failure = cause.New(cause.BinaryBroken, c.name(tool)+" --version failed")

@@ -52,25 +52,14 @@ func mayWait(ctx context.Context) bool { return ctx.Value(noWaitKey{}) == nil }
 // Unless the command exits 0, the error is a [*cause.Error]. The result is that
 // of the last try.
 func (f *Finder) Run(ctx context.Context, mode Mode, family Family, invocation Invocation) (Result, error) {
-	return f.do(ctx, mode, family, job{
-		tool: invocation.Tool,
-		// Each table commits by itself, so a script with two may be half applied.
-		repeatable: !invocation.OwnWait && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1,
-		attempt: func(ctx context.Context, c *candidate) (Result, *cause.Error) {
-			return f.runOnce(ctx, c, invocation)
-		},
-	})
+	return f.do(ctx, mode, family, invocation, f.runOnce)
 }
 
-// job is work for one of a binary's tools.
-type job struct {
-	tool       Tool
-	repeatable bool
-	attempt    func(context.Context, *candidate) (Result, *cause.Error)
-}
+// attempt is one try of a command with one binary.
+type attempt func(context.Context, *candidate, Invocation) (Result, *cause.Error)
 
-// do gives a job to the best binary, and to the next if that one cannot start.
-func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Result, error) {
+// do gives a command to the best binary, and to the next if that one cannot start.
+func (f *Finder) do(ctx context.Context, mode Mode, family Family, invocation Invocation, try attempt) (Result, error) {
 	ctx, cancel := withDeadline(ctx)
 	defer cancel()
 	for {
@@ -78,7 +67,7 @@ func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Resul
 		if err != nil {
 			return Result{}, err
 		}
-		result, failure := j.retry(ctx, c)
+		result, failure := c.repeat(ctx, invocation, try)
 		if failure == nil {
 			return result, nil
 		}
@@ -93,16 +82,18 @@ func (f *Finder) do(ctx context.Context, mode Mode, family Family, j job) (Resul
 	}
 }
 
-// retry repeats the job while it meets contention or a shortage.
-func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *cause.Error) {
+// repeat tries a command for as long as it meets contention or a shortage.
+func (c *candidate) repeat(ctx context.Context, invocation Invocation, try attempt) (result Result, failure *cause.Error) {
+	// Each table commits by itself, so a script with two may be half applied.
+	repeatable := !invocation.OwnWait && bytes.Count(invocation.Stdin, []byte("\nCOMMIT")) <= 1
 	began := time.Now()
 	for range retry.Attempts(ctx) {
 		// From 1.8.8, iptables waits for the lock even when it is not told to.
-		if c.Mode == Legacy && !mayWait(ctx) && InspectLock(c.Namespace).Held {
-			failure = cause.New(cause.LockTimeout, c.name(j.tool)+" met a busy lock")
+		if !mayWait(ctx) && c.wouldWait() {
+			failure = cause.New(cause.LockTimeout, c.name(invocation.Tool)+" met a busy lock")
 			break
 		}
-		latest, outcome := j.attempt(ctx, c)
+		latest, outcome := try(ctx, c, invocation)
 		if failure != nil && outcome != nil && outcome.Kind == cause.CommandTimeout {
 			break // the time went on that fault, and this attempt merely met the end of it
 		}
@@ -111,12 +102,12 @@ func (j job) retry(ctx context.Context, c *candidate) (result Result, failure *c
 			return result, nil
 		}
 		// These faults are likely to pass, and changed nothing.
-		isPassing := failure.Kind == cause.LockTimeout || failure.Kind == cause.ResourceExhausted && result.Status != killedStatus
-		if !isPassing || !j.repeatable || !mayWait(ctx) {
+		isPassing := failure.Kind == cause.LockTimeout || isShortage(failure) && result.Status != killedStatus
+		if !isPassing || !repeatable || !mayWait(ctx) {
 			break
 		}
 	}
-	failure.Evidence = c.evidence(j.tool, result)
+	failure.Evidence = c.evidence(invocation.Tool, result)
 	if c.Mode == Legacy && cause.Is(failure, cause.LockTimeout, cause.CommandTimeout) {
 		if lock := InspectLock(c.Namespace); lock.Held {
 			return result, cause.New(cause.LockTimeout, fmt.Sprintf("%s was still held by %s after %s",
@@ -160,7 +151,8 @@ func (f *Finder) runOnce(ctx context.Context, c *candidate, invocation Invocatio
 }
 
 func (c *candidate) killed(ctx context.Context, tool Tool, began time.Time) *cause.Error {
-	failure := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was killed when the time was up, after %s", c.name(tool), time.Since(began).Round(time.Millisecond)))
+	failure := cause.New(cause.CommandTimeout,
+		fmt.Sprintf("%s was killed when the time was up, after %s", c.name(tool), time.Since(began).Round(time.Millisecond)))
 	failure.Err = ctx.Err()
 	return failure
 }

@@ -53,13 +53,14 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	}
 	var pipes pipes
 	defer pipes.close()
-	if err := pipes.open(); err != nil {
+	files, err := pipes.open()
+	if err != nil {
 		return Result{}, err
 	}
 	// os/exec would add a trial fork and three goroutines, which take as long as iptables itself.
 	path := cmp.Or(command.File, command.Path)
 	pid, err := syscall.ForkExec(path, append([]string{command.Path}, command.Args...), &syscall.ProcAttr{
-		Env: (&exec.Cmd{Env: append([]string{}, command.Env...)}).Environ(), Files: pipes.childsEnds(),
+		Env: (&exec.Cmd{Env: append([]string{}, command.Env...)}).Environ(), Files: files,
 		Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
 	})
 	if err != nil {
@@ -85,7 +86,7 @@ func Run(ctx context.Context, command Command) (Result, error) {
 	killGroup(pid)
 	var status syscall.WaitStatus
 	_, _ = syscall.Wait4(pid, &status, 0, nil) // it has ended, so this cannot wait or fail
-	if result.Status = statusOf(status); status.Signaled() {
+	if result.Status = Status(status); status.Signaled() {
 		return result, ctx.Err()
 	}
 	return result, nil
@@ -104,7 +105,9 @@ func hasEnded(pid, flags int) bool {
 // child, and the iptables that a script has started would go on waiting for the
 // lock, to write rules that nobody wants any more.
 func killGroupOnClose(pipe, group int) {
-	for _, setting := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+	for _, setting := range [][2]int{
+		{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC},
+	} {
 		_, _ = unix.FcntlInt(uintptr(pipe), setting[0], setting[1]) // Pdeathsig still holds
 	}
 }
@@ -132,9 +135,7 @@ func Describe(pid int) string {
 }
 
 // Status is the exit status, or 128 plus the number of the signal that ended the program.
-func Status(state *os.ProcessState) int { return statusOf(state.Sys().(syscall.WaitStatus)) }
-
-func statusOf(status syscall.WaitStatus) int {
+func Status(status syscall.WaitStatus) int {
 	if status.Signaled() {
 		return 128 + int(status.Signal())
 	}

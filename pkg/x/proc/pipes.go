@@ -21,25 +21,21 @@ const stderrLimit = 16 << 10
 // pipes has both ends of each of a child's descriptors. An end that is closed is -1.
 type pipes struct{ child, ours []int }
 
-func (p *pipes) open() error {
+// open returns the child's ends.
+func (p *pipes) open() (files []uintptr, err error) {
 	for number := range lifeline + 1 {
 		var ends [2]int
 		if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-			return os.NewSyscallError("pipe2", err)
+			return nil, os.NewSyscallError("pipe2", err)
 		}
 		if number == stdout || number == stderr {
 			ends[0], ends[1] = ends[1], ends[0]
 		}
 		p.child, p.ours = append(p.child, ends[0]), append(p.ours, ends[1])
+		files = append(files, uintptr(ends[0]))
 	}
-	return unix.SetNonblock(p.ours[stdin], true)
-}
-
-func (p *pipes) childsEnds() (files []uintptr) {
-	for _, end := range p.child {
-		files = append(files, uintptr(end))
-	}
-	return files
+	_, err = unix.FcntlInt(uintptr(p.ours[stdin]), unix.F_SETFL, unix.O_NONBLOCK)
+	return files, err
 }
 
 func closeEnd(end *int) {
