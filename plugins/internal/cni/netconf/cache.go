@@ -3,7 +3,6 @@ package netconf
 import (
 	"cmp"
 	"encoding/json"
-	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -109,20 +108,11 @@ func readCache(dir string) (attachments []CachedAttachment) {
 // PortMapRequest returns what the runtime would send to the plugin that maps ports, with the cached result as
 // prevResult; nil if List has none. For a wrapper, it is what the wrapper's delegate would get.
 func (a CachedAttachment) PortMapRequest() *config.Request {
-	for _, p := range a.List.Plugins {
-		if !p.Inner().MapsPorts() {
-			continue
+	for _, use := range UsesOf([]List{a.List}, Stock, Shim) {
+		if conf, err := use.Input(a.Result.Text, a.capabilityArgs); err == nil {
+			request, _ := config.Parse(conf.Bytes) // libcni wrote it as an object
+			return request
 		}
-		runtimeConfig := maps.Clone(a.capabilityArgs)
-		maps.DeleteFunc(runtimeConfig, func(capability string, _ any) bool { return !p.Capabilities[capability] })
-		conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: p.Inner().Request.Text}, map[string]any{
-			"name": a.Network, "cniVersion": a.List.Version, "prevResult": json.RawMessage(a.Result.Text), "runtimeConfig": runtimeConfig,
-		})
-		if err != nil {
-			return nil
-		}
-		request, _ := config.Parse(conf.Bytes) // libcni wrote it as an object
-		return request
 	}
 	return nil
 }

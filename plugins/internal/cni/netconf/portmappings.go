@@ -11,9 +11,7 @@ const (
 )
 
 // MapsPorts reports whether the list has stock portmap or portmap-shim, wrapped or not.
-func (l List) MapsPorts() bool {
-	return slices.ContainsFunc(l.Plugins, func(p Plugin) bool { return p.Inner().MapsPorts() })
-}
+func (l List) MapsPorts() bool { return UsesOf([]List{l}, Stock, Shim) != nil }
 
 // PortMappingsProblem says why a pod's host ports would reach no plugin of the
 // list that maps them. Both results are empty if they would.
@@ -27,7 +25,8 @@ func (l List) PortMappingsProblem() (problem, remedy string) {
 	}
 	switch {
 	case !slices.ContainsFunc(l.Plugins, func(p Plugin) bool { return p.Capabilities[portMappings] }):
-		return "no plugin has the portMappings capability, so host ports are ignored", "add portmap-shim to the end of the chain"
+		return "no plugin has the portMappings capability, so host ports are ignored",
+			"add portmap-shim to the end of the chain"
 	case l.Multus != nil && !l.Multus.Capabilities[portMappings]:
 		return l.Multus.Type + lacks, addCapability
 	}

@@ -19,7 +19,8 @@ func checkSyntax(text []byte) error {
 	case !isSyntax:
 		return errors.New("it is not a JSON object")
 	case strings.HasPrefix(source, "\ufeff"), strings.HasPrefix(source, "\xff\xfe"), strings.HasPrefix(source, "\xfe\xff"):
-		return errors.New("line 1, column 1: it starts with a byte order mark, which runtimes refuse; save it as UTF-8 without one")
+		return errors.New(
+			"line 1, column 1: it starts with a byte order mark, which runtimes refuse; save it as UTF-8 without one")
 	}
 	before := source[:max(syntax.Offset-1, 0)]
 	column := 1 + utf8.RuneCountInString(before[strings.LastIndexByte(before, '\n')+1:])

@@ -3,6 +3,8 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
@@ -39,7 +41,8 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		case len(a.Installed) == 0 && life == pod.Unknown:
 			e.find(UnknownOwner, Warning, fmt.Sprintf("%s has a record and no rules, which repair will not restore: %s",
 				owner, reason),
-				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+owner.ShortContainer())
+				"run repair where the runtime's network namespaces can be seen; if the pod is gone, with --remove "+
+					owner.ShortContainer())
 		case len(a.Installed) == 0:
 		case life == pod.Dead:
 			e.find(DeadOwner, Warning, fmt.Sprintf("%s still has rules for %s, and %s",
@@ -49,7 +52,8 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 		}
 	}
 	if len(unknown) > 0 {
-		e.find(UnknownOwner, Warning, "these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unknown),
+		e.find(UnknownOwner, Warning,
+			"these have rules, and may be left from stock portmap or an earlier cluster: "+inventory.Some(unknown),
 			"see `portmap-shim list`; for each that is gone, run `portmap-shim repair --remove CONTAINER-ID`")
 	}
 	for _, file := range inv.Unreadable {
@@ -66,8 +70,8 @@ func (e *examiner) checkAttachments(inv *inventory.Inventory) {
 func findPending[T any](e *examiner, owner inventory.Owner, what string, pending state.Pending[T]) {
 	why, remedy := "its DEL was killed", runRepair
 	if failure := pending.Cause; failure != nil {
-		why, remedy = fmt.Sprintf("attempt %d failed with %s: %s",
-			pending.Attempts, failure.Kind, failure.Detail()), failure.Remedy+"; then "+runRepair
+		why = fmt.Sprintf("attempt %d failed with %s: %s", pending.Attempts, failure.Kind, failure.Detail())
+		remedy = failure.Remedy + "; then " + runRepair
 	}
 	e.find(PendingTeardown, Error, fmt.Sprintf("%s of %s on network %s is %s; %s",
 		what, owner, owner.Network, inventory.PendingFor(pending.Since), why), remedy,
@@ -100,17 +104,13 @@ func (e *examiner) checkShadow(row inventory.Row) {
 // checkChained looks for the rules of bridge, ptp and firewall. A reload takes every pod's, so each kind is one finding.
 func (e *examiner) checkChained(ctx context.Context, inv *inventory.Inventory) {
 	missing, _ := inv.MissingChained(ctx) // a store that cannot be read has its own finding
-	var kinds []string
 	pods := map[string][]string{}
 	for _, rules := range missing {
 		kind := rules.String()
-		if pods[kind] == nil {
-			kinds = append(kinds, kind)
-		}
 		pods[kind] = append(pods[kind], rules.Owner.String())
 	}
-	for _, kind := range kinds {
-		e.find(MissingRules, Error, fmt.Sprintf("%s are missing for these running pods: %s", kind, inventory.Some(pods[kind])), runRepair)
+	for _, kind := range slices.Sorted(maps.Keys(pods)) {
+		e.find(MissingRules, Error, kind+" are missing for these running pods: "+inventory.Some(pods[kind]), runRepair)
 	}
 }
 

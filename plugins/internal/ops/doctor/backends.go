@@ -38,15 +38,18 @@ func (e *examiner) checkBackEnd(ctx context.Context, n *node.Node, network strin
 
 // excuseIptables turns the lack of iptables into a warning on a node that has no use for it:
 // all ports go to nftables, because the networks say so or because nothing else uses iptables.
-func (e *examiner) excuseIptables(ctx context.Context) {
+func (e *examiner) excuseIptables() {
 	if slices.ContainsFunc(e.BackEnds, func(b BackEnd) bool { return b.Store != hostport.Nftables }) {
 		return
 	}
 	demanded := !slices.ContainsFunc(e.BackEnds, func(b BackEnd) bool { return b.demand != hostport.EngineNftables })
-	inUse, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
 	broken := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Rejection != nil })
+	excused := map[Code]bool{
+		MissingKernelFeature: demanded || !e.modeHasRules,
+		NoUsableIptables:     !e.modeHasRules && (demanded || !broken),
+	}
 	for i, finding := range e.Findings {
-		if finding.Code == MissingKernelFeature && (demanded || !inUse) || finding.Code == NoUsableIptables && !inUse && (demanded || !broken) {
+		if excused[finding.Code] {
 			e.Findings[i].Severity = Warning
 		}
 	}

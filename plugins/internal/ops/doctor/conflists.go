@@ -36,7 +36,8 @@ func (e *examiner) checkConflists(ctx context.Context) {
 		case l.Err != nil:
 			e.find(UnreadableConflist, Error, l.Err.Error(), "correct --conf-dir")
 		case len(l.Lists) == 0:
-			e.find(NoConflist, Warning, "there is no network configuration in "+l.ConfDir, "give the runtime's folder with --conf-dir")
+			e.find(NoConflist, Warning, "there is no network configuration in "+l.ConfDir,
+				"give the runtime's folder with --conf-dir")
 		}
 		for _, list := range l.Lists {
 			name, _ := filepath.Rel(l.ConfDir, list.Path)
@@ -58,11 +59,14 @@ func (e *examiner) checkNetwork(ctx context.Context, n network) {
 	}
 	if utils.ValidateNetworkName(n.Name) != nil || len(n.Name) > longestName {
 		e.find(BadNetworkName, Error, fmt.Sprintf("%sruntimes refuse the network name %q, so every ADD fails", n.where, n.Name),
-			fmt.Sprintf(`give it a "name" of at most %d letters, digits, "_", "." and "-", which starts with a letter or digit`, longestName))
+			fmt.Sprintf(`give it a "name" of at most %d letters, digits, "_", "." and "-", which starts with a letter or digit`,
+				longestName))
 	}
 	first := n.Plugins[0].Inner()
 	if first.MapsPorts() {
-		e.find(BadValue, Warning, n.where+first.Type+" is the first plugin, so unless its caller supplies a prevResult, ADD fails", "put it after the plugin that gives the pod its address")
+		e.find(BadValue, Warning,
+			n.where+first.Type+" is the first plugin, so unless its caller supplies a prevResult, ADD fails",
+			"put it after the plugin that gives the pod its address")
 	}
 	// A Multus that has delegates is judged with each of them.
 	needsPorts := len(n.WithDelegates()) == 1 && (len(n.Plugins) > 1 || first.Type != "loopback")
@@ -102,7 +106,8 @@ func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.P
 	// podman and nerdctl find the subnets in use by reading each network's first plugin.
 	file := filepath.Base(n.Path)
 	if inner.Type == "bridge" && (strings.Contains(file, "podman") || strings.Contains(file, "nerdctl")) {
-		e.find(BadValue, Warning, where+"bridge is inside a wrapper, so podman and nerdctl do not see its subnet and may give it to another network",
+		e.find(BadValue, Warning,
+			where+"bridge is inside a wrapper, so podman and nerdctl do not see its subnet and may give it to another network",
 			"take the wrapper out, and run `portmap-shim install`, which wraps bridge under its own name")
 	}
 	e.checkKeys(where, plugin)
@@ -111,7 +116,8 @@ func (e *examiner) checkWrapper(ctx context.Context, n network, plugin netconf.P
 	e.findCause(BadValue, Error, where, errors.Join(badSettings, badDelegate))
 	if plugin.Wrapped != nil && inner.Type != netconf.Shim {
 		if misplaced, _ := inner.Request.Settings(); misplaced.Mode != "" || misplaced.HostRoot != "" {
-			e.find(MistypedKey, Warning, where+`iptables-shim ignores "iptablesMode" and "hostRoot" inside "delegate"`, "move them out, beside the wrapper's type")
+			e.find(MistypedKey, Warning, where+`iptables-shim ignores "iptablesMode" and "hostRoot" inside "delegate"`,
+				"move them out, beside the wrapper's type")
 		}
 	}
 }

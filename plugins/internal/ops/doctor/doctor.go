@@ -44,6 +44,8 @@ type examiner struct {
 	*inventory.Source
 	// binaries are the IPv4 candidates.
 	binaries []xtables.Verdict
+	// modeHasRules is true if anything has written iptables rules in the node's mode.
+	modeHasRules bool
 	// found has the index of each finding, by its code, severity and evidence.
 	found map[string]int
 }
@@ -56,13 +58,14 @@ func Examine(ctx context.Context, options inventory.Options) Report {
 	defer cancel()
 	e := &examiner{Source: s, found: map[string]int{}}
 	e.Report = Report{Decision: e.Node.Mode(ctx), Layouts: s.Layouts.All, Candidates: []Candidate{}, Findings: []Finding{}}
+	e.modeHasRules, _ = xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
 	e.checkPrivileges()
 	e.checkIptables(ctx)
 	e.checkConflists(ctx)
 	if len(e.BackEnds) == 0 {
 		e.checkBackEnd(ctx, e.Node, "", hostport.Options{})
 	}
-	e.excuseIptables(ctx)
+	e.excuseIptables()
 	inv := s.Snapshot(ctx)
 	e.Release, e.Rows = plugin.CurrentRelease().Version, inv.Rows()
 	for _, row := range e.Rows {

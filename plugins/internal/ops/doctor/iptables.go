@@ -38,10 +38,12 @@ type Candidate struct {
 func (e *examiner) checkPrivileges() {
 	const remedy = "run as root with that capability, and give it to the runtime too"
 	if cause.Is(e.Node.Nftables().KernelSupport(), cause.PermissionDenied) {
-		e.find(MissingCapability, Error, "this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
+		e.find(MissingCapability, Error,
+			"this process lacks CAP_NET_ADMIN, without which no rule can be read or written", remedy)
 	}
 	if !proc.HasCapability(unix.CAP_NET_RAW) {
-		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy), "this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
+		e.find(MissingCapability, errorIf(e.Mode == xtables.Legacy),
+			"this process lacks CAP_NET_RAW, which iptables-legacy needs", remedy)
 	}
 	e.findCause(MissingCapability, Error, "", e.Node.Host.Do(func() error { return nil }))
 }
@@ -58,7 +60,9 @@ func (e *examiner) checkIptables(ctx context.Context) {
 		binaries := e.Node.Finder.Survey(ctx, family)
 		chosen, err := e.Node.Finder.Find(ctx, e.Mode, family)
 		for _, v := range binaries {
-			e.Candidates = append(e.Candidates, Candidate{v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.statusOf(v, chosen), v.Rejection})
+			e.Candidates = append(e.Candidates, Candidate{
+				v.Namespace.String(), v.Path, v.Version.String(), v.Mode, e.statusOf(v, chosen), v.Rejection,
+			})
 		}
 		if family == xtables.IPv4 {
 			e.binaries = binaries
@@ -101,20 +105,25 @@ func (e *examiner) checkVersions() {
 			first = append(first, v.Binary)
 		}
 		if defect := v.Defect(); defect != "" && v.Mode == e.Mode {
-			e.find(KnownBadVersion, Warning, fmt.Sprintf("iptables %s (%s): %s", v.Version, v.Namespace, defect), "upgrade it to 1.8.8 or later")
+			e.find(KnownBadVersion, Warning, fmt.Sprintf("iptables %s (%s): %s", v.Version, v.Namespace, defect),
+				"upgrade it to 1.8.8 or later")
 		}
 	}
 	if len(first) == 2 && first[0].Version != first[1].Version {
-		e.find(VersionsDiffer, Warning, fmt.Sprintf("%s and %s differ, and one may misread the other's rules", first[0], first[1]),
+		e.find(VersionsDiffer, Warning,
+			fmt.Sprintf("%s and %s differ, and one may misread the other's rules", first[0], first[1]),
 			"put the host's version in the container, or wrap its plugins in iptables-shim")
 	}
 }
 
 func (e *examiner) checkModes(ctx context.Context) {
-	other := map[xtables.Mode]xtables.Mode{xtables.NFT: xtables.Legacy, xtables.Legacy: xtables.NFT}[e.Mode]
-	own, _ := xtables.HasRules(ctx, e.Mode) // what cannot be read has its own finding
-	if stray, _ := xtables.HasRules(ctx, other); own && stray {
-		e.find(SplitModes, Warning, fmt.Sprintf("both legacy and nft hold rules, and packets pass through both; the node's mode is %s", e.Mode),
+	other := xtables.NFT
+	if e.Mode == other {
+		other = xtables.Legacy
+	}
+	if stray, _ := xtables.HasRules(ctx, other); stray && e.modeHasRules {
+		e.find(SplitModes, Warning,
+			fmt.Sprintf("both legacy and nft hold rules, and packets pass through both; the node's mode is %s", e.Mode),
 			fmt.Sprintf("read `iptables-%s-save`, and move what wrote those rules to %s", other, e.Mode))
 	}
 }
@@ -126,8 +135,11 @@ func (e *examiner) checkLock() {
 	const remedy = "if it stays held, find out what that process is waiting for"
 	for _, lock := range []xtables.Lock{host, here} {
 		if lock.File != nil && lock.File.IsDir() {
-			e.find(LockIsFolder, errorIf(e.Mode == xtables.Legacy), lock.Path+" is a folder, as a hostPath mount makes it when the file is absent, so iptables-legacy cannot take its lock",
-				"give that hostPath the type FileOrCreate; then run `rmdir "+lock.Path+"` on the host, and restart the pods that mount it")
+			e.find(LockIsFolder, errorIf(e.Mode == xtables.Legacy),
+				lock.Path+" is a folder, as a hostPath mount makes it when the file is absent, "+
+					"so iptables-legacy cannot take its lock",
+				"give that hostPath the type FileOrCreate; then run `rmdir "+lock.Path+
+					"` on the host, and restart the pods that mount it")
 		}
 	}
 	if host.Held {
@@ -141,7 +153,8 @@ func (e *examiner) checkLock() {
 	ownRun, _ := os.Stat("/run")
 	hasIptables := slices.ContainsFunc(e.binaries, func(v xtables.Verdict) bool { return v.Namespace == ownNS })
 	if hasIptables && !shared && (host.File != nil || here.File != nil || !os.SameFile(hostRun, ownRun)) {
-		e.find(LockNotShared, Warning, fmt.Sprintf("%s here is not the host's, so iptables-legacy here and there can overwrite each other's changes", here.Path),
+		e.find(LockNotShared, Warning,
+			here.Path+" here is not the host's, so iptables-legacy here and there can overwrite each other's changes",
 			"mount the host's /run/xtables.lock into this container")
 	}
 }

@@ -19,7 +19,8 @@ func (e *examiner) checkKeys(where string, plugin netconf.Plugin) {
 	known := append(config.Keys(), "type", "capabilities", "ipam", "dns")
 	for _, key := range plugin.Keys {
 		if meant := nearest(key, known); meant != "" {
-			e.find(MistypedKey, Warning, fmt.Sprintf("%s%s ignores the key %q", where, plugin.Type, key), fmt.Sprintf("did you mean %q?", meant))
+			e.find(MistypedKey, Warning, fmt.Sprintf("%s%s ignores the key %q", where, plugin.Type, key),
+				fmt.Sprintf("did you mean %q?", meant))
 		}
 	}
 }

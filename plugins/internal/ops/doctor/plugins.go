@@ -71,14 +71,16 @@ func (e *examiner) checkBinary(ctx context.Context, n network, name string) stri
 	}
 	path, found := netconf.Find(name, searched)
 	if !found {
-		e.find(PluginMissing, Error, fmt.Sprintf("%sthere is no plugin %q in %s", n.where, name, strings.Join(searched, ", ")), remedy)
+		e.find(PluginMissing, Error,
+			fmt.Sprintf("%sthere is no plugin %q in %s", n.where, name, strings.Join(searched, ", ")), remedy)
 		return ""
 	}
 	switch supported, err := netconf.Versions(ctx, path); {
 	case err != nil:
 		e.findCause(PluginMissing, Error, n.where, err)
 	case !slices.Contains(supported, n.Version):
-		evidence := fmt.Sprintf("%sthe list has cniVersion %q, and %s supports %s", n.where, n.Version, path, strings.Join(supported, ", "))
+		evidence := fmt.Sprintf("%sthe list has cniVersion %q, and %s supports %s",
+			n.where, n.Version, path, strings.Join(supported, ", "))
 		e.find(PluginVersion, Error, evidence, "upgrade the plugin, or give the list a version that it supports")
 	}
 	return path

@@ -112,13 +112,16 @@ func (e *examiner) checkHostSockets(checker *explain.Checker, rows []inventory.R
 		holder, taker := holders[socket.Inode], takers[socket]
 		evidence := fmt.Sprintf("%s listens on %s on the node, but %s has that host port and takes its new connections",
 			holder, socket, taker.Owner)
+		isSSH := strings.HasPrefix(holder.Name, "sshd") || holder.Name == "dropbear" ||
+			socket.Port() == 22 && socket.Protocol == hostport.TCP
 		switch {
 		case slices.Contains(portHolders, holder.Name):
-		case strings.HasPrefix(holder.Name, "sshd") || holder.Name == "dropbear" || socket.Port() == 22 && socket.Protocol == hostport.TCP:
+		case isSSH:
 			e.find(HostPortInUse, Error, "NEW SSH LOGINS GO TO A POD: "+evidence,
 				"keep this session open, and delete the pod or give it another host port", taker)
 		default:
-			e.find(HostPortInUse, Warning, evidence, "give the pod another host port, or a hostIP that the daemon does not use", taker)
+			e.find(HostPortInUse, Warning, evidence,
+				"give the pod another host port, or a hostIP that the daemon does not use", taker)
 		}
 	}
 }

@@ -87,6 +87,8 @@ func diff(path string, before, after []byte) string {
 		return all
 	}
 	// Writing to memory cannot fail.
-	text, _ := difflib.GetUnifiedDiffString(difflib.UnifiedDiff{A: lines(before), B: lines(after), FromFile: path, ToFile: path, Context: 3})
+	text, _ := difflib.GetUnifiedDiffString(difflib.UnifiedDiff{
+		A: lines(before), B: lines(after), FromFile: path, ToFile: path, Context: 3,
+	})
 	return text
 }

@@ -22,6 +22,8 @@ type folder struct {
 	*run
 	path    string
 	journal journal
+	// locked is the open folder; nil if the run takes no lock on it.
+	locked *os.File
 }
 
 func (f *folder) plugin(name string) string { return filepath.Join(f.path, name) }
@@ -142,7 +144,7 @@ func isDamaged(err error) bool {
 
 // save keeps the plugin's base name, by which a multi-call binary knows what to be.
 func (f *folder) save(ctx context.Context, name string, mustRun bool) error {
-	err := duplicate(f.plugin(name), f.own(name), func(target string) string { return "../" + target })
+	err := duplicate(f.plugin(name), f.own(name), "../")
 	if err != nil || !mustRun {
 		return err
 	}
@@ -157,20 +159,18 @@ func (f *folder) save(ctx context.Context, name string, mustRun bool) error {
 func (f *folder) giveBack(name string) {
 	path, saved := f.plugin(name), f.own(name)
 	_, hasOriginal := netconf.Find(name, []string{f.own("")})
-	isNamed := func(list netconf.List) bool {
-		return slices.ContainsFunc(list.Plugins, func(p netconf.Plugin) bool { return p.Inner().Type == name })
-	}
 	switch {
 	case !isAbsent(path) && netconf.Identify(path) == "":
-		f.do(Action{Kind: Remove, Path: saved, Detail: "another " + name + " is back already"}, func() error { return os.Remove(saved) })
+		f.do(Action{Kind: Remove, Path: saved, Detail: "another " + name + " is back already"},
+			func() error { return os.Remove(saved) })
 	case hasOriginal:
 		f.do(Action{Kind: Restore, Path: path}, func() error {
-			if err := duplicate(saved, path, func(target string) string { return strings.TrimPrefix(target, "../") }); err != nil {
+			if err := duplicate(saved, path, netconf.OwnDir+"/"); err != nil {
 				return err
 			}
 			return os.Remove(saved)
 		})
-	case f.force || !slices.ContainsFunc(f.Lists, isNamed):
+	case f.force || netconf.UsesOf(f.Lists, name) == nil:
 		f.do(Action{Kind: Remove, Path: path}, func() error { return cmp.Or(os.RemoveAll(path), os.RemoveAll(saved)) })
 	default:
 		f.fail(Restore, path,
@@ -178,9 +178,9 @@ func (f *folder) giveBack(name string) {
 	}
 }
 
-// duplicate gives a file a second name, or copies a symbolic link. A relative
-// target is adjusted, so that it leads to the same file from the other folder.
-func duplicate(from, to string, adjust func(target string) string) error {
+// duplicate gives a file a second name, or copies a symbolic link. A relative target
+// starts with the way back to the first folder, so that it leads to the same file.
+func duplicate(from, to, wayBack string) error {
 	return replace(to, func(draft string) error {
 		target, notLink := os.Readlink(from)
 		switch {
@@ -189,7 +189,7 @@ func duplicate(from, to string, adjust func(target string) string) error {
 		case filepath.IsAbs(target):
 			return os.Symlink(target, draft)
 		}
-		return os.Symlink(adjust(target), draft)
+		return os.Symlink(strings.TrimPrefix(wayBack+target, netconf.OwnDir+"/../"), draft)
 	})
 }
 

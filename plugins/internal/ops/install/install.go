@@ -68,7 +68,8 @@ func (r *run) checkWrap(wrap []string) error {
 	for _, name := range wrap {
 		_, found := netconf.Find(name, dirs)
 		if !found && !r.force && !slices.Contains(DefaultWrap, name) {
-			return cause.New(cause.InvalidConfig, fmt.Sprintf("nothing was changed, because --wrap %q names no plugin in %q", name, dirs)).
+			return cause.New(cause.InvalidConfig,
+				fmt.Sprintf("nothing was changed, because --wrap %q names no plugin in %q", name, dirs)).
 				WithRemedy("correct it, or give --force if the plugin comes later")
 		}
 	}
@@ -103,11 +104,13 @@ func (f *folder) install(ctx context.Context, options Options) {
 	}
 	// Where stock is nowhere to be found, or a conflist is about to name it again, ours is the only portmap.
 	needsPortmap := f.hasEdits() || !slices.ContainsFunc(f.folders, (*folder).hasStock)
-	maps.DeleteFunc(wanted, func(name, ours string) bool { return !f.has(name) && (ours != netconf.Shim || !needsPortmap) })
+	maps.DeleteFunc(wanted, func(name, ours string) bool {
+		return !f.has(name) && (ours != netconf.Shim || !needsPortmap)
+	})
 
 	maps.Copy(taken, wanted)
-	if f.ConfDir != "" {
-		f.journal.ConfDirs = appendNew(f.journal.ConfDirs, f.ConfDir)
+	if f.ConfDir != "" && !slices.Contains(f.journal.ConfDirs, f.ConfDir) {
+		f.journal.ConfDirs = append(f.journal.ConfDirs, f.ConfDir)
 	}
 	if err := f.writeJournal(taken); err != nil {
 		f.fail(Copy, f.plugin(netconf.Shim), err)
@@ -129,5 +132,5 @@ func (f *folder) install(ctx context.Context, options Options) {
 
 // hasStock reports whether the folder has a portmap that is not ours, in its place or saved.
 func (f *folder) hasStock() bool {
-	return !isAbsent(f.own(netconf.Stock)) || f.has(netconf.Stock) && netconf.Identify(f.plugin(netconf.Stock)) == ""
+	return !isAbsent(f.own(netconf.Stock)) || findStock(f.path) != ""
 }

@@ -22,7 +22,7 @@ func (r *run) open(ctx context.Context, paths []string) error {
 		f := &folder{run: r, path: path}
 		r.folders = append(r.folders, f)
 		if !r.DryRun && !isAbsent(path) {
-			if err := r.lockDir(ctx, path); err != nil {
+			if err := f.lock(ctx); err != nil {
 				return err
 			}
 			discardDrafts(path)
@@ -35,23 +35,21 @@ func (r *run) open(ctx context.Context, paths []string) error {
 	return nil
 }
 
-func (r *run) lockDir(ctx context.Context, dir string) error {
-	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
+func (f *folder) lock(ctx context.Context) (err error) {
+	if f.locked, err = os.OpenFile(f.path, os.O_RDONLY|unix.O_DIRECTORY, 0); err != nil {
 		return err
 	}
-	r.locks = append(r.locks, file)
 	for range retry.Attempts(ctx) {
-		if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
-			return os.NewSyscallError("flock "+dir, err)
+		if err := unix.Flock(int(f.locked.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+			return os.NewSyscallError("flock "+f.path, err)
 		}
 	}
-	return cause.New(cause.LockTimeout, "another install or uninstall still holds the lock on "+dir).
+	return cause.New(cause.LockTimeout, "another install or uninstall still holds the lock on "+f.path).
 		WithRemedy("let it finish, and try again")
 }
 
 func (r *run) unlock() {
-	for _, file := range r.locks {
-		file.Close()
+	for _, f := range r.folders {
+		f.locked.Close()
 	}
 }

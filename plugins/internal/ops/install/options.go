@@ -35,7 +35,8 @@ func (o *Options) BindFlags(flags *pflag.FlagSet) {
 	o.flags = flags
 	flags.StringSliceVar(&o.Wrap, "wrap", DefaultWrap, "put iptables-shim in the place of these `plugins`; --wrap= means none")
 	flags.BoolVar(&o.AsPortmap, "as-portmap", true, "put portmap-shim in the place of portmap")
-	flags.BoolVar(&o.BinariesOnly, "binaries-only", false, "refresh what an earlier install put in place, and take no other name")
+	flags.BoolVar(&o.BinariesOnly, "binaries-only", false,
+		"refresh what an earlier install put in place, and take no other name")
 	flags.BoolVar(&o.Force, "force", false, "go on even where a network might stop working")
 }
 

@@ -3,10 +3,8 @@ package install
 import (
 	"context"
 	"errors"
-	"os"
 	"path/filepath"
 
-	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
 
@@ -20,29 +18,26 @@ import (
 func checkNetworks(ctx context.Context, s *inventory.Source) error {
 	var stock string
 	_ = s.Files().Do(func() error { // the layouts were found there
-		stock = findStock(s.Layouts.BinDirs)
+		stock = findStock(s.Layouts.BinDirs...)
 		return nil
 	})
-	for _, list := range s.Lists {
-		for _, plugin := range list.Plugins {
-			if plugin.Inner().Type != netconf.Stock || stock == "" {
-				continue
-			}
-			if err := whyWorse(ctx, s, stock, list, plugin.Inner()); err != nil {
-				failure := *cause.Of(err)
-				failure.Summary = "nothing was changed, because " + list.Path + " would stop working: " + failure.Summary
-				return &failure
-			}
+	if stock == "" {
+		return nil
+	}
+	for _, use := range netconf.UsesOf(s.Lists, netconf.Stock) {
+		if err := whyWorse(ctx, s, stock, use); err != nil {
+			failure := *cause.Of(err)
+			failure.Summary = "nothing was changed, because " + use.List.Path + " would stop working: " + failure.Summary
+			return &failure
 		}
 	}
 	return nil
 }
 
 // findStock returns the first portmap in the folders that is not ours.
-func findStock(dirs []string) string {
+func findStock(dirs ...string) string {
 	for _, dir := range dirs {
-		path := filepath.Join(dir, netconf.Stock)
-		if _, err := os.Stat(path); err == nil && netconf.Identify(path) == "" {
+		if path, found := netconf.Find(netconf.Stock, []string{dir}); found && netconf.Identify(path) == "" {
 			return path
 		}
 	}
@@ -50,13 +45,14 @@ func findStock(dirs []string) string {
 }
 
 // whyWorse returns the error that portmap-shim would give in a network, unless stock fails there too.
-func whyWorse(ctx context.Context, s *inventory.Source, stock string, list netconf.List, plugin netconf.Plugin) error {
-	settings, badSettings := s.SettingsOf(plugin.Request)
-	options, badOptions := plugin.Request.Options()
+func whyWorse(ctx context.Context, s *inventory.Source, stock string, use netconf.Use) error {
+	request := use.Inner().Request
+	settings, badSettings := s.SettingsOf(request)
+	options, badOptions := request.Options()
 	ctx, cancel := context.WithTimeout(ctx, settings.Timeout)
 	defer cancel()
 	if err := errors.Join(badSettings, badOptions); err != nil {
-		if s.Files().Do(func() error { return tryWithoutPorts(ctx, stock, list, plugin) }) != nil {
+		if s.Files().Do(func() error { return tryWithoutPorts(ctx, stock, use) }) != nil {
 			return nil
 		}
 		return err
@@ -66,7 +62,7 @@ func whyWorse(ctx context.Context, s *inventory.Source, stock string, list netco
 	defer n.Close()
 	_, err := n.Ready(ctx, options)
 	// A runtime starts no pod at all while STATUS fails, and stock's never does.
-	if hasStatus, _ := version.GreaterThanOrEqualTo(list.Version, "1.1.0"); hasStatus || err == nil {
+	if hasStatus, _ := version.GreaterThanOrEqualTo(use.List.Version, "1.1.0"); hasStatus || err == nil {
 		return err
 	}
 	if plain, found := s.PlainIptables(ctx); !found || plain.Rejection != nil || cause.Is(err, cause.InvalidConfig) {
@@ -76,13 +72,13 @@ func whyWorse(ctx context.Context, s *inventory.Source, stock string, list netco
 }
 
 // tryWithoutPorts has stock judge a network's keys. With no mappings, its ADD changes nothing.
-func tryWithoutPorts(ctx context.Context, stock string, list netconf.List, plugin netconf.Plugin) error {
-	conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: plugin.Request.Text}, map[string]any{
-		"name": list.Name, "cniVersion": list.Version, "prevResult": struct{}{}, "runtimeConfig": struct{}{},
-	})
+func tryWithoutPorts(ctx context.Context, stock string, use netconf.Use) error {
+	conf, err := use.Input([]byte("{}"), nil)
 	if err != nil {
 		return err
 	}
-	args := &invoke.Args{Command: "ADD", ContainerID: "preflight", IfName: "eth0", NetNS: "/nonexistent", Path: filepath.Dir(stock)}
+	args := &invoke.Args{
+		Command: "ADD", ContainerID: "preflight", IfName: "eth0", NetNS: "/nonexistent", Path: filepath.Dir(stock),
+	}
 	return invoke.ExecPluginWithoutResult(ctx, stock, conf.Bytes, args, nil)
 }

@@ -8,8 +8,6 @@ package install
 import (
 	"errors"
 	"io/fs"
-	"os"
-	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
@@ -32,8 +30,6 @@ type run struct {
 	release Release
 	force   bool
 	folders []*folder
-	notes   []Action
-	locks   []*os.File
 	failed  bool
 	// editsRemain is true if a conflist may still have a change that a journal lists.
 	editsRemain bool
@@ -62,6 +58,8 @@ func (r *run) fail(kind Kind, path string, err error) {
 
 func (r *run) keep(path, why string) { r.Report(Action{Kind: Keep, Path: path, Detail: why}) }
 
+func (r *run) note(path, detail string) { r.Report(Action{Kind: Note, Path: path, Detail: detail}) }
+
 func (r *run) outcome(err error) error {
 	if _, aboutFile := errors.AsType[*fs.PathError](err); aboutFile && cause.Is(err, cause.Unknown) {
 		return cause.Wrap(cause.InvalidConfig, err).WithRemedy("give --bin-dir and --conf-dir folders that can be written")
@@ -70,18 +68,4 @@ func (r *run) outcome(err error) error {
 		return ErrIncomplete
 	}
 	return err
-}
-
-func (r *run) note(path, detail string) {
-	if note := (Action{Kind: Note, Path: path, Detail: detail}); !slices.Contains(r.notes, note) {
-		r.notes = append(r.notes, note)
-		r.Report(note)
-	}
-}
-
-func appendNew(list []string, item string) []string {
-	if slices.Contains(list, item) {
-		return list
-	}
-	return append(list, item)
 }

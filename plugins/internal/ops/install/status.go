@@ -43,7 +43,7 @@ func CheckProtected(source *inventory.Source, inv *inventory.Inventory) error {
 		for _, l := range n.All {
 			for _, name := range mappersOf(n, l) {
 				dirs := foldersThatCount(n, l, hasOurPod)
-				if stock := findStock(dirs); name == netconf.Stock && stock != "" {
+				if stock := findStock(dirs...); name == netconf.Stock && stock != "" {
 					return fmt.Errorf("%w, as %s", ErrStock, stock)
 				}
 				if path, _ := netconf.Find(name, dirs); netconf.Identify(path) == "" {
@@ -104,12 +104,8 @@ func mappersOf(n layout.Node, l layout.Layout) (types []string) {
 	if slices.ContainsFunc(n.Runtimes, func(r layout.Runtime) bool { return r.Name == layout.Nomad }) {
 		types = []string{netconf.Stock}
 	}
-	for _, list := range l.Lists {
-		for _, p := range list.Plugins {
-			if p.Inner().MapsPorts() {
-				types = appendNew(types, p.Type)
-			}
-		}
+	for _, use := range netconf.UsesOf(l.Lists, netconf.Stock, netconf.Shim) {
+		types = append(types, use.Type)
 	}
 	return types
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
@@ -17,11 +18,13 @@ import (
 // nameStranded reports the mappings of ours that stock's DEL would leave behind.
 func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 	if inv.Err != nil {
-		r.note("", "there may be mappings that stock portmap could not remove; the rules cannot be read: "+logging.Message(inv.Err))
+		r.note("", "there may be mappings that stock portmap could not remove; the rules cannot be read: "+
+			logging.Message(inv.Err))
 	}
 	for address := range inv.Plan.Fences {
-		r.note("", fmt.Sprintf("stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
-			"run `portmap-shim repair` once iptables works", address))
+		r.note("", fmt.Sprintf(
+			"stale rules for %s are fenced, which would also stop a new pod with the same address and ports; "+
+				"run `portmap-shim repair` once iptables works", address))
 	}
 	tools := sync.OnceValue(func() stockTools {
 		probed := stockTools{nft: nftables.Program{Host: r.Files()}.Works(ctx) == nil}
@@ -31,12 +34,13 @@ func (r *run) nameStranded(ctx context.Context, inv *inventory.Inventory) {
 		return probed
 	})
 	for _, a := range inv.Attachments {
-		for _, rules := range a.Installed {
-			if rules.IsStock() {
-				continue
-			}
+		for _, rules := range ourRules(a) {
 			if why := r.whyStranded(ctx, a, rules, tools()); why != "" {
-				r.Report(Action{Kind: Strand, Owner: &a.Owner, Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone", hostport.Brief(rules.DNATRules), rules.Family, why)})
+				r.Report(Action{
+					Kind: Strand, Owner: &a.Owner,
+					Detail: fmt.Sprintf("%s (%s): %s; run `portmap-shim repair` once the pod is gone",
+						hostport.Brief(rules.DNATRules), rules.Family, why),
+				})
 			}
 		}
 	}
@@ -50,7 +54,9 @@ type stockTools struct {
 }
 
 // whyStranded is empty for rules that stock would remove.
-func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, rules reconcile.Installed, tools stockTools) string {
+func (r *run) whyStranded(
+	ctx context.Context, a *inventory.AttachmentState, rules reconcile.Installed, tools stockTools,
+) string {
 	var stocks hostport.Store
 	if tools.mode != "" {
 		stocks = iptables.StoreOf(tools.mode)
@@ -78,12 +84,10 @@ func (r *run) whyStranded(ctx context.Context, a *inventory.AttachmentState, rul
 
 // engineOf returns the engine that the network's keys demand: as they are now, or else as they were at the ADD.
 func (r *run) engineOf(a *inventory.AttachmentState, rules reconcile.Installed) hostport.Engine {
-	for _, list := range r.Lists {
-		for _, plugin := range list.Plugins {
-			if plugin = plugin.Inner(); plugin.MapsPorts() && rules.Owner.Network.Names(list.Name) {
-				options, _ := plugin.Request.Options() // bad keys demand nothing
-				return options.Engine
-			}
+	for _, use := range netconf.UsesOf(r.Lists, netconf.Stock, netconf.Shim) {
+		if rules.Owner.Network.Names(use.List.Name) {
+			options, _ := use.Inner().Request.Options() // bad keys demand nothing
+			return options.Engine
 		}
 	}
 	if a.Record != nil {

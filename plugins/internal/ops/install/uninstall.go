@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/loopback"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
@@ -56,9 +57,13 @@ func Uninstall(ctx context.Context, target Target, options Rollback) error {
 // rollBack returns the conflists that still name our plugins.
 func (r *run) rollBack(all bool) []string {
 	lost := !all && !slices.ContainsFunc(r.folders, (*folder).hasJournal)
+	noteLoss := sync.OnceFunc(func() {
+		r.note(r.folders[0].own(layout.Journal),
+			"there is no journal of install's changes, so every network goes back to stock")
+	})
 	naming := r.undoEdits(func(change netconf.Change, editors []*folder) bool {
 		if lost {
-			r.note(r.folders[0].own(layout.Journal), "there is no journal of install's changes, so every network goes back to stock")
+			noteLoss()
 		}
 		return (all || lost || editors != nil) && (change.Kind == netconf.Wrap || r.findsStock(editors))
 	})
@@ -72,15 +77,15 @@ func (r *run) rollBack(all bool) []string {
 
 // findsStock reports whether a conflist may name portmap again, and says why not.
 func (r *run) findsStock(editors []*folder) bool {
-	lacking := slices.IndexFunc(editors, func(f *folder) bool { return !f.hasStock() })
-	if r.force || lacking < 0 && slices.ContainsFunc(r.folders, (*folder).hasStock) {
-		return true
+	if !slices.ContainsFunc(r.folders, (*folder).hasStock) {
+		editors = append(editors, r.folders[0])
 	}
-	f := r.folders[0]
-	if lacking >= 0 {
-		f = editors[lacking]
+	for _, f := range editors {
+		if !f.hasStock() && !r.force {
+			r.fail(Restore, f.plugin(netconf.Stock),
+				errors.New("there is no stock portmap; put it there, or give --force if the runtime finds it elsewhere"))
+			return false
+		}
 	}
-	r.fail(Restore, f.plugin(netconf.Stock),
-		errors.New("there is no stock portmap; put it there, or give --force if the runtime finds it elsewhere"))
-	return false
+	return true
 }
