@@ -52,14 +52,13 @@ func runCommand(family xtables.Family, tool xtables.Tool, words []string) int {
 		return 1 // as iptables-restore does
 	}
 
-	n := node.Open(settings, logging.New(os.Stderr))
-	defer n.Close()
-	dir := state.Open(n.Host, settings.DataDir, state.ReadOnly, n.Log)
-	defer dir.Close()
-	n.Finder.Cache, n.Finder.PassedOver = dir.Scratch(), nil // stderr is iptables' own
+	n := node.Open(settings, logging.New(os.Stderr)) // it lasts as long as the process
+	n.Finder.Cache = state.Open(n.Host, settings.DataDir, state.ReadOnly, n.Log).Scratch()
+	n.Finder.PassedOver = nil // stderr is iptables' own
 	ctx, cancel := context.WithDeadline(context.Background(), delegate.CommandDeadline(settings))
 	defer cancel()
-	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, family, xtables.Invocation{Tool: tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait})
+	invocation := xtables.Invocation{Tool: tool, Args: args.rest, Stdin: stdin, OwnWait: args.boundsItsWait}
+	result, err := n.Finder.Run(ctx, n.Mode(ctx).Mode, family, invocation)
 	_, _ = os.Stderr.Write(result.Stderr) // there is nowhere else to say so
 	if _, unwritten := stdout.Write(result.Stdout); unwritten != nil && len(result.Stdout) > 0 {
 		return fail(1, unwritten)

@@ -42,18 +42,24 @@ func becomeOriginalUnlessNeeded(path string) {
 	if err == nil {
 		err = unix.Exec(original, append([]string{original}, os.Args[1:]...), os.Environ())
 	}
-	_ = types.NewError(types.ErrInternal, path+" cannot run its original: "+logging.Message(err), "").Print() // so says the status
+	problem := path + " cannot run its original: " + logging.Message(err)
+	_ = types.NewError(types.ErrInternal, problem, "").Print() // the exit status says it too
 	os.Exit(1)
 }
 
 // needsWrapping is false for a request that runs no iptables, and for one that only the original may understand.
 func needsWrapping(verb plugin.Verb, name string, text []byte) bool {
+	switch {
+	case chained.WritesNoRules(name, text):
+		return false
+	case verb == plugin.Del:
+		return true
+	}
 	request, malformed := config.Parse(text)
 	settings, badSettings := request.Settings()
 	_, badPaths := config.CheckPaths(settings)
 	cniVersion, _ := request.Version()
-	understood := cmp.Or(malformed, badSettings, badPaths) == nil && slices.Contains(version.All.SupportedVersions(), cniVersion)
-	return (understood || verb == plugin.Del) && !chained.WritesNoRules(name, text)
+	return cmp.Or(malformed, badSettings, badPaths) == nil && slices.Contains(version.All.SupportedVersions(), cniVersion)
 }
 
 // peekStdin returns the request, and leaves a copy of it as stdin.

@@ -1,6 +1,6 @@
 // Command iptables-shim gives other programs a usable iptables. As a CNI plugin
-// it wraps a delegate, or the plugin whose name it has. Through a link named iptables, ip6tables, or one of their
-// -save and -restore names, it is that command.
+// it wraps a delegate, or the plugin whose name it has. Through a link named iptables,
+// ip6tables, or one of their -save and -restore names, it is that command.
 package main
 
 import (

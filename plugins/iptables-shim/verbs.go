@@ -1,12 +1,10 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"os"
 	"path/filepath"
 
-	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
@@ -15,60 +13,56 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// wrapping is a runtime's call, made ready for the delegate.
-type wrapping struct {
-	delegate.Manager
-	key  state.Key
-	call delegate.Call
-}
-
-func wrap(call *plugin.Call) (wrapping, error) {
-	delegation, invalid := call.Request.Delegation()
-	self, err := os.Executable()
-	name := inPlaceOf()
-	if name != "" {
-		delegation, invalid = config.Delegation{Type: filepath.Base(name), Request: call.Request.Text}, nil
-		self = filepath.Join(filepath.Dir(name), netconf.Wrapper) // a replay may come after the name was given back
+// wrap makes a runtime's call ready for the delegate.
+func wrap(outer *plugin.Call) (m delegate.Manager, call delegate.Call, err error) {
+	m = delegate.Manager{Node: outer.Node, Ports: outer.Ports, Stderr: logging.Stderr(os.Stderr)}
+	previous, _ := outer.Request.Previous() // the first plugin of a chain has none
+	call = delegate.Call{
+		Key: outer.ID, Netns: outer.Netns, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
+		InPlaceOf: inPlaceOf(), Mode: outer.Node.Settings.Mode, Addresses: hostport.AddressesOf(previous.Addresses("")),
 	}
-	previous, _ := call.Request.Previous() // the first plugin of a chain has none
-	w := wrapping{Manager: delegate.Manager{Node: call.Node, Ports: call.Ports, Stderr: logging.Stderr(os.Stderr)}, key: call.ID, call: delegate.Call{
-		Delegation: delegation, InPlaceOf: name, Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
-		Shim: self, Mode: call.Node.Settings.Mode, Addresses: hostport.AddressesOf(previous.Addresses("")),
-	}}
-	w.key.Delegate, call.Outcome["delegate"] = delegation.Type, delegation.Type
-	return w, cmp.Or(invalid, err)
+	if call.InPlaceOf != "" {
+		call.Type, call.Request = filepath.Base(call.InPlaceOf), outer.Request.Text
+		// A replay may come after the name was given back.
+		call.Shim = filepath.Join(filepath.Dir(call.InPlaceOf), netconf.Wrapper)
+	} else if call.Delegation, err = outer.Request.Delegation(); err == nil {
+		call.Shim, err = os.Executable()
+	}
+	call.Key.Delegate, outer.Outcome["delegate"] = call.Type, call.Type
+	return m, call, err
 }
 
-func add(ctx context.Context, call *plugin.Call) error {
-	w, err := wrap(call)
+func add(ctx context.Context, outer *plugin.Call) error {
+	m, call, err := wrap(outer)
 	if err != nil {
 		return err
 	}
-	result, err := w.Add(ctx, w.key, call.Netns, w.call)
+	result, err := m.Add(ctx, call)
 	if err == nil {
 		_, err = os.Stdout.Write(result)
 	}
 	return err
 }
 
-func del(ctx context.Context, call *plugin.Call) error {
-	call.Ports.NoteDeleted(call.ID)
-	w, err := wrap(call)
+func del(ctx context.Context, outer *plugin.Call) error {
+	outer.Ports.NoteDeleted(outer.ID)
+	m, call, err := wrap(outer)
 	if err != nil {
-		return plugin.NothingPending(err)
+		outer.NothingPending = true
+		return err
 	}
-	return w.Del(ctx, w.key, call.Netns, w.call)
+	return m.Del(ctx, call)
 }
 
 // pass is CHECK, GC and STATUS.
-func pass(ctx context.Context, call *plugin.Call) error {
-	w, err := wrap(call)
-	if call.Verb == plugin.GC { // whatever is wrong with the request
-		w.Forget()
+func pass(ctx context.Context, outer *plugin.Call) error {
+	m, call, err := wrap(outer)
+	if outer.Verb == plugin.GC { // whatever is wrong with the request
+		m.Forget()
 	}
 	if err != nil {
 		return err
 	}
-	defer w.Teardowns().CatchUp(ctx, state.IdleBudget)
-	return w.Pass(ctx, call.Verb, w.key, call.Netns, w.call)
+	defer m.Teardowns().CatchUp(ctx, state.IdleBudget)
+	return m.Pass(ctx, outer.Verb, call)
 }

@@ -3,7 +3,6 @@ package chained
 import (
 	"cmp"
 	"context"
-	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -43,10 +42,9 @@ func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firew
 	}
 	for _, d := range drafts {
 		for _, family := range xtables.Families() {
-			filter := tableKey{family, "filter"}
-			if _, exists := d.read(ctx, filter, "INPUT_direct"); exists {
+			if filter := d.table(family, "filter"); filter.chain("INPUT_direct") != nil {
 				f.hasRules = true
-				f.followJumps(ctx, d, filter, "INPUT", map[string]bool{})
+				f.followJumps(filter, "INPUT", map[string]bool{})
 			}
 		}
 	}
@@ -56,19 +54,18 @@ func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firew
 	return f, err
 }
 
-// followJumps notes the sources that jump from an iptables chain, or from one below it. It reports whether the chain exists.
-func (f firewalld) followJumps(ctx context.Context, d *draft, filter tableKey, chain string, visited map[string]bool) bool {
-	t, exists := d.read(ctx, filter, chain)
-	if !exists || visited[chain] {
-		return exists
+// followJumps notes the sources that jump from an iptables chain, or from one below it.
+func (f firewalld) followJumps(filter *tableDraft, chain string, visited map[string]bool) {
+	if visited[chain] {
+		return
 	}
 	visited[chain] = true
-	for _, key := range slices.Collect(maps.Keys(t.positions)) {
-		if key.chain == chain && key.target != "" && f.followJumps(ctx, d, filter, key.target, visited) {
-			f.sources[key.source] = true
+	for rule := range filter.chain(chain) {
+		if rule.target != "" && filter.chain(rule.target) != nil {
+			f.sources[rule.source] = true
+			f.followJumps(filter, rule.target, visited)
 		}
 	}
-	return true
 }
 
 func hasProcess(name string) bool {
@@ -80,8 +77,8 @@ func hasProcess(name string) bool {
 }
 
 // manages reports whether firewall's DEL would turn to firewalld.
-func (f firewalld) manages(r Rules) bool {
-	return r.Plugin == Firewall && (r.Keys.Backend == "firewalld" || r.Keys.Backend != "iptables" && f.runs)
+func (f firewalld) manages(keys Keys) bool {
+	return keys.Backend == "firewalld" || keys.Backend != "iptables" && f.runs
 }
 
 // lacks returns the addresses that are in no zone.
@@ -95,11 +92,15 @@ func (f firewalld) lacks(r Rules) (sources []netip.Prefix) {
 }
 
 // changeZone runs the host's firewall-cmd, with the flag for each of the sources.
-func changeZone(ctx context.Context, host mountns.Namespace, zone, flag string, sources []netip.Prefix) error {
+func changeZone(ctx context.Context, host mountns.Namespace, zone, flag string, sources ...netip.Prefix) error {
 	if len(sources) == 0 {
 		return nil
 	}
-	command := proc.Command{Path: "/usr/bin/firewall-cmd", Args: []string{"--zone=" + cmp.Or(zone, "trusted")}, Env: proc.ToolEnvironment(host != mountns.Here())}
+	command := proc.Command{
+		Path: "/usr/bin/firewall-cmd",
+		Args: []string{"--zone=" + cmp.Or(zone, "trusted")},
+		Env:  proc.ToolEnvironment(host != mountns.Here()),
+	}
 	for _, source := range sources {
 		command.Args = append(command.Args, flag+"="+source.String())
 	}

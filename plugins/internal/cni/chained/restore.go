@@ -24,7 +24,7 @@ type kernel struct {
 }
 
 func newKernel(ctx context.Context, n *node.Node) *kernel {
-	nft, legacy := newDraft(n.Iptables(xtables.NFT)), newDraft(n.Iptables(xtables.Legacy))
+	nft, legacy := newDraft(ctx, n.Iptables(xtables.NFT)), newDraft(ctx, n.Iptables(xtables.Legacy))
 	return &kernel{
 		drafts:    map[xtables.Mode]*draft{xtables.NFT: nft, xtables.Legacy: legacy},
 		native:    sync.OnceValues(func() (*nftables.Masquerades, error) { return n.Nftables().ReadMasquerades(ctx) }),
@@ -33,11 +33,8 @@ func newKernel(ctx context.Context, n *node.Node) *kernel {
 }
 
 // lacks reports whether no store has the rules whole.
-func (k *kernel) lacks(ctx context.Context, r Rules) bool {
-	inNoIptables := func(r Rules) bool {
-		return k.drafts[xtables.NFT].ensure(ctx, r) && k.drafts[xtables.Legacy].ensure(ctx, r)
-	}
-	if !inNoIptables(r) {
+func (k *kernel) lacks(r Rules) bool {
+	if !k.iptablesLacks(r) {
 		return false
 	}
 	if r.Plugin != Firewall {
@@ -47,17 +44,19 @@ func (k *kernel) lacks(ctx context.Context, r Rules) bool {
 	}
 	daemon, err := k.firewalld()
 	k.err = cmp.Or(k.err, err)
-	if r.isolationOnly = daemon.manages(r); r.isolationOnly {
-		return daemon.lacks(r) != nil || inNoIptables(r)
-	}
-	return true
+	r.isolationOnly = daemon.manages(r.Keys)
+	return !r.isolationOnly || daemon.lacks(r) != nil || k.iptablesLacks(r)
+}
+
+func (k *kernel) iptablesLacks(r Rules) bool {
+	return k.drafts[xtables.NFT].ensure(r) && k.drafts[xtables.Legacy].ensure(r)
 }
 
 // Missing reports for each of the rules whether no store has them whole. If a store cannot be read, none is missing.
 func Missing(ctx context.Context, n *node.Node, all []Rules) ([]bool, error) {
 	k, missing := newKernel(ctx, n), make([]bool, len(all))
 	for i, r := range all {
-		missing[i] = k.lacks(ctx, r)
+		missing[i] = k.lacks(r)
 	}
 	err := cmp.Or(k.err, k.drafts[xtables.NFT].err, k.drafts[xtables.Legacy].err)
 	if err != nil {
@@ -95,19 +94,22 @@ func restore(ctx context.Context, n *node.Node, mode xtables.Mode, all []Rules) 
 	_, unusable := n.Finder.Find(ctx, mode, xtables.FamilyOf(all[0].Addresses[0].Addr()))
 	zones := map[string][]netip.Prefix{}
 	for _, r := range all {
-		if r.isolationOnly = daemon.manages(r); r.isolationOnly {
+		r.isolationOnly = r.Plugin == Firewall && daemon.manages(r.Keys)
+		if r.isolationOnly {
 			zones[r.Keys.Zone] = append(zones[r.Keys.Zone], daemon.lacks(r)...)
 		}
-		if r.Plugin != Firewall && (r.Keys.IPMasqBackend == string(hostport.EngineNftables) || r.Keys.IPMasqBackend == "" && cause.Is(unusable, cause.BinaryMissing)) {
+		engine := r.Keys.IPMasqBackend
+		isNative := engine == hostport.EngineNftables || engine == "" && cause.Is(unusable, cause.BinaryMissing)
+		if r.Plugin != Firewall && isNative {
 			native.Ensure(r.ID, r.Addresses)
 		} else {
-			k.drafts[mode].ensure(ctx, r)
+			k.drafts[mode].ensure(r)
 		}
 	}
-	err := errors.Join(native.Commit(ctx), k.drafts[mode].commit(ctx))
+	err := errors.Join(native.Commit(ctx), k.drafts[mode].commit())
 	for zone, sources := range zones {
 		if err == nil { // without its isolation a pod must not be let through
-			err = changeZone(ctx, n.Host, zone, "--add-source", sources)
+			err = changeZone(ctx, n.Host, zone, "--add-source", sources...)
 		}
 	}
 	return err
@@ -118,29 +120,32 @@ func Remove(ctx context.Context, n *node.Node, r Rules) error {
 	if r.Plugin != Firewall {
 		return RemoveMasquerade(ctx, n, r.ID)
 	}
-	k := newKernel(ctx, n)
-	daemon, err := k.firewalld()
-	for _, pod := range r.Addresses {
-		if source := hostport.Only(pod.Addr()); daemon.manages(r) && daemon.sources[source] {
-			err = errors.Join(err, changeZone(ctx, n.Host, r.Keys.Zone, "--remove-source", []netip.Prefix{source}))
+	return RemoveFirewall(ctx, n, r.Keys, hostport.AddressesOf(r.Addresses))
+}
+
+// RemoveFirewall takes the addresses out of firewalld's zone, and out of firewall's rules.
+func RemoveFirewall(ctx context.Context, n *node.Node, keys Keys, addresses []netip.Addr) error {
+	daemon, err := newKernel(ctx, n).firewalld()
+	for _, pod := range addresses {
+		if source := hostport.Only(pod); daemon.manages(keys) && daemon.sources[source] {
+			err = errors.Join(err, changeZone(ctx, n.Host, keys.Zone, "--remove-source", source))
 		}
 	}
-	return errors.Join(err, RemoveAccepts(ctx, n, hostport.AddressesOf(r.Addresses)))
+	return errors.Join(err, RemoveAccepts(ctx, n, addresses))
 }
 
 // RemoveAccepts removes firewall's rules for the addresses from the iptables of both modes.
 func RemoveAccepts(ctx context.Context, n *node.Node, addresses []netip.Addr) (err error) {
 	for _, mode := range xtables.Modes() {
-		d := newDraft(n.Iptables(mode))
+		d := newDraft(ctx, n.Iptables(mode))
 		for _, pod := range addresses {
 			for _, s := range accepts(pod) {
-				t, _ := d.read(ctx, tableKey{xtables.FamilyOf(pod), "filter"}, s.chain)
-				if t.positions[s.key()] > 0 {
-					t.changes = append(t.changes, append([]string{"-D", s.chain}, s.words()...))
+				if filter := d.table(xtables.FamilyOf(pod), "filter"); filter.has(s) {
+					filter.queue(append([]string{"-D", s.chain}, s.words()...))
 				}
 			}
 		}
-		err = errors.Join(err, d.commit(ctx))
+		err = errors.Join(err, d.commit())
 	}
 	return err
 }

@@ -37,15 +37,16 @@ type Rules struct {
 
 // Keys are those of the plugins' own that shape their rules. A back end is empty if the plugin chooses.
 type Keys struct {
-	IPMasq        bool   `json:"ipMasq,omitempty"`
-	IPMasqBackend string `json:"ipMasqBackend,omitempty"`
-	Backend       string `json:"backend,omitempty"`
-	AdminChain    string `json:"iptablesAdminChainName,omitempty"`
-	IngressPolicy string `json:"ingressPolicy,omitempty"`
-	Zone          string `json:"firewalldZone,omitempty"`
+	IPMasq        bool            `json:"ipMasq,omitempty"`
+	IPMasqBackend hostport.Engine `json:"ipMasqBackend,omitempty"`
+	Backend       string          `json:"backend,omitempty"`
+	AdminChain    string          `json:"iptablesAdminChainName,omitempty"`
+	IngressPolicy string          `json:"ingressPolicy,omitempty"`
+	Zone          string          `json:"firewalldZone,omitempty"`
 }
 
-func keysIn(request []byte) (keys Keys) {
+// KeysIn reads a plugin's request.
+func KeysIn(request []byte) (keys Keys) {
 	_ = json.Unmarshal(request, &keys) // the plugin validates its own keys
 	return keys
 }
@@ -55,21 +56,16 @@ func Knows(plugin string) bool { return plugin == Firewall || plugin == "bridge"
 
 // WritesNoRules reports whether a plugin is known to leave netfilter alone under a request.
 func WritesNoRules(plugin string, request []byte) bool {
-	return Knows(plugin) && plugin != Firewall && !keysIn(request).IPMasq
+	return Knows(plugin) && plugin != Firewall && !KeysIn(request).IPMasq
 }
 
 // RunsIptables reports whether a plugin is a reference plugin whose ADD may run the iptables on its PATH.
 func RunsIptables(plugin string, request []byte) bool {
-	keys := keysIn(request)
+	keys := KeysIn(request)
 	if plugin == Firewall || plugin == netconf.Stock {
 		return keys.Backend == "" || keys.Backend == "iptables" || keys.isolates()
 	}
-	return Knows(plugin) && keys.IPMasq && keys.IPMasqBackend != string(hostport.EngineNftables)
-}
-
-// ChoosesMasqueradeBackend reports whether a plugin masquerades, and its request does not say with what.
-func ChoosesMasqueradeBackend(plugin string, request []byte) bool {
-	return Knows(plugin) && keysIn(request) == Keys{IPMasq: true}
+	return Knows(plugin) && keys.IPMasq && keys.IPMasqBackend != hostport.EngineNftables
 }
 
 func (k Keys) isolates() bool {
@@ -77,8 +73,8 @@ func (k Keys) isolates() bool {
 }
 
 // NewRules returns what a plugin writes for a request and the ADD's result; nil if nothing is known of that.
-func NewRules(id hostport.ID, plugin string, request []byte, result config.Result) *Rules {
-	r := &Rules{ID: id, Plugin: plugin, Addresses: result.Addresses(""), Keys: keysIn(request)}
+func NewRules(plugin string, request []byte, result config.Result) *Rules {
+	r := &Rules{Plugin: plugin, Addresses: result.Addresses(""), Keys: KeysIn(request)}
 	if len(r.Addresses) == 0 || !Knows(plugin) || WritesNoRules(plugin, request) {
 		return nil
 	}
@@ -95,21 +91,12 @@ func (r Rules) Of(key hostport.ID) Rules {
 	return r
 }
 
-// FirewallRules returns enough of firewall's rules to remove them.
-func FirewallRules(request []byte, addresses []netip.Addr) Rules {
-	r := Rules{Plugin: Firewall, Keys: keysIn(request)}
-	for _, address := range addresses {
-		r.Addresses = append(r.Addresses, hostport.Only(address))
-	}
-	return r
-}
-
 // RulesOf goes by the conflist that the attachment's ADD used.
 func RulesOf(cached netconf.CachedAttachment) (all []Rules) {
 	for _, p := range cached.List.Plugins {
-		if r := NewRules(cached.ID(), p.Inner().Type, p.Inner().Request.Text, cached.Result); r != nil {
+		if r := NewRules(p.Inner().Type, p.Inner().Request.Text, cached.Result); r != nil {
 			settings, _ := p.Request.Settings()
-			r.Wrapped, r.Mode = p.Wrapped != nil, settings.Mode
+			r.ID, r.Wrapped, r.Mode = cached.ID(), p.Wrapped != nil, settings.Mode
 			all = append(all, *r)
 		}
 	}

@@ -22,32 +22,31 @@ const (
 	reportVariable   = "IPTABLES_SHIM_REPORT"
 )
 
-var variableFor = map[string]string{"iptablesMode": modeVariable, "hostRoot": hostRootVariable, "timeout": timeoutVariable}
-
 // IsWrapped reports whether this process runs below the wrapper, which has then chosen its iptables.
 func IsWrapped() bool { return os.Getenv(deadlineVariable) != "" }
 
 // InCommandTerms puts the variables in place of the keys that a message names,
 // unless the command runs under the wrapper, whose keys they are.
 func InCommandTerms(message string) string {
-	if !IsWrapped() {
-		for key, variable := range variableFor {
-			message = strings.ReplaceAll(message, strconv.Quote(key), variable)
-		}
+	if IsWrapped() {
+		return message
 	}
-	return message
+	terms := strings.NewReplacer(`"iptablesMode"`, modeVariable, `"hostRoot"`, hostRootVariable, `"timeout"`, timeoutVariable)
+	return terms.Replace(message)
 }
 
 // CommandSettings returns the settings of the iptables command.
 func CommandSettings() (config.Settings, error) {
-	keys := map[string]string{}
-	for key, variable := range variableFor {
+	asJSON := func(variable string) (text []byte) {
 		if value := os.Getenv(variable); value != "" {
-			keys[key] = value
+			text, _ = json.Marshal(value)
 		}
+		return text
 	}
-	text, _ := json.Marshal(keys)
-	request, _ := config.Parse(text)
+	var request config.Request
+	request.IptablesMode = asJSON(modeVariable)
+	request.HostRoot = asJSON(hostRootVariable)
+	request.Timeout = asJSON(timeoutVariable)
 	settings, err := request.Settings()
 	if err != nil {
 		err = cause.Of(err).WithRemedy(fmt.Sprintf("correct %s, %s or %s", modeVariable, hostRootVariable, timeoutVariable))

@@ -1,9 +1,7 @@
 package delegate
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,11 +16,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-const (
-	linksPrefix = "links"
-	// pipeSize is what a named pipe holds.
-	pipeSize = 64 << 10
-)
+const linksPrefix = "links"
 
 // links is the folder for one run of a delegate. It has the six commands, and the
 // named pipe to which they report. A file would lose their reports on a full disk.
@@ -35,16 +29,16 @@ type links struct {
 // where the file is empty. The commands of a family that is absent stay those on the runtime's PATH.
 type commands map[xtables.Family]string
 
-func makeLinks(call Call, targets commands) (l links, err error) {
-	shim := call.Shim
+func (e *execution) makeLinks() (l links, err error) {
+	shim := e.Shim
 	if _, gone := os.Stat(shim); gone != nil {
-		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(call.Path)); err != nil {
+		if shim, err = invoke.FindInPath(netconf.Wrapper, filepath.SplitList(e.Path)); err != nil {
 			return l, cause.Wrap(cause.BinaryMissing, gone).WithRemedy("put iptables-shim back")
 		}
 	}
 	_ = os.MkdirAll(state.RunDir, 0o700) // the next line tells
-	if l, err = linksIn(state.RunDir, linksPrefix, shim, targets); err != nil {
-		if l, elsewhere := linksIn(os.TempDir(), netconf.Wrapper, shim, targets); elsewhere == nil {
+	if l, err = linksIn(state.RunDir, linksPrefix, shim, e.commands); err != nil {
+		if l, elsewhere := linksIn(os.TempDir(), netconf.Wrapper, shim, e.commands); elsewhere == nil {
 			return l, nil
 		}
 		return l, cause.Of(err).WithRemedy("make " + state.RunDir + " writable")
@@ -86,44 +80,6 @@ func sweepLinks(run *os.Root) {
 	for _, name := range names {
 		if info, err := run.Stat(name); err == nil && time.Since(info.ModTime()) > 24*time.Hour {
 			_ = run.RemoveAll(name) // the next sweep tries again
-		}
-	}
-}
-
-// commandFailure is an iptables command that could not be carried out.
-type commandFailure struct {
-	IPv6  bool         `json:"ipv6"`
-	Cause *cause.Error `json:"cause"`
-}
-
-// IsUnusable reports whether a command's failure says that iptables could not give an answer at all.
-func IsUnusable(result xtables.Result, err error) bool {
-	return err != nil && (result.Status == 0 || !cause.Is(err, cause.Unknown, cause.KernelUnsupported, cause.TableIncompatible))
-}
-
-// Report tells the wrapper, if there is one, that iptables was unusable. Plugins
-// hide that: some pass over their rules and report success.
-func Report(family xtables.Family, failure *cause.Error) {
-	pipe, err := os.OpenFile(os.Getenv(reportVariable), os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
-	if err == nil {
-		defer pipe.Close()
-		_ = pipe.SetWriteDeadline(time.Now().Add(time.Second))                            // a pipe that is full has reports enough
-		_ = json.NewEncoder(pipe).Encode(commandFailure{family == xtables.IPv6, failure}) // the caller has it on stderr too
-	}
-}
-
-// readReport returns the first failure, leaving IPv6 out unless it matters.
-func (l links) readReport(ipv6Matters bool) error {
-	text := make([]byte, pipeSize)
-	_ = l.report.SetReadDeadline(time.Now().Add(time.Second)) // a command that outlives the delegate may have the pipe open
-	size, _ := l.report.Read(text)
-	for decoder := json.NewDecoder(bytes.NewReader(text[:size])); ; {
-		var found commandFailure
-		if decoder.Decode(&found) != nil {
-			return nil
-		}
-		if found.Cause != nil && (ipv6Matters || !found.IPv6) {
-			return found.Cause
 		}
 	}
 }

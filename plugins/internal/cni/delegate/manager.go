@@ -48,40 +48,43 @@ func (m Manager) records() state.Folder[Record] {
 }
 
 // Add runs the delegate's ADD, and returns its result.
-func (m Manager) Add(ctx context.Context, key state.Key, netns string, call Call) ([]byte, error) {
-	began := time.Now()
-	defer func() { m.Teardowns().CatchUp(ctx, state.BudgetSince(began)) }()
-	earlierDels, earlier := m.Teardowns().Overlapping(key), m.records().Get(key)
+func (m Manager) Add(ctx context.Context, call Call) ([]byte, error) {
+	began, key := time.Now(), call.Key
+	records, teardowns := m.records(), m.Teardowns()
+	defer func() { teardowns.CatchUp(ctx, state.BudgetSince(began)) }()
+	earlierDels, earlier := teardowns.Overlapping(key), records.Get(key)
+	sandbox := pod.Sandbox{Netns: call.Netns}
 	record := Record{
-		Addresses: call.Addresses, Netns: pod.Sandbox{Netns: netns}.Identify(nil), Time: time.Now().UTC(),
+		Addresses: call.Addresses, Netns: sandbox.Identify(nil), Time: began.UTC(),
 		Pod: config.PodIn(call.Args), InPlace: call.InPlaceOf != "",
 	}
-	_ = m.records().Put(key, record) // it logs, and an ADD can do without its record
-	e, err := m.addLocked(ctx, key, netns, call)
+	_ = records.Put(key, record) // it logs, and an ADD can do without its record
+	e, err := m.addLocked(ctx, call, sandbox)
 	switch {
 	case err == nil:
-		result, _ := config.ParseResult(e.Stdout) // the runtime is the judge of it
+		result, _ := config.ParseResult(e.output.Stdout) // the runtime is the judge of it
+		sandbox.Links = result.NodeLinks()
 		record.Addresses = hostport.AddressesOf(result.Addresses(""))
-		record.Netns = pod.Sandbox{Netns: netns, Links: result.NodeLinks()}.Identify(record.Addresses)
-		if record.Rules = chained.NewRules(idOf(key), call.Type, call.Request, result); record.Rules != nil {
+		record.Netns = sandbox.Identify(record.Addresses)
+		if record.Rules = chained.NewRules(call.Type, call.Request, result); record.Rules != nil {
 			record.Rules.Wrapped, record.Rules.Mode = len(e.commands) > 0, call.Mode
 		}
-		_ = m.records().Put(key, record)
-		m.Teardowns().Cancel(earlierDels)
-		return e.Stdout, nil
+		_ = records.Put(key, record)
+		teardowns.Cancel(earlierDels)
+		return e.output.Stdout, nil
 	case earlier != nil && earlier.Err == nil:
-		_ = m.records().Put(key, earlier.Value)
+		_ = records.Put(key, earlier.Value)
 	default:
-		m.records().Delete(key)
+		records.Delete(key)
 	}
 	return nil, err
 }
 
-func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, call Call) (*execution, error) {
+func (m Manager) addLocked(ctx context.Context, call Call, sandbox pod.Sandbox) (*execution, error) {
 	// Wait for the replays that began before the record said that these addresses
 	// are in use again. They would remove the new pod's rules.
 	for _, file := range m.Teardowns().At(call.Addresses...) {
-		if file.Delegate == key.Delegate {
+		if file.Delegate == call.Type {
 			unlock, err := m.Ports.State.Lock(ctx, file.Lock())
 			if err != nil {
 				return nil, err
@@ -89,39 +92,39 @@ func (m Manager) addLocked(ctx context.Context, key state.Key, netns string, cal
 			unlock()
 		}
 	}
-	unlock, err := m.Ports.State.Lock(ctx, state.LockOf(key))
+	unlock, err := m.Ports.State.Lock(ctx, state.LockOf(call.Key))
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
-	if key.Delegate == netconf.Stock {
-		if err := m.Ports.CleanUpBeforeDelegateAdd(ctx, attachmentOf(key, call), pod.Sandbox{Netns: netns}); err != nil {
+	if call.Type == netconf.Stock {
+		if err := m.Ports.CleanUpBeforeDelegateAdd(ctx, call.attachment(), sandbox); err != nil {
 			return nil, err
 		}
 	}
-	e, err := m.run(ctx, plugin.Add, key, netns, call)
-	return e, m.withCause(e, err)
+	e, err := m.run(ctx, plugin.Add, call)
+	return e, withCause(e, err)
 }
 
-// attachmentOf has the good parts of a wrapped portmap's request, which is that plugin's to judge.
-func attachmentOf(key state.Key, call Call) hostport.Attachment {
-	request, _ := config.Parse(call.Request)
-	a, _, _ := request.Attachment(idOf(key), config.PodIn(call.Args))
+// attachment has the good parts of a wrapped portmap's request, which is that plugin's to judge.
+func (c *Call) attachment() hostport.Attachment {
+	request, _ := config.Parse(c.Request)
+	a, _, _ := request.Attachment(idOf(c.Key), config.PodIn(c.Args))
 	return a
 }
 
 // Pass runs the delegate for a verb that has no result.
-func (m Manager) Pass(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) error {
-	return m.withCause(m.run(ctx, verb, key, netns, call))
+func (m Manager) Pass(ctx context.Context, verb plugin.Verb, call Call) error {
+	return withCause(m.run(ctx, verb, call))
 }
 
 // withCause adds the root cause to a delegate's error, if that lay in iptables.
-func (m Manager) withCause(e *execution, err error) error {
+func withCause(e *execution, err error) error {
 	printed, isCNIError := errors.AsType[*types.Error](err)
 	switch {
 	case e.iptablesErr == nil:
 	case err == nil:
-		logging.Failure(m.Node.Log, e.iptablesErr).Warnf("%s went on without iptables", e.call.Type)
+		logging.Failure(e.node.Log, e.iptablesErr).Warnf("%s went on without iptables", e.Type)
 	case !isCNIError:
 		return errors.Join(e.iptablesErr, err)
 	default:

@@ -26,12 +26,16 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // Call is all that it takes to run a delegate, now or from another process.
 type Call struct {
 	config.Delegation
+	// A replay takes Key from its file, and has no Netns: that path may be another pod's by then.
+	Key   state.Key `json:"-"`
+	Netns string    `json:"-"`
 	// InPlaceOf is the path at which the wrapper has the delegate's own name, if it has.
 	InPlaceOf string `json:"inPlaceOf,omitempty"`
 	// Path and Args are CNI_PATH and CNI_ARGS.
@@ -45,7 +49,7 @@ type Call struct {
 }
 
 // program returns the delegate's path in the place that this is called in.
-func (c Call) program() (string, error) {
+func (c *Call) program() (string, error) {
 	if _, absent := os.Stat(c.InPlaceOf); absent == nil {
 		return netconf.Original(c.InPlaceOf)
 	}
@@ -57,35 +61,36 @@ func (c Call) program() (string, error) {
 	return path, nil
 }
 
-// with sets a key of the request.
-func (c Call) with(key string, value any) Call {
+// set changes a key of the request.
+func (c *Call) set(key string, value any) {
 	if conf, err := libcni.InjectConf(&libcni.PluginConfig{Bytes: c.Request}, map[string]any{key: value}); err == nil {
 		c.Request = conf.Bytes
 	}
-	return c
 }
 
 // execution is one run of a delegate.
 type execution struct {
-	call     Call
+	Call
+	node     *node.Node
 	mode     xtables.Mode
 	commands commands
-	proc.Result
+	output   proc.Result
 	// iptablesErr is why one of those commands could not be carried out.
 	iptablesErr error
 }
 
 // run calls the delegate once. Its error is a *types.Error if the delegate printed one.
-func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns string, call Call) (e *execution, err error) {
+func (m Manager) run(ctx context.Context, verb plugin.Verb, call Call) (e *execution, err error) {
 	// The commands give up first, so that the delegate gets to do the rest of its work.
 	deadline, _ := ctx.Deadline()
 	deadline = deadline.Add(-time.Until(deadline) / 5)
-	e = &execution{call: call, commands: commands{}}
-	if call.InPlaceOf == "" || m.needsIptables(verb, key, call) {
-		m.chooseCommands(ctx, e)
+	e = &execution{Call: call, node: m.Node, commands: commands{}}
+	if m.needsIptables(verb, call) {
+		e.chooseCommands(ctx)
 	}
 	args := invoke.Args{
-		Command: string(verb), ContainerID: key.Container, IfName: key.Interface, NetNS: netns, Path: call.Path, PluginArgsStr: call.Args,
+		Command: string(verb), ContainerID: call.Key.Container, IfName: call.Key.Interface,
+		NetNS: call.Netns, Path: call.Path, PluginArgsStr: call.Args,
 	}
 
 	// A replay may run in a container that has no plugins of its own.
@@ -93,7 +98,9 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 	var notFound error
 	for _, place := range slices.Compact([]mountns.Namespace{mountns.Here(), m.Node.Host}) {
 		env := append(args.AsEnv(),
-			modeVariable+"="+string(e.mode), fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()), hostRootVariable+"="+hostRoot,
+			modeVariable+"="+string(e.mode),
+			hostRootVariable+"="+hostRoot,
+			fmt.Sprint(deadlineVariable, "=", deadline.UnixNano()),
 		)
 		notFound = place.Do(func() error {
 			program, notFound := call.program()
@@ -110,40 +117,40 @@ func (m Manager) run(ctx context.Context, verb plugin.Verb, key state.Key, netns
 			e.commands[family] = "" // that file was this container's
 		}
 	}
-	_, _ = m.Stderr.Write(e.Stderr) // it is the delegate's log, and may be lost as that would
+	_, _ = m.Stderr.Write(e.output.Stderr) // it is the delegate's log, and may be lost as that would
 	if err != nil && e.iptablesErr == nil && e.mode != "" {
-		e.iptablesErr = m.diagnose(ctx, e, err)
+		e.iptablesErr = e.diagnose(ctx, err)
 	}
 	return e, cmp.Or(notFound, err)
 }
 
-// exec leaves the delegate's result in Stdout, as it was printed. It replaces invoke's own
+// exec leaves the delegate's result in output, as it was printed. It replaces invoke's own
 // Exec, which waits past its deadline for the delegate's children and cannot change their PATH.
 func (e *execution) exec(ctx context.Context, program string, env []string) error {
-	links, err := makeLinks(e.call, e.commands)
+	links, err := e.makeLinks()
 	if err == nil {
 		defer links.remove()
 		env = append(env, "PATH="+links.dir+":"+strings.Join(proc.Folders(), ":"), reportVariable+"="+links.report.Name())
-	} else if e.call.InPlaceOf == "" {
+	} else if e.InPlaceOf == "" {
 		return err // in its own place, the plugin does as well without them as it did before the install
 	}
-	e.Result, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: e.call.Request})
-	mayHaveIPv6 := len(e.call.Addresses) == 0 || slices.ContainsFunc(e.call.Addresses, netip.Addr.Is6)
+	e.output, err = proc.Run(ctx, proc.Command{Path: program, Env: env, Stdin: e.Request})
+	mayHaveIPv6 := len(e.Addresses) == 0 || slices.ContainsFunc(e.Addresses, netip.Addr.Is6)
 	e.iptablesErr = links.readReport(mayHaveIPv6)
 
-	evidence := cause.Evidence{Path: program, ExitStatus: e.Status, Stderr: string(e.Stderr)}
+	evidence := cause.Evidence{Path: program, ExitStatus: e.output.Status, Stderr: string(e.output.Stderr)}
 	var printed types.Error
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
-		return cause.New(cause.CommandTimeout, e.call.Type+" did not finish").WithEvidence(evidence)
+		return cause.New(cause.CommandTimeout, e.Type+" did not finish").WithEvidence(evidence)
 	case cause.Is(err, cause.ResourceExhausted):
 		return err
 	case err != nil:
 		return cause.Wrap(cause.BinaryBroken, err)
-	case e.Status == 0:
+	case e.output.Status == 0:
 		return nil
-	case json.Unmarshal(e.Stdout, &printed) == nil && printed.Msg != "":
+	case json.Unmarshal(e.output.Stdout, &printed) == nil && printed.Msg != "":
 		return &printed
 	}
-	return cause.New(cause.BinaryBroken, e.call.Type+" failed without a CNI error").WithEvidence(evidence)
+	return cause.New(cause.BinaryBroken, e.Type+" failed without a CNI error").WithEvidence(evidence)
 }

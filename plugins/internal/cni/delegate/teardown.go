@@ -40,44 +40,39 @@ func (m Manager) Teardowns() state.Queue[Teardown] {
 }
 
 // Del runs the delegate's DEL. If it fails, the teardown is pending.
-func (m Manager) Del(ctx context.Context, key state.Key, netns string, call Call) error {
+func (m Manager) Del(ctx context.Context, call Call) error {
 	var record Record
-	if file := m.records().Get(key); file != nil {
+	if file := m.records().Get(call.Key); file != nil {
 		record = file.Value
 	}
 	if call.Addresses == nil {
 		call.Addresses = record.Addresses
 	}
 	began := time.Now()
-	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(key), began.UTC())}
+	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(call.Key), began.UTC())}
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
-		err := m.tearDown(ctx, key, netns, m.withoutMasquerade(ctx, key, record, call))
+		// If the kernel has the pod's rules as package chained knows them, the
+		// wrapper removes them with one command, where bridge and ptp run nine.
+		if record.Rules != nil && record.Rules.Keys.IPMasq {
+			missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
+			if err == nil && !missing[0] {
+				call.set("ipMasq", false)
+			}
+		}
+		err := m.tearDown(ctx, call)
 		// A runtime's second DEL has no prevResult, and may succeed by doing nothing.
 		if err == nil && !first.Time.Equal(this.Time) {
 			err = m.replay(ctx, key, first)
 		}
 		return err
 	}
-	if err := queue.Run(ctx, key, this); err != nil {
+	if err := queue.Run(ctx, call.Key, this); err != nil {
 		return err
 	}
 	m.Teardowns().CatchUp(ctx, state.BudgetSince(began))
 	return nil
-}
-
-// withoutMasquerade turns "ipMasq" off if the kernel has the pod's rules as package chained knows them. The
-// wrapper then removes them with one command, where bridge and ptp run nine.
-func (m Manager) withoutMasquerade(ctx context.Context, key state.Key, record Record, call Call) Call {
-	if record.Rules == nil || !record.Rules.Keys.IPMasq {
-		return call
-	}
-	missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
-	if err == nil && !missing[0] {
-		return call.with("ipMasq", false)
-	}
-	return call
 }
 
 // GiveUp ends a pending teardown without its plugin.
@@ -92,7 +87,7 @@ func (m Manager) GiveUp(ctx context.Context, file *PendingTeardown) error {
 	return queue.Finish(ctx, file)
 }
 
-// replay gives the delegate no namespace: that path may be another pod's by now.
+// replay finishes a teardown that was read from its file.
 func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	log := m.Node.Log.WithFields(key.Fields())
 	switch {
@@ -104,31 +99,32 @@ func (m Manager) replay(ctx context.Context, key state.Key, t *Teardown) error {
 	case m.addressReused(key, t):
 		log.Info("a pending teardown's address is in use again, so its plugin is not run again")
 	default:
-		return m.tearDown(ctx, key, "", t.Call)
+		t.Key = key
+		return m.tearDown(ctx, t.Call)
 	}
 	return m.removeByName(ctx, key)
 }
 
-func (m Manager) tearDown(ctx context.Context, key state.Key, netns string, call Call) error {
-	e, err := m.run(ctx, plugin.Del, key, netns, call)
+func (m Manager) tearDown(ctx context.Context, call Call) error {
+	e, err := m.run(ctx, plugin.Del, call)
 	if printed, ok := errors.AsType[*types.Error](err); ok {
 		err = cause.New(cause.Unknown, fmt.Sprintf("%s failed: %v", call.Type, printed)).
-			WithRemedy("fix the cause, or give the teardown up with `portmap-shim repair --remove " + key.Container + "`")
+			WithRemedy("fix the cause, or give the teardown up with `portmap-shim repair --remove " + call.Key.Container + "`")
 	}
 	// Plugins pass over rules that they cannot remove, and look in one mode only, so the kernel has the last word.
 	switch {
 	case err == nil && call.Type == chained.Firewall:
 		return chained.RemoveAccepts(ctx, m.Node, call.Addresses)
 	case e.iptablesErr != nil && call.Type == chained.Firewall:
-		if left := chained.Remove(ctx, m.Node, chained.FirewallRules(call.Request, call.Addresses)); left == nil {
+		if chained.RemoveFirewall(ctx, m.Node, chained.KeysIn(call.Request), call.Addresses) == nil {
 			return nil
 		}
 	case err == nil && (e.iptablesErr == nil || chained.Knows(call.Type)):
-		return m.removeByName(ctx, key)
+		return m.removeByName(ctx, call.Key)
 	case err == nil && hasNoIptablesRules(ctx):
 		return nil // the delegate only looked, on a node that does without iptables
-	case key.Delegate == netconf.Stock:
-		_ = m.Ports.Del(ctx, attachmentOf(key, call)) // it fences what it cannot remove
+	case call.Type == netconf.Stock:
+		_ = m.Ports.Del(ctx, call.attachment()) // it fences what it cannot remove
 	}
 	return errors.Join(e.iptablesErr, err)
 }

@@ -6,7 +6,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/sirupsen/logrus"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/config"
@@ -31,16 +30,21 @@ type Call struct {
 	Log *logrus.Entry
 	// Outcome is what a handler adds to the operation's one line.
 	Outcome logrus.Fields
+	// NothingPending is true of a DEL that no later call can finish.
+	NothingPending bool
 }
 
 // open takes settings that are usable, whatever was wrong with the request's.
-func (p *Plugin) open(args *skel.CmdArgs, settings config.Settings) *Call {
+func (p *Plugin) open(settings config.Settings) *Call {
 	call := &Call{Verb: p.verb, Request: p.request, Outcome: logrus.Fields{}}
 	call.ID.Network, _ = p.request.Network()
 	fields := logrus.Fields{"verb": string(p.verb), "network": logging.Clip(call.ID.Network)}
 	if p.verb != GC && p.verb != Status {
-		call.ID.Container, call.ID.Interface = args.ContainerID, args.IfName
-		call.Netns, call.Pod, call.PodUID = args.Netns, config.PodIn(args.Args), config.PodUIDIn(args.Args)
+		// skel hands over no variables of a call that it refuses.
+		call.ID.Container, call.ID.Interface = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
+		call.Netns = os.Getenv("CNI_NETNS")
+		args := os.Getenv("CNI_ARGS")
+		call.Pod, call.PodUID = config.PodIn(args), config.PodUIDIn(args)
 		maps.Copy(fields, call.ID.Fields())
 	}
 	if call.Pod != "" {
@@ -64,24 +68,17 @@ func Open(settings config.Settings, access state.Access, log *logrus.Entry) *rec
 	return reconcile.New(n, dir)
 }
 
-// NothingPending wraps the error of a DEL that no later call can finish.
-func NothingPending(err error) error { return nothingPending{err} }
-
-type nothingPending struct{ error }
-
-func (n nothingPending) Unwrap() error { return n.error }
-
 // conclude writes the operation's line, and counts it for the agent.
-func (c *Call) conclude(began time.Time, err error) {
-	logging.CountOperation(c.Node.Host, string(c.Verb), time.Since(began), err)
-	log := c.Log.WithFields(c.Outcome).WithField("took", time.Since(began).Round(10*time.Microsecond).String())
+func (c *Call) conclude(took time.Duration, err error) {
+	logging.CountOperation(c.Node.Host, string(c.Verb), took, err)
+	log := c.Log.WithFields(c.Outcome).WithField("took", took.Round(10*time.Microsecond).String())
 	if err == nil {
 		log.Info(string(c.Verb) + " done")
 		return
 	}
 	log = logging.Failure(log, err)
 	switch {
-	case errors.As(err, &nothingPending{}):
+	case c.NothingPending:
 		log.Error("DEL cannot tell what to remove; it reports success")
 	case errors.Is(err, state.ErrNotSaved):
 		log.Error("DEL could not clean up; it reports success, and no later call will finish it")

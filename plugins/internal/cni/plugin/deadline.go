@@ -35,14 +35,17 @@ func (p *Plugin) limits(settings config.Settings) (work, exit time.Duration) {
 
 // defaultLog is for a failure outside the call's own log.
 func defaultLog(verb Verb) *logrus.Entry {
-	log := logging.New(os.Stderr).WithFields(logrus.Fields{"verb": string(verb), "container": os.Getenv("CNI_CONTAINERID")})
+	log := logging.New(os.Stderr).WithField("verb", string(verb)).WithField("container", os.Getenv("CNI_CONTAINERID"))
 	logging.AddFile(log, mountns.Host(), config.Defaults().LogFile, logrus.ErrorLevel)
 	return log
 }
 
 func (p *Plugin) expire() {
-	stuck := cause.New(cause.CommandTimeout, fmt.Sprintf("%s was still stuck in a read or a write after %s", p.verb, time.Since(p.began).Round(100*time.Millisecond))).
-		WithRemedy("check that the runtime closes stdin, the node's load, other programs' nftables commits, and the disks that hold hostRoot, dataDir and logFile")
+	took := time.Since(p.began)
+	problem := fmt.Sprintf("%s was still stuck in a read or a write after %s", p.verb, took.Round(100*time.Millisecond))
+	stuck := cause.New(cause.CommandTimeout, problem).
+		WithRemedy("check that the runtime closes stdin, the node's load, other programs' nftables commits, " +
+			"and the disks that hold hostRoot, dataDir and logFile")
 	status, line := 0, "DEL ran out of time; it reports success"
 	if p.verb != Del {
 		status, line = 1, string(p.verb)+" failed"
@@ -54,7 +57,7 @@ func (p *Plugin) expire() {
 		}
 		os.Exit(status)
 	})
-	logging.CountOperation(mountns.Host(), string(p.verb), time.Since(p.began), stuck)
+	logging.CountOperation(mountns.Host(), string(p.verb), took, stuck)
 	log := p.log.Load()
 	if log == nil {
 		log = defaultLog(p.verb)

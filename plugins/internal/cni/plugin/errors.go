@@ -6,7 +6,6 @@ import (
 	"os"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -34,21 +33,22 @@ func (p *Plugin) explain(refusal *types.Error) error {
 }
 
 // refuseNodeNetns makes a check that skel makes only after ADD has written the rules.
-func refuseNodeNetns(verb Verb, args *skel.CmdArgs) error {
-	if args.NetnsOverride == "1" || strings.EqualFold(args.NetnsOverride, "true") {
+func (c *Call) refuseNodeNetns() error {
+	override := os.Getenv("CNI_NETNS_OVERRIDE")
+	if c.Verb != Add || override == "1" || strings.EqualFold(override, "true") {
 		return nil
 	}
-	args.NetnsOverride = "1" // skel's own check would start a thread
-	pods, _ := os.Stat(args.Netns)
-	if nodes, _ := os.Stat("/proc/self/ns/net"); verb == Add && os.SameFile(pods, nodes) {
-		return newProtocolError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own network namespace", args.Netns))
+	pods, _ := os.Stat(c.Netns)
+	if nodes, _ := os.Stat("/proc/self/ns/net"); os.SameFile(pods, nodes) {
+		problem := fmt.Sprintf("CNI_NETNS %q is the node's own network namespace", c.Netns)
+		return newProtocolError(types.ErrInvalidNetNS, problem)
 	}
 	return nil
 }
 
 // toCNIError gives a failure its CNI code. Runtimes show only the message.
 func toCNIError(verb Verb, err error) *types.Error {
-	if coded, ok := errors.AsType[*types.Error](err); ok || err == nil {
+	if coded, ok := errors.AsType[*types.Error](err); ok {
 		return coded
 	}
 	code := types.ErrInternal

@@ -53,7 +53,6 @@ type Plugin struct {
 	// unreadable is why the request could not be read whole.
 	unreadable error
 	del        Handler
-	served     bool
 }
 
 // Start begins the deadline, and reads the request ahead of skel, which would
@@ -90,9 +89,13 @@ func replaceStdin(request []byte) error {
 	return err
 }
 
-// Serve turns a handler into a function for skel.
+// Serve turns a handler into a function for skel. That ends the process, since all that
+// skel would still do is to check CNI_NETNS, too late and on a thread of its own.
 func (p *Plugin) Serve(handler Handler) func(*skel.CmdArgs) error {
-	return func(args *skel.CmdArgs) error { return p.run(handler, args, nil) }
+	return func(*skel.CmdArgs) error {
+		p.answer(p.run(handler, nil))
+		return nil
+	}
 }
 
 // ServeDel is Serve for DEL, which is also run if skel refuses the call. A DEL
@@ -102,24 +105,24 @@ func (p *Plugin) ServeDel(handler Handler) func(*skel.CmdArgs) error {
 	return p.Serve(handler)
 }
 
-// Exit takes skel's error, answers the runtime, and ends the process.
-func (p *Plugin) Exit(failure *types.Error) {
-	if failure != nil && !p.served {
-		args := &skel.CmdArgs{
-			ContainerID: os.Getenv("CNI_CONTAINERID"), IfName: os.Getenv("CNI_IFNAME"), Netns: os.Getenv("CNI_NETNS"), Args: os.Getenv("CNI_ARGS"),
-		}
-		failure = toCNIError(p.verb, p.run(p.del, args, p.explain(failure)))
+// Exit answers a call that skel has refused. Without a refusal, skel has answered by itself, as it does for VERSION.
+func (p *Plugin) Exit(refusal *types.Error) {
+	if refusal != nil {
+		p.answer(p.run(p.del, p.explain(refusal)))
 	}
-	if failure == nil || p.verb == Del {
+}
+
+// answer tells the runtime how the call ended, and ends the process.
+func (p *Plugin) answer(err error) {
+	if err == nil || p.verb == Del {
 		os.Exit(0)
 	}
-	_ = failure.Print() // the exit status says it too
+	_ = toCNIError(p.verb, err).Print() // the exit status says it too
 	os.Exit(1)
 }
 
 // run logs the call, and gives it to the handler unless something is wrong with it.
-func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
-	p.served = true
+func (p *Plugin) run(handler Handler, refused error) error {
 	if p.verb == Del {
 		defer surviveBug()
 	}
@@ -129,27 +132,25 @@ func (p *Plugin) run(handler Handler, args *skel.CmdArgs, refused error) error {
 	ctx, cancel := context.WithDeadline(context.Background(), p.began.Add(work))
 	defer cancel()
 	settings, unsafe := config.CheckPaths(settings)
-	call := p.open(args, settings)
-	defer call.Node.Close()
+	call := p.open(settings)
+	defer call.Node.Close() // it can hang, so not at the exit, when the timer is gone
 	defer call.Ports.State.Close()
 	p.log.Store(call.Log)
 
-	err := cmp.Or(p.unreadable, refused, refuseNodeNetns(p.verb, args), errors.Join(invalid, unsafe))
+	err := cmp.Or(p.unreadable, refused, call.refuseNodeNetns(), errors.Join(invalid, unsafe))
 	switch {
 	case p.verb == Del && (call.ID.Network == "" || call.ID.Container == ""):
 		problem := "a DEL needs the network's name and CNI_CONTAINERID: " + cause.Of(err).Summary
-		err = NothingPending(cause.New(cause.InvalidConfig, problem).WithRemedy("run `portmap-shim repair`"))
+		err = cause.New(cause.InvalidConfig, problem).WithRemedy("run `portmap-shim repair`")
+		call.NothingPending = true
 	case p.verb == Del && err != nil:
 		logging.Failure(call.Log, err).Warn("DEL ignores the bad parts of its request")
 		fallthrough
 	case err == nil:
 		err = retryOnShortage(ctx, handler, call)
 	}
-	call.conclude(p.began, err)
-	if err != nil {
-		return toCNIError(p.verb, err)
-	}
-	return nil
+	call.conclude(time.Since(p.began), err)
+	return err
 }
 
 func surviveBug() {

@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -9,7 +8,6 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -51,7 +49,8 @@ func moveToWorker() {
 		time.AfterFunc(logWait, func() { os.Exit(0) })
 	}
 	if _ = worker.Wait(); !worker.ProcessState.Success() { // a closed stderr is no failure of the work
-		logging.Failure(defaultLog(Del), fmt.Errorf("its work ended with %s", worker.ProcessState)).Error("DEL crashed; it reports success")
+		crash := fmt.Errorf("its work ended with %s", worker.ProcessState)
+		logging.Failure(defaultLog(Del), crash).Error("DEL crashed; it reports success")
 	}
 	os.Exit(0)
 }
@@ -60,16 +59,21 @@ func moveToWorker() {
 // needs. Other calls of this plugin do not count, since their commits are short.
 func othersUseNetfilter() bool {
 	sockets, _ := os.ReadFile("/proc/net/netlink") // without /proc no worker can start either
-	self := sync.OnceValue(func() []byte { name, _ := os.ReadFile("/proc/self/comm"); return name })
 	for line := range strings.Lines(string(sockets)) {
 		// The columns are the address, the protocol and the port: 0 for the kernel, and else mostly the owner's PID.
-		if fields := strings.Fields(line); len(fields) > 2 && fields[1] == strconv.Itoa(syscall.NETLINK_NETFILTER) && fields[2] != "0" {
-			if name, err := os.ReadFile("/proc/" + fields[2] + "/comm"); err != nil || !bytes.Equal(name, self()) {
-				return true
-			}
+		fields := strings.Fields(line)
+		isNetfilter := len(fields) > 2 && fields[1] == strconv.Itoa(syscall.NETLINK_NETFILTER)
+		if isNetfilter && fields[2] != "0" && processName(fields[2]) != processName("self") {
+			return true
 		}
 	}
 	return false
+}
+
+// processName is empty if there is no such process.
+func processName(pid string) string {
+	name, _ := os.ReadFile("/proc/" + pid + "/comm")
+	return string(name)
 }
 
 func isWorker() bool { return os.Getenv(workerVariable) == fmt.Sprint(os.Getppid()) }
