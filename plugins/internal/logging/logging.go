@@ -25,18 +25,20 @@ const maxFieldLength = 16 << 10
 func New(stderr io.Writer) *logrus.Entry {
 	logger := logrus.New()
 	logger.Out, logger.Level = io.Discard, logrus.WarnLevel
-	logger.AddHook(sink{logrus.WarnLevel, &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}, Stderr(stderr)})
+	formatter := &logrus.TextFormatter{DisableColors: true, DisableTimestamp: true}
+	logger.Formatter = sinks{{logrus.WarnLevel, formatter, Stderr(stderr)}}
 	return logrus.NewEntry(logger)
 }
 
-// AddFile makes a log write to a file of the host's as well. An empty path adds none.
+// AddFile makes a log from New write to a file of the host's as well. An empty path adds none.
 func AddFile(log *logrus.Entry, host mountns.Namespace, path string, level logrus.Level) {
 	if path == "" {
 		return
 	}
 	log.Logger.SetLevel(max(level, logrus.WarnLevel))
 	formatter := &logrus.JSONFormatter{TimestampFormat: time.RFC3339Nano, DisableHTMLEscape: true}
-	log.Logger.AddHook(sink{level, formatter, &limitedWait{out: boundedFile{host, path}, left: FileWait}})
+	file := sink{level, formatter, &limitedWait{out: boundedFile{host, path}, left: FileWait}}
+	log.Logger.SetFormatter(append(log.Logger.Formatter.(sinks), file))
 }
 
 // Failure adds an error and its root cause to a line.
@@ -82,12 +84,17 @@ type sink struct {
 	out       io.Writer
 }
 
-func (s sink) Levels() []logrus.Level { return logrus.AllLevels[:s.level+1] }
+// sinks are the logger's formatter. As hooks, they would leave it to format each line once more, for nobody.
+type sinks []sink
 
-func (s sink) Fire(entry *logrus.Entry) error {
+func (all sinks) Format(entry *logrus.Entry) ([]byte, error) {
 	entry.Time = entry.Time.UTC()
-	if line, err := s.formatter.Format(entry); err == nil {
-		_, _ = s.out.Write(line)
+	entry.Buffer = nil // else each formatter would append to the last one's line
+	for _, s := range all {
+		if entry.Level <= s.level {
+			line, _ := s.formatter.Format(entry)
+			_, _ = s.out.Write(line)
+		}
 	}
-	return nil
+	return nil, nil
 }

@@ -24,7 +24,8 @@ func (r *Request) Delegation() (Delegation, error) {
 		return Delegation{}, r.Delegate.invalid(key, `its "type" must name another plugin in CNI_PATH`)
 	}
 	for name, outer := range map[string]value{
-		"name": r.Name.value, "cniVersion": r.CNIVersion.value, "prevResult": r.PrevResult, "runtimeConfig": r.RuntimeConfig.value, "args": r.Args,
+		"name": r.Name.value, "cniVersion": r.CNIVersion.value, "prevResult": r.PrevResult,
+		"runtimeConfig": r.RuntimeConfig.value, "args": r.Args,
 		"cni.dev/valid-attachments": value(r.ValidAttachments), "cni.dev/attachments": value(r.Attachments),
 	} {
 		if outer != nil {

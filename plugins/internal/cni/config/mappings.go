@@ -62,7 +62,9 @@ func (d mappingDocument) mapping() (hostport.Mapping, error) {
 	containerPort, badContainerPort := d.ContainerPort.number("containerPort", 1, 65535)
 	protocol, badProtocol := d.Protocol.protocol()
 	hostIP, badHostIP := d.HostIP.hostIP()
-	mapping := hostport.Mapping{Protocol: protocol, HostIP: hostIP, HostPort: uint16(hostPort), ContainerPort: uint16(containerPort)}
+	mapping := hostport.Mapping{
+		Protocol: protocol, HostIP: hostIP, HostPort: uint16(hostPort), ContainerPort: uint16(containerPort),
+	}
 	return mapping, cmp.Or(badHostPort, badContainerPort, badProtocol, badHostIP)
 }
 

@@ -44,7 +44,7 @@ func (r *Request) Options() (o hostport.Options, err error) {
 	}
 	switch iptables, nftables := required[hostport.EngineIptables], required[hostport.EngineNftables]; {
 	case iptables != "" && nftables != "":
-		return o, cause.New(cause.InvalidConfig, fmt.Sprintf("%s: is for iptables, but %s is for nftables", iptables, nftables))
+		return o, cause.New(cause.InvalidConfig, iptables+": is for iptables, but "+nftables+" is for nftables")
 	case iptables != "":
 		o.Engine = hostport.EngineIptables
 	case nftables != "":

@@ -65,6 +65,7 @@ func ParseResult(text []byte) (Result, error) {
 	}
 	result.IPs = slices.DeleteFunc(append(result.IPs, result.IP4, result.IP6), func(ip *resultIP) bool { return ip == nil })
 	for _, ip := range result.IPs {
+		result.Routes = append(result.Routes, ip.Routes...)
 		text := cmp.Or(ip.Address, ip.IP)
 		ip.prefix, _ = netip.ParsePrefix(text)
 		if address := ip.prefix.Addr(); address.Is4In6() {
@@ -117,11 +118,7 @@ func (r Result) Targets(name string) (targets []netip.Prefix) {
 
 // DefaultRoutes returns the destinations of the routes that match every address of a family.
 func (r Result) DefaultRoutes() (defaults []netip.Prefix) {
-	routes := slices.Clone(r.Routes)
-	for _, ip := range r.IPs {
-		routes = append(routes, ip.Routes...)
-	}
-	for _, route := range routes {
+	for _, route := range r.Routes {
 		if prefix, err := netip.ParsePrefix(route.Dst); err == nil && prefix.Bits() == 0 {
 			defaults = append(defaults, prefix.Masked())
 		}

@@ -13,39 +13,29 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// defaultLogDir is looked up once, since /var/log may hang.
-var defaultLogDir = sync.OnceValue(func() string {
-	const system = "/var/log/portmap-shim"
-	var forbidden bool
-	if isRootless() && (!logging.Within(logging.FileWait/2, func() { forbidden = isForbidden(system) }) || forbidden) {
-		return inUserState("", system)
-	}
-	return system
-})
-
-func defaultDataDir() string {
-	if isRootless() && isForbidden(state.DefaultDataDir) {
-		return inUserState("data", state.DefaultDataDir)
-	}
-	return state.DefaultDataDir
-}
-
-// inUserState returns a folder below the user's own state folder, or the fallback if the user has none.
-func inUserState(below, fallback string) string {
+// defaultDirs are the system's, unless a rootless runtime may not write to them. They are
+// looked up once, since /var/log may hang.
+var defaultDirs = sync.OnceValues(func() (data, log string) {
+	const systemLog = "/var/log/portmap-shim"
+	data, log = state.DefaultDataDir, systemLog
 	home := os.Getenv("XDG_STATE_HOME")
 	if !filepath.IsAbs(home) {
 		home = filepath.Join(os.Getenv("HOME"), ".local/state")
 	}
-	if !filepath.IsAbs(home) {
-		return fallback
+	// To the root of a user namespace, the machine's files belong to nobody.
+	isRootless := os.Geteuid() == 0 && machineRoot() != 0
+	if !isRootless || !filepath.IsAbs(home) {
+		return data, log
 	}
-	return filepath.Join(home, "portmap-shim", below)
-}
-
-// isRootless reports whether this is the root of a user namespace, to whom the machine's files belong to nobody.
-func isRootless() bool {
-	return os.Geteuid() == 0 && machineRoot() != 0
-}
+	if isForbidden(data) {
+		data = filepath.Join(home, "portmap-shim/data")
+	}
+	var forbidden bool
+	if !logging.Within(logging.FileWait/2, func() { forbidden = isForbidden(systemLog) }) || forbidden {
+		log = filepath.Join(home, "portmap-shim")
+	}
+	return data, log
+})
 
 // isForbidden reports whether permissions keep this process from making or filling a folder.
 func isForbidden(folder string) bool {

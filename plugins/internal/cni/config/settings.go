@@ -26,11 +26,12 @@ type Settings struct {
 
 // Defaults are the settings of a request that has none.
 func Defaults() Settings {
+	dataDir, logDir := defaultDirs()
 	return Settings{
 		Timeout:         time.Minute,
 		TeardownTimeout: 10 * time.Second,
-		DataDir:         defaultDataDir(),
-		LogFile:         filepath.Join(defaultLogDir(), "portmap-shim.log"),
+		DataDir:         dataDir,
+		LogFile:         filepath.Join(logDir, "portmap-shim.log"),
 		LogLevel:        logrus.InfoLevel,
 	}
 }
