@@ -66,7 +66,7 @@ func (t NFT) neverComplete() error {
 
 // firstLook is the length at which RawRules first asks whether it has enough.
 // Leaving a dump costs a socket, which a short chain is not worth.
-const firstLook = 128
+const firstLook = 32
 
 // RawRules returns a chain's rules; none if it does not exist. If enough is not
 // nil, it is shown the head of a long chain now and then, and can end the list there.

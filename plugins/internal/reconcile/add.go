@@ -36,7 +36,7 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	earlier, now := r.State.Records().Get(a.ID), pod.Uptime()
 	record := state.Record{
 		Request: a, Netns: identity, Store: store, Outcome: state.Adding,
-		Time: time.Now().UTC(), Uptime: now, Joined: now, Age: state.Age{LastLink: pod.LastLink()},
+		Time: time.Now().UTC(), Uptime: now, Joined: now, Age: state.Age{LastLink: identity.LastLink},
 	}
 	if earlier != nil && earlier.Err == nil && len(earlierDels) == 0 && earlier.Value.Netns.IsSame(identity) {
 		record.Joined, record.Rank = earlier.Value.Joined, now // a repeated ADD makes its container the newest

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils"
@@ -23,7 +24,6 @@ const (
 
 	setMarkComment = "CNI portfwd masquerade mark"
 	masqComment    = "CNI portfwd requiring masquerade"
-	jumpFormat     = "dnat name: %q id: %q"
 
 	longestComment = 255
 )
@@ -71,10 +71,12 @@ func jumpComment(id hostport.ID) string {
 
 // ownerInJump reads as much as a jump's comment has, and else falls back on the chain's name.
 func ownerInJump(comment, chain string) hostport.Owner {
+	network, container, _ := strings.Cut(strings.TrimPrefix(comment, "dnat name: "), " id: ")
 	var id hostport.ID
-	_, err := fmt.Sscanf(comment, jumpFormat, &id.Network, &id.Container)
+	id.Network, _ = strconv.Unquote(network) // a name that was cut short comes out empty
+	id.Container, _ = strconv.Unquote(container)
 	owner := ownerOf(id)
-	if err != nil || id.Container == "" {
+	if id.Container == "" {
 		owner.Hash = strings.TrimPrefix(chain, podPrefix)
 	}
 	return owner

@@ -19,6 +19,8 @@ type ruleset struct {
 	ctx   context.Context // that of the Read, whose rest MissingShared does on demand
 	// rules are those of the chains that were read.
 	rules map[string][]*netfilter.RawRule
+	// enough, if set, says where the reading of a chain may stop.
+	enough func(head []*netfilter.RawRule) bool
 
 	allInstalled []hostport.InstalledRules
 	// owned are by the installed rules' Ref.
@@ -70,11 +72,11 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	return r, nil
 }
 
-// load reads whole chains into r.rules.
+// load reads chains into r.rules.
 func (r *ruleset) load(chains ...string) (err error) {
 	for _, chain := range chains {
 		if _, done := r.rules[chain]; !done && !r.table.WasAbsent() && err == nil {
-			r.rules[chain], err = r.table.RawRules(r.ctx, chain, nil)
+			r.rules[chain], err = r.table.RawRules(r.ctx, chain, r.enough)
 		}
 	}
 	return err
@@ -83,11 +85,10 @@ func (r *ruleset) load(chains ...string) (err error) {
 // candidates decodes the rules of the containers that the query may want. The
 // kernel takes some 10 µs to list a rule, so it asks for no more than it must.
 func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error) {
-	if query.UpToID && !r.table.WasAbsent() {
-		enough := func(head []*netfilter.RawRule) bool { return hasAllOf(head, query.ID) }
-		r.rules[portsChain], err = r.table.RawRules(r.ctx, portsChain, enough)
+	if query.UpToID {
+		r.enough = func(head []*netfilter.RawRule) bool { return hasAllOf(head, query.ID) }
 	}
-	if err = cmp.Or(err, r.load(hostIPChain, portsChain)); err != nil {
+	if err := r.load(hostIPChain, portsChain); err != nil {
 		return nil, err
 	}
 	wanted := map[string]bool{}

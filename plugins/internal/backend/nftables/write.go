@@ -60,7 +60,8 @@ func (r *ruleset) addPods(t *Transaction, insertions []hostport.Insertion) error
 	for _, insertion := range insertions {
 		ports, masquerading := podRules(insertion.DesiredRules, scope)
 		for _, rule := range masquerading {
-			t.appendRule(masqChain, rule)
+			// At the head, where the read-back finds them without listing every other pod's.
+			inserts = append(inserts, func() { t.insertRule(masqChain, 0, rule) })
 		}
 		chain, behind := first, head
 		if anchor := r.lastRuleOf(insertion.Behind); anchor != nil {
