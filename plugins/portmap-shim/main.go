@@ -16,6 +16,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/cli"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 // banner is what skel prints with no CNI_COMMAND. Nomad takes its last word for
@@ -27,6 +28,7 @@ func main() {
 	if !plugin.Requested() && !wantsBanner {
 		os.Exit(cli.Main(os.Args[1:]))
 	}
+	go state.Preload()
 	p := plugin.Start()
 	p.Exit(skel.PluginMainFuncsWithError(skel.CNIFuncs{
 		Add:    p.Serve(add),

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -44,15 +43,13 @@ func add(ctx context.Context, call *plugin.Call) error {
 // addPorts starts with the store that the node's facts point to.
 func addPorts(ctx context.Context, call *plugin.Call, a hostport.Attachment, sandbox pod.Sandbox) error {
 	began := time.Now()
-	identity := sync.OnceValue(func() pod.Identity { return sandbox.Identify(hostport.AddressesOf(a.Addresses)) })
-	go identity()
 	facts := call.Node.Probe(ctx, a)
 	choice, err := node.Choose(facts)
 	if err != nil {
 		return err
 	}
 	choice.Log(call.Log, facts)
-	call.Outcome["store"], err = call.Ports.Add(ctx, choice.Store, a, identity())
+	call.Outcome["store"], err = call.Ports.Add(ctx, choice.Store, a, sandbox)
 	if err == nil {
 		call.Ports.CatchUp(ctx, began, state.BudgetSince(began))
 	}

@@ -1,6 +1,7 @@
 package netfilter
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/mdlayher/netlink"
@@ -45,8 +46,8 @@ func (m Message) encode(flags netlink.HeaderFlags) netlink.Message {
 	}
 }
 
-// bufferSize is the most that the kernel sends at once.
-const bufferSize = 32 << 10
+// The kernel makes the parts of a dump as large as the reader's buffer, up to bufferSize, and keeps one part ahead.
+const bufferSize, smallBufferSize = 32 << 10, 8 << 10
 
 // Conn is a socket that opens on first use. It is for one goroutine. It has no
 // deadline, because the kernel has queued its answer when the send call returns.
@@ -57,6 +58,17 @@ type Conn struct {
 	// asked is true once the kernel has said whether it has nf_tables. Where it
 	// has not, every request would make it run modprobe again.
 	asked, noNftables bool
+	// small is for the dumps that may be left early. It has a bufferSize of its own.
+	small      *Conn
+	bufferSize int
+}
+
+// inSmallParts returns a Conn for which the kernel lists little that is not read.
+func (c *Conn) inSmallParts() *Conn {
+	if c.small == nil {
+		c.small = &Conn{asked: c.asked, noNftables: c.noNftables, bufferSize: smallBufferSize}
+	}
+	return c.small
 }
 
 // Close closes the socket; the next request opens another. After anybody has
@@ -64,6 +76,9 @@ type Conn struct {
 func (c *Conn) Close() {
 	for _, socket := range c.opened {
 		unix.Close(socket.fd)
+	}
+	if c.small != nil {
+		c.small.Close()
 	}
 	*c = Conn{}
 }
@@ -131,7 +146,7 @@ func (c *Conn) require(subsystem uint8) error {
 // exchange shows visit each reply up to the acknowledgement, or up to and with the end of a dump.
 func (c *Conn) exchange(requests []netlink.Message, visit func(netlink.Message) bool) (err error) {
 	if c.socket == nil {
-		if c.socket, err = dial(); err != nil {
+		if c.socket, err = dial(cmp.Or(c.bufferSize, bufferSize)); err != nil {
 			return classify(dialError(err))
 		}
 		c.opened = append(c.opened, c.socket)

@@ -66,7 +66,7 @@ func (t NFT) neverComplete() error {
 
 // firstLook is the length at which RawRules first asks whether it has enough.
 // Leaving a dump costs a socket, which a short chain is not worth.
-const firstLook = 32
+const firstLook = 8
 
 // RawRules returns a chain's rules; none if it does not exist. If enough is not
 // nil, it is shown the head of a long chain now and then, and can end the list there.
@@ -76,6 +76,9 @@ func (t NFT) RawRules(ctx context.Context, chain string, enough func(head []*Raw
 		table = t.pin.table
 	}
 	request := t.Request(unix.NFT_MSG_GETRULE, Text(unix.NFTA_RULE_CHAIN, chain))
+	if enough != nil {
+		t.Conn = t.Conn.inSmallParts()
+	}
 	var doubtfulEnd *RawRule
 	for range retry.Attempts(ctx) {
 		m.restart()

@@ -16,7 +16,7 @@ type socket struct {
 	buffer []byte
 }
 
-func dial() (*socket, error) {
+func dial(bufferSize int) (*socket, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)

@@ -33,14 +33,12 @@ type Identity struct {
 	Folder FileID `json:"folder"`
 	// Link is nil if ADD did not find the pod's interface.
 	Link *Link `json:"link,omitempty"`
-	// LastLink is the highest index among the node's interfaces. A record has it as part of its age.
-	LastLink int `json:"-"`
 }
 
 // Identify notes a pod's namespace, and its interface that has the addresses.
 func (s Sandbox) Identify(addresses []netip.Addr) Identity {
 	s.Links = slices.DeleteFunc(slices.Clone(s.Links), isMissing)
-	id := Identity{Node: ThisNode(), Sandbox: s, Link: s.FindLink(mountns.Here(), addresses), LastLink: lastLink()}
+	id := Identity{Node: ThisNode(), Sandbox: s, Link: s.FindLink(mountns.Here(), addresses)}
 	id.MountNamespace, _ = namespaceAt("/proc/self/ns/mnt")
 	if folder, err := filepath.EvalSymlinks(filepath.Dir(s.Netns)); err == nil && filepath.IsAbs(folder) {
 		id.Netns = filepath.Join(folder, filepath.Base(s.Netns))

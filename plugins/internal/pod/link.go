@@ -116,9 +116,9 @@ func addressesIn(netnsID int) (map[netip.Addr]int, error) {
 	return held, err
 }
 
-// lastLink returns the highest index among the node's interfaces. A later pod's veth gets a higher one.
+// LastLink returns the highest index among the node's interfaces. A later pod's veth gets a higher one.
 // It lists their IPv4 settings, which are far shorter than the links themselves.
-func lastLink() (index int) {
+func LastLink() (index int) {
 	const indexAt = 8 // behind the message's header and that of its first attribute, NETCONFA_IFINDEX
 	request := nl.NewNetlinkRequest(unix.RTM_GETNETCONF, unix.NLM_F_DUMP)
 	request.AddData(nl.NewIfAddrmsg(unix.AF_INET))

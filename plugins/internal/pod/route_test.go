@@ -26,6 +26,6 @@ func TestRouteNamesTheInterfaceAndKnowsTheNodesAddresses(t *testing.T) {
 func TestLastLinkIsTheHighestIndex(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		n.Sh("ip link add high index 70000 type bridge; ip link add low index 600 type bridge")
-		testbed.Equal(n, "index", pod.Sandbox{}.Identify(nil).LastLink, 70000)
+		testbed.Equal(n, "index", pod.LastLink(), 70000)
 	})
 }

@@ -21,9 +21,10 @@ const undoLimit = 2 * time.Second
 
 // Add makes the node forward the attachment's ports, in place of any that it had. It tries the
 // given store first, and returns the one that has the rules. If it fails, it leaves no new rule.
-func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.Attachment, identity pod.Identity) (hostport.Store, error) {
+func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.Attachment, sandbox pod.Sandbox) (hostport.Store, error) {
 	localhost := sync.OnceValue(func() loopback.State { return loopback.Observe(localhostLinks(a.Desired())) })
 	go localhost() // while the rules are written
+	identity := sandbox.Identify(hostport.AddressesOf(a.Addresses))
 
 	// This ADD cancels only the DELs that came before it.
 	earlierDels := r.State.Teardowns().Overlapping(a.ID)
@@ -36,7 +37,7 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 	earlier, now := r.State.Records().Get(a.ID), pod.Uptime()
 	record := state.Record{
 		Request: a, Netns: identity, Store: store, Outcome: state.Adding,
-		Time: time.Now().UTC(), Uptime: now, Joined: now, Age: state.Age{LastLink: identity.LastLink},
+		Time: time.Now().UTC(), Uptime: now, Joined: now, Age: state.Age{LastLink: pod.LastLink()},
 	}
 	if earlier != nil && earlier.Err == nil && len(earlierDels) == 0 && earlier.Value.Netns.IsSame(identity) {
 		record.Joined, record.Rank = earlier.Value.Joined, now // a repeated ADD makes its container the newest

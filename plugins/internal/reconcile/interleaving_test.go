@@ -67,7 +67,7 @@ func TestDelRemovesWhatAKilledAddCommitsLate(t *testing.T) {
 	testbed.On(t, testbed.Nftables, func(n *testbed.Node) {
 		a := udpAttachment(n.Pod("web"))
 		late := killAtCommit(n, func(m *reconcile.Reconciler) error {
-			_, err := m.Add(n.Context(), hostport.Nftables, a, pod.Identity{})
+			_, err := m.Add(n.Context(), hostport.Nftables, a, pod.Sandbox{})
 			return err
 		})
 
