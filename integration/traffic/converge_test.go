@@ -212,3 +212,14 @@ func TestContainerWithNoRecordStaysNewWhenItLeavesTheNetworkThatWasAddedAgain(t 
 		n.Client.Expect(TCP(8080), "renewed")
 	})
 }
+
+func TestRepairRemovesADeadPodsChainInAFamilyWithNoMapping(t *testing.T) {
+	Run(t, func(n *Node) {
+		old := n.Pod("old")
+		n.Add(old, Stock, DualStack, web.On(NodeV4))
+		old.Kill()
+
+		repair(n)
+		n.Lacks(n.Rules(), "CNI-DN-")
+	})
+}

@@ -53,6 +53,8 @@ func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 		return dead(fmt.Sprintf("no pod has its address %s", a.Pod.Addresses[0]))
 	case a.Record == nil && p.isFenced(a):
 		return dead("a fence marks its rules as stale")
+	case a.Record == nil && len(a.Removed) > 0: // the proof may have gone with them
+		return dead("its other rules were stale")
 	case a.Record != nil && a.Liveness.Life == pod.Alive:
 		return Ensure, a.Liveness
 	}

@@ -335,6 +335,8 @@ func (s *syncer) commit(ctx context.Context, step Step) error {
 	for _, part := range step.Parts {
 		if step.Kind == WriteRules {
 			s.Wrote, part.Written[step.Table] = true, true
+		} else {
+			part.Removed[step.Table] = true
 		}
 	}
 	return nil
