@@ -1,6 +1,11 @@
 // Command iptables-shim gives other programs a usable iptables. As a CNI plugin
 // it wraps a delegate, or the plugin whose name it has. Through a link named iptables,
 // ip6tables, or one of their -save and -restore names, it is that command.
+//
+// A call is too short to gain from a CPU limit, and finding one reads the node's whole mount table.
+//
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
 package main
 
 import (
@@ -12,7 +17,9 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/delegate"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
 const usage = `iptables-shim gives other programs an iptables that works on this node.
@@ -38,6 +45,7 @@ func main() {
 	if !plugin.Requested() {
 		os.Exit(describe(args))
 	}
+	go state.Preload[delegate.Record]()
 	p := plugin.Start()
 	p.Exit(skel.PluginMainFuncsWithError(skel.CNIFuncs{
 		Add:    p.Serve(add),

@@ -28,7 +28,7 @@ func main() {
 	if !plugin.Requested() && !wantsBanner {
 		os.Exit(cli.Main(os.Args[1:]))
 	}
-	go state.Preload()
+	go state.Preload[state.Record]()
 	p := plugin.Start()
 	p.Exit(skel.PluginMainFuncsWithError(skel.CNIFuncs{
 		Add:    p.Serve(add),

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 )
 
 // Format is the version of every file that this release writes.
@@ -41,6 +42,13 @@ type Folder[T any] struct {
 // In returns one of a data folder's folders.
 func In[T any](dir *Dir, name string) Folder[T] {
 	return Folder[T]{Dir: dir, name: name, last: &File[T]{}}
+}
+
+// Preload does the part of saving a file that does not depend on its value. It takes half a
+// millisecond, which a plugin can spend beside its other work.
+func Preload[T any]() {
+	pod.ThisNode()
+	_, _ = json.Marshal(File[T]{}) // encoding/json studies a type when it first meets it
 }
 
 // File is what a folder holds for one key.
@@ -160,7 +168,7 @@ func (f Folder[T]) readAll(names []string) (files []*File[T]) {
 	return files
 }
 
-// Sample returns about count files, at a cost that hardly depends on how many there
+// Sample returns about count files that no call is working on, at a cost that hardly depends on how many there
 // are. A folder always lists the same ones first, so now and then it picks from all.
 func (f Folder[T]) Sample(count int) []*File[T] {
 	names := f.names(count + 1)
@@ -169,7 +177,7 @@ func (f Folder[T]) Sample(count int) []*File[T] {
 		rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
 		names = names[:min(count, len(names))]
 	}
-	return f.readAll(names)
+	return f.readAll(slices.DeleteFunc(names, func(name string) bool { return f.Dir.Busy(LockOf(keyIn(name))) }))
 }
 
 // Of returns a container's files.

@@ -143,7 +143,7 @@ func (q Queue[T]) Due() []*PendingFile[T] {
 	})
 	files = slices.DeleteFunc(files, func(file *PendingFile[T]) bool {
 		hangs := backingOff && file.Value.FailedBy(cause.CommandTimeout)
-		return hangs || !file.Usable() || file.Value.Node.IsElsewhere() || q.Dir.Busy(file.Lock())
+		return hangs || !file.Usable() || file.Value.Node.IsElsewhere()
 	})
 	slices.SortStableFunc(files, func(a, b *PendingFile[T]) int {
 		return cmp.Or(a.Value.Retried.Compare(b.Value.Retried), a.Value.Since.Compare(b.Value.Since))

@@ -2,7 +2,6 @@ package state
 
 import (
 	"cmp"
-	"encoding/json"
 	"net/netip"
 	"time"
 
@@ -99,10 +98,3 @@ func (d *Dir) openTeardowns() Queue[Teardown] {
 // Deleted returns a note for each attachment that has had its DEL and is still in libcni's cache, as it is until
 // the DEL of every plugin has succeeded. The note has the time of the cache's file, which a later ADD writes anew.
 func (d *Dir) Deleted() Folder[time.Time] { return In[time.Time](d, "deleted") }
-
-// Preload does the part of saving a record that does not depend on the record. It takes half a
-// millisecond, which a plugin can spend beside its other work.
-func Preload() {
-	pod.ThisNode()
-	_, _ = json.Marshal(File[Record]{}) // encoding/json studies a type when it first meets it
-}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -16,6 +17,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/plugin"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -55,10 +57,14 @@ func (m Manager) Del(ctx context.Context, call Call) error {
 		m.records().Delete(key)
 		// If the kernel has the pod's rules as package chained knows them, the
 		// wrapper removes them with one command, where bridge and ptp run nine.
+		// It does so while the plugin waits for the kernel to remove the link.
+		var removal sync.WaitGroup
+		defer removal.Wait()
 		if record.Rules != nil && record.Rules.Keys.IPMasq {
 			missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
 			if err == nil && !missing[0] {
 				call.set("ipMasq", false)
+				removal.Go(func() { m.removeMasquerade(ctx, key) })
 			}
 		}
 		err := m.tearDown(ctx, call)
@@ -73,6 +79,14 @@ func (m Manager) Del(ctx context.Context, call Call) error {
 	}
 	m.Teardowns().CatchUp(ctx, state.BudgetSince(began))
 	return nil
+}
+
+// removeMasquerade opens the node anew, because a Node is for one goroutine.
+func (m Manager) removeMasquerade(ctx context.Context, key state.Key) {
+	n := node.Open(m.Node.Settings, m.Node.Log)
+	defer n.Close()
+	n.Finder.Cache = m.Ports.State.Scratch()
+	_ = chained.RemoveMasquerade(ctx, n, idOf(key)) // tearDown has the last word
 }
 
 // GiveUp ends a pending teardown without its plugin.

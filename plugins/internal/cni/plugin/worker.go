@@ -59,11 +59,15 @@ func moveToWorker() {
 // needs. Other calls of this plugin do not count, since their commits are short.
 func othersUseNetfilter() bool {
 	sockets, _ := os.ReadFile("/proc/net/netlink") // without /proc no worker can start either
+	self, _ := os.Stat("/proc/self/exe")
 	for line := range strings.Lines(string(sockets)) {
 		// The columns are the address, the protocol and the port: 0 for the kernel, and else mostly the owner's PID.
 		fields := strings.Fields(line)
 		isNetfilter := len(fields) > 2 && fields[1] == strconv.Itoa(syscall.NETLINK_NETFILTER)
-		if isNetfilter && fields[2] != "0" && processName(fields[2]) != processName("self") {
+		if !isNetfilter || fields[2] == "0" {
+			continue
+		}
+		if program, err := os.Stat("/proc/" + fields[2] + "/exe"); err != nil || !os.SameFile(program, self) {
 			return true
 		}
 	}
@@ -71,9 +75,4 @@ func othersUseNetfilter() bool {
 }
 
 // processName is empty if there is no such process.
-func processName(pid string) string {
-	name, _ := os.ReadFile("/proc/" + pid + "/comm")
-	return string(name)
-}
-
 func isWorker() bool { return os.Getenv(workerVariable) == fmt.Sprint(os.Getppid()) }
