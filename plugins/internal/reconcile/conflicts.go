@@ -25,7 +25,8 @@ func (p *Plan) checkSafe(a hostport.Attachment) error {
 		}
 	}
 	for _, s := range p.Shadows() {
-		if s.Of.Adding && s.By.isStale(*s.Ahead) && len(hostport.IndexOf(s.Ahead.DNATRules).Unmatched(s.DNATRules)) > 0 {
+		isStuck := s.By.isStale(*s.Ahead) && !s.By.Busy
+		if s.Of.Adding && isStuck && len(hostport.IndexOf(s.Ahead.DNATRules).Unmatched(s.DNATRules)) > 0 {
 			return tryAgain("the rules of %s for %s could not be removed from %s, and may come before those in %s",
 				s.Ahead.Owner, hostport.Brief(s.DNATRules), s.Ahead.Store, s.Rules.Store)
 		}

@@ -134,7 +134,10 @@ func (s *syncer) nextStep() *Step {
 // on that pod may have looked for the last time, so this one must look again. It reports whether it paused.
 func (s *syncer) waitForOthers(ctx context.Context) bool {
 	const pause, mostWaits = 20 * time.Millisecond, 25
-	isBlocked := func(shadow Shadow) bool { return shadow.IsWrong() && (shadow.Of.Busy || shadow.By.Busy) }
+	isBlocked := func(shadow Shadow) bool {
+		isLeftOver := shadow.By.isStale(*shadow.Ahead) // no wait for the winner would remove that
+		return shadow.IsWrong() && (shadow.By.Busy || shadow.Of.Busy && !isLeftOver)
+	}
 	if !s.Wrote || s.waits == mostWaits || ctx.Err() != nil || !slices.ContainsFunc(s.Shadows(), isBlocked) {
 		return false
 	}
