@@ -80,16 +80,18 @@ func (p *Plan) successorOf(a *Attachment) *Pod {
 	return nil
 }
 
-// isStale reports whether installed rules are to be removed. A running pod's are if they belong
-// in another store or family, unless they are all that it has because the right ones were refused.
+// isStale reports whether installed rules are to be removed. A running pod's are if they belong in
+// another store or family, unless they are all that it has: the right ones were refused, or another call has yet to write them.
 func (d *Decision) isStale(rules Installed) bool {
 	switch {
 	case d.Fate != Ensure:
 		return d.Fate == Remove
 	case d.desiredIn(rules.Family) == nil:
 		return true
+	case d.WriteErr != nil, d.Busy && len(d.installedIn(Table{d.Store, rules.Family})) == 0:
+		return false
 	}
-	return rules.Store != d.Store && d.WriteErr == nil
+	return rules.Store != d.Store
 }
 
 // rankContainers says how new each container is: as its last repeated ADD, or else as its first network.

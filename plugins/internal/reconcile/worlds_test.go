@@ -216,7 +216,7 @@ func worlds(ports [3][]uint16) iter.Seq[*world] {
 		situations = append(situations, situation{dead, store, store}, situation{busy, store, store}, situation{unrecorded, store, store},
 			situation{running, store, store}, situation{running, store, ""})
 	}
-	situations = append(situations, situation{running, stores[0], stores[1]})
+	situations = append(situations, situation{running, stores[0], stores[1]}, situation{busy, stores[0], stores[1]})
 	newest := append(slices.Clone(situations), situation{adding, hostport.Legacy, ""}, situation{adding, hostport.Nftables, hostport.Legacy})
 	return func(yield func(*world) bool) {
 		for number := range len(situations) * len(situations) * len(newest) {
@@ -307,7 +307,7 @@ func expectNoHarm(t *testing.T, before, after *world) {
 		if newest == nobody || after.members[newest].role == unrecorded || !slices.Equal(before.answers(port), []int{newest}) {
 			continue
 		}
-		if m := after.members[newest]; m.role == busy && m.store != hostport.Nftables {
+		if after.members[newest].role == busy && !slices.Contains(after.rules[hostport.Nftables], newest) {
 			continue
 		}
 		isOlder := func(i int) bool { return i != nobody && i != newest && after.members[i].role <= busy }
@@ -320,6 +320,9 @@ func expectNoHarm(t *testing.T, before, after *world) {
 func expectRight(t *testing.T, start, w *world) {
 	t.Helper()
 	for i, m := range w.members {
+		if fence := w.fences[addressOf(i)]; m.role <= busy && fence.Stale != nil && fence.Wanted == nil {
+			t.Errorf("%s came to %s, which has fenced the running member %d", start, w, i)
+		}
 		for _, store := range stores {
 			had, has := slices.Contains(start.rules[store], i), slices.Contains(w.rules[store], i)
 			if (m.role == busy || m.role == unrecorded) && had != has {
