@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -100,8 +101,13 @@ func (m *model) holdsItsPorts(a *attachment) bool {
 		}
 	}
 	for _, r := range a.rulesFor(a.Ports) {
-		if !m.answersTo(packetsFor(r)[0].Probe).areOnly(a) {
-			return false
+		// Another pod may have the port on just one of the node's addresses.
+		narrowed := r
+		narrowed.port.HostIP = cmp.Or(r.port.HostIP, testbed.NodeSecondV4)
+		for _, each := range []rule{r, narrowed} {
+			if !m.answersTo(packetsFor(each)[0].Probe).areOnly(a) {
+				return false
+			}
 		}
 	}
 	return true

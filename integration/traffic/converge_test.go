@@ -223,3 +223,16 @@ func TestRepairRemovesADeadPodsChainInAFamilyWithNoMapping(t *testing.T) {
 		n.Lacks(n.Rules(), "CNI-DN-")
 	})
 }
+
+func TestCheckGoesByTheRecordedStoreWhileEarlierRulesAreLeftInAnother(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		pod := n.Pod("a")
+		n.Add(pod, Map(8081, 80), inNftables)
+		n.Sh("nft list ruleset >/run/earlier")
+		n.Add(pod, web)
+		n.Sh("nft flush ruleset; nft -f /run/earlier")
+
+		n.Client.Expect(TCP(8080), "a:80")
+		n.Call(Check, pod, web).OK()
+	})
+}

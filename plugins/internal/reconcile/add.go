@@ -43,7 +43,7 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 		record.Joined, record.Rank = earlier.Value.Joined, now // a repeated ADD makes its container the newest
 	}
 
-	result := r.syncOwn(ctx, Intent{Own: a.ID, Record: &record})
+	result := r.syncOwn(ctx, Intent{Own: a.ID, Record: &record}) // it saves the record before the first write
 	own := result.Of(a.ID)
 	if err = own.WriteErr; err == nil {
 		r.logConflicts(result)
@@ -133,7 +133,7 @@ func (r *Reconciler) clearAddresses(ctx context.Context, a hostport.Attachment, 
 	result := r.Sync(ctx, scope, Intent{Newcomer: newcomer, Patience: state.LeastBudget})
 	r.logConflicts(result)
 	for _, address := range scope.Addresses {
-		if fence := result.Needed[address]; fence != nil {
+		if fence := result.NeededFences[address]; fence != nil {
 			fences = append(fences, fence)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // checkSafe returns an error if stale rules send a new pod other traffic than its own, or take that.
 func (p *Plan) checkSafe(a hostport.Attachment) error {
 	for _, address := range hostport.AddressesOf(a.Addresses) {
-		fence, failure := p.Needed[address], p.NoFences[xtables.FamilyOf(address)]
+		fence, failure := p.NeededFences[address], p.FenceErrs[xtables.FamilyOf(address)]
 		if fence == nil || failure == nil {
 			continue
 		}

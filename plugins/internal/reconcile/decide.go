@@ -53,12 +53,13 @@ func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 		return dead(fmt.Sprintf("no pod has its address %s", a.Pod.Addresses[0]))
 	case a.Record == nil && p.isFenced(a):
 		return dead("a fence marks its rules as stale")
-	case a.Record == nil && len(a.Removed) > 0: // the proof may have gone with them
+	case a.Record == nil && len(a.Removed) > 0 && a.DNATRules() == nil:
+		// This Sync has removed the rules whose address proved it dead, and what is left leads nowhere.
 		return dead("its other rules were stale")
 	case a.Record != nil && a.Liveness.Life == pod.Alive:
 		return Ensure, a.Liveness
 	}
-	return Keep, a.Liveness // this is how records stay hints
+	return Keep, a.Liveness // it is neither proven dead nor known to run, so nothing is touched
 }
 
 // successorOf returns a later pod that has the attachment's interface, or its address on the same link.
@@ -112,7 +113,7 @@ func (p *Plan) rankContainers() {
 }
 
 // compare is negative if a gets a port that b has too. The newer container goes first. Within a
-// container, replies leave by the default route: the latest network that has one goes first, and then the earliest.
+// container, the later network wins if it has a default route, since replies leave by that. Otherwise the earlier does.
 func compare(a, b *Decision, family xtables.Family) int {
 	joined := cmp.Compare(a.Record.Joined, b.Record.Joined)
 	if a.Pod.Peer != 0 && b.Pod.Peer != 0 {

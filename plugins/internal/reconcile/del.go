@@ -35,8 +35,8 @@ func (r *Reconciler) tearDown(ctx context.Context, file *state.PendingTeardown) 
 		time.Sleep(100 * time.Millisecond) // the iptables of a killed ADD dies with its parent, but not in the middle of a commit
 	}
 	result := r.syncOwn(ctx, Intent{Own: file.Key, Teardown: file})
-	for family, err := range result.NoFences {
-		if err != nil && len(result.Needed) > 0 {
+	for family, err := range result.FenceErrs {
+		if err != nil && len(result.NeededFences) > 0 {
 			logging.Failure(r.Log, err).Warnf("the %s fence for rules that could not be removed is not up to date", family)
 		}
 	}

@@ -13,7 +13,7 @@ import (
 // It also gives an empty fence to rules in iptables that must yield to a pod in nftables.
 // It adds the steps that raise fences, and returns those that lift them.
 func (p *Plan) planFences(claims []*claim) (lifts []Step) {
-	p.Needed = map[netip.Addr]*hostport.Fence{}
+	p.NeededFences = map[netip.Addr]*hostport.Fence{}
 	for _, c := range claims {
 		switch {
 		case len(c.dnats) == 0:
@@ -34,12 +34,12 @@ func (p *Plan) planFences(claims []*claim) (lifts []Step) {
 		if len(c.dnats) == 0 || c.isStale() {
 			continue
 		}
-		if fence := p.Needed[c.address()]; fence != nil {
+		if fence := p.NeededFences[c.address()]; fence != nil {
 			fence.Wanted = append(fence.Wanted, hostport.IndexOf(hostport.DNATRulesOf(fence.Stale)).Overlapping(c.dnats)...)
 		}
 	}
 	for _, family := range xtables.Families() {
-		if p.NoFences[family] != nil {
+		if p.FenceErrs[family] != nil {
 			continue
 		}
 		operation := Operation{ChangeFences, Table{hostport.Nftables, family}}
@@ -74,10 +74,10 @@ func (p *Plan) mustYield(c *claim) bool {
 }
 
 func (p *Plan) fenceAt(address netip.Addr) *hostport.Fence {
-	if p.Needed[address] == nil {
-		p.Needed[address] = &hostport.Fence{Address: address}
+	if p.NeededFences[address] == nil {
+		p.NeededFences[address] = &hostport.Fence{Address: address}
 	}
-	return p.Needed[address]
+	return p.NeededFences[address]
 }
 
 func (p *Plan) fence(stale hostport.InstalledRules) {
@@ -118,11 +118,11 @@ func (p *Plan) isFenced(a *Attachment) bool {
 // fenceChanges leaves a fence as it is while a table cannot be read, unless it stops a running pod.
 func (p *Plan) fenceChanges(family xtables.Family) (raise []hostport.Fence, lift []netip.Addr) {
 	isBlind := slices.ContainsFunc(p.Tables, func(table Table) bool { return table.Family == family && p.Unreadable[table] != nil })
-	addresses := slices.AppendSeq(slices.Collect(maps.Keys(p.Needed)), maps.Keys(p.Fences))
+	addresses := slices.AppendSeq(slices.Collect(maps.Keys(p.NeededFences)), maps.Keys(p.Fences))
 	slices.SortFunc(addresses, netip.Addr.Compare)
 
 	for _, address := range slices.Compact(addresses) {
-		switch needed, digest := p.Needed[address], p.Fences[address].Digest; {
+		switch needed, digest := p.NeededFences[address], p.Fences[address].Digest; {
 		case xtables.FamilyOf(address) != family:
 		case needed == nil && !isBlind:
 			lift = append(lift, address)

@@ -42,9 +42,9 @@ type observer struct {
 	files    *files
 	recorded map[hostport.RuleID]bool
 	// saved stand in for the records that this Sync has written, since that may have failed.
-	saved    map[hostport.ID]*state.Record
-	attempts map[key]Attempts
-	noFences map[xtables.Family]error
+	saved     map[hostport.ID]*state.Record
+	attempts  map[key]Attempts
+	fenceErrs map[xtables.Family]error
 }
 
 type tableView struct {
@@ -55,7 +55,7 @@ type tableView struct {
 func (r *Reconciler) newObserver(scope Scope, in Intent) *observer {
 	o := &observer{
 		Intent: in, scope: scope, isWide: in.Record == nil && in.Teardown == nil,
-		saved: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, noFences: map[xtables.Family]error{},
+		saved: map[hostport.ID]*state.Record{}, attempts: map[key]Attempts{}, fenceErrs: map[xtables.Family]error{},
 		podFacts: podFacts{Reconciler: r, described: map[recordVersion]Attachment{}},
 	}
 	if in.Record != nil {
@@ -98,7 +98,7 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 		}
 	}
 	query := hostport.Query{ID: o.Own, Ports: &o.files.ports}
-	if o.Record != nil && len(o.tables) == 0 {
+	if isFirstRead := len(o.tables) == 0; isFirstRead && o.Record != nil {
 		query.Recorded = o.recorded
 	}
 	var all []Installed
@@ -143,7 +143,7 @@ func (o *observer) lookWidely(ctx context.Context) Snapshot {
 		fences, err := o.Fencer.ReadFences(ctx, family)
 		maps.DeleteFunc(fences, func(address netip.Addr, _ hostport.InstalledFence) bool { return !o.scope.All && !f.isAddress[address] })
 		maps.Copy(s.Fences, fences)
-		s.NoFences[family] = joinCauses(s.NoFences[family], err)
+		s.FenceErrs[family] = joinCauses(s.FenceErrs[family], err)
 	}
 	return s
 }
@@ -188,7 +188,7 @@ func (o *observer) read(ctx context.Context, table Table, query hostport.Query) 
 // join gives each rule to its attachment, and each attachment its facts.
 func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot {
 	s := Snapshot{
-		Tables: o.allTables(), Unreadable: map[Table]error{}, NoFences: maps.Clone(o.noFences), NoNftables: o.Fencer.KernelSupport(),
+		Tables: o.allTables(), Unreadable: map[Table]error{}, FenceErrs: maps.Clone(o.fenceErrs), NftablesErr: o.Fencer.KernelSupport(),
 		BadRecords: f.badRecords, BadTeardowns: f.badTeardowns,
 	}
 	attachments := f.attachments()
@@ -214,16 +214,16 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 			a.Pod.Since = math.MaxInt64
 		}
 		if a.Record != nil && (a.Adding || a.Pending == nil) {
-			o.compareWithRecord(ctx, a, s.Unreadable)
+			o.compareWithRecord(ctx, a, f.records[a.ID], s.Unreadable)
 		}
 	}
 	return s
 }
 
 // compareWithRecord finds the shared rules that a pod lacks, and doubts a record that the kernel cannot bear out.
-func (o *observer) compareWithRecord(ctx context.Context, a *Attachment, unreadable map[Table]error) {
+func (o *observer) compareWithRecord(ctx context.Context, a *Attachment, saved *recordFile, unreadable map[Table]error) {
 	if a.Record.Store == "" {
-		a.Record.Store = o.storeFor(ctx, a)
+		a.Record.Store = o.storeFor(ctx, a, saved)
 	}
 	for i, rules := range a.Installed {
 		if rules.Unrecorded && !a.Record.FromCache {
@@ -244,7 +244,13 @@ func (o *observer) compareWithRecord(ctx context.Context, a *Attachment, unreada
 }
 
 // storeFor is for a record that names none: where its rules are, or else where an ADD would put them.
-func (o *observer) storeFor(ctx context.Context, a *Attachment) hostport.Store {
+// Of several stores it takes the one in the attachment's file.
+func (o *observer) storeFor(ctx context.Context, a *Attachment, saved *recordFile) hostport.Store {
+	for _, rules := range a.Installed {
+		if saved != nil && rules.Store == saved.Value.Store {
+			return rules.Store
+		}
+	}
 	if len(a.Installed) > 0 {
 		return a.Installed[0].Store
 	}

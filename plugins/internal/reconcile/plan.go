@@ -19,8 +19,8 @@ type Plan struct {
 	// Decisions are in the order of the snapshot's attachments.
 	Decisions []*Decision
 	Steps     []Step
-	// Needed are the fences that there should be.
-	Needed map[netip.Addr]*hostport.Fence
+	// NeededFences are those that there should be.
+	NeededFences map[netip.Addr]*hostport.Fence
 
 	podsByAddress map[netip.Addr][]*Pod
 	podsByPeer    map[int][]*Pod

@@ -73,9 +73,9 @@ type Snapshot struct {
 	Tables     []Table
 	Unreadable map[Table]error
 	Fences     map[netip.Addr]hostport.InstalledFence
-	// NoFences says why a family's fences cannot be changed, and NoNftables why that store cannot be used.
-	NoFences   map[xtables.Family]error
-	NoNftables error
+	// FenceErrs says why a family's fences cannot be changed, and NftablesErr why that store cannot be used.
+	FenceErrs   map[xtables.Family]error
+	NftablesErr error
 	// BadRecords and BadTeardowns are the files that are damaged, or in a newer format.
 	BadRecords   []*recordFile
 	BadTeardowns []*state.PendingTeardown
@@ -102,7 +102,7 @@ type Attachment struct {
 	Absence Absence
 	// Busy is true if another process is working on it, or the caller has asked to spare it.
 	Busy bool
-	// Adding and Deleting are true if the caller is doing that.
+	// Adding is true if the caller has supplied its record, as ADD and CHECK do. Deleting is true if the intent selects it.
 	Adding, Deleting bool
 	Attempts
 }

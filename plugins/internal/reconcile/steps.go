@@ -68,7 +68,7 @@ func (p *Plan) moveToNftables(d *Decision, why error) (moved bool) {
 		return false
 	}
 	choice, err := node.Choose(node.Facts{
-		Demand: d.Record.Request.Options.Engine, Iptables: why, Nftables: cmp.Or(p.NoNftables, p.writeErr(d, hostport.Nftables)),
+		Demand: d.Record.Request.Options.Engine, Iptables: why, Nftables: cmp.Or(p.NftablesErr, p.writeErr(d, hostport.Nftables)),
 	})
 	if err == nil {
 		d.Store, d.Moved, d.WriteErr = choice.Store, why, nil

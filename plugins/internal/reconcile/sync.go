@@ -68,8 +68,9 @@ type progress struct {
 	lastErr error
 }
 
-// Sync takes the first step of the plan, reads that table again, and decides again. An empty plan is the read-back.
-// What is refused becomes a fact of the next snapshot, which may then call for another store or a fence.
+// Sync takes the first step of the plan, reads that table again, and decides again. It ends when a fresh read
+// calls for no step, which verifies the writes. What is refused becomes a fact of the next snapshot,
+// which may then call for another store or a fence.
 func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 	s := &syncer{observer: r.newObserver(scope, in), before: map[key]*Attachment{}, unlocks: map[string]func(){}, operations: map[Operation]*progress{}}
 	defer s.unlock()
@@ -80,7 +81,7 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 			return s.Result
 		}
 		if s.lockContainers() || s.lockNode(ctx) {
-			continue // whoever had the lock may have changed anything
+			continue // look again, because whoever had a lock may have changed anything
 		}
 		s.noteTasks()
 		step := s.nextStep()
@@ -114,7 +115,7 @@ func (s *syncer) decide(ctx context.Context) {
 		defer cancel()
 	}
 	s.Plan = Decide(s.snapshot(ctx))
-	if len(s.Needed) > 0 && !s.isWide {
+	if len(s.NeededFences) > 0 && !s.isWide {
 		s.widen() // a fence depends on all the rules that lead to its address
 		s.Plan = Decide(s.snapshot(ctx))
 	}
@@ -147,29 +148,29 @@ func (s *syncer) waitForOthers(ctx context.Context) bool {
 	return true
 }
 
-// lockContainers tries the locks of the other containers that the plan touches. It reports whether there were any.
-func (s *syncer) lockContainers() (tried bool) {
+// lockContainers tries the locks of the other containers that the plan touches. If there were any, the plan is outdated.
+func (s *syncer) lockContainers() (mustLookAgain bool) {
 	for _, task := range s.dueTasks() {
 		if task.Of == nil || task.Kind == RaiseFence || s.holds(task.Of) {
 			continue
 		}
-		tried = true
+		mustLookAgain = true
 		if unlock, ok := s.State.TryLock(state.LockOf(task.Of.ID)); ok {
 			s.unlocks[task.Of.ID.Container] = unlock
 		}
 	}
-	if tried {
+	if mustLookAgain {
 		s.forget()
 	}
-	return tried
+	return mustLookAgain
 }
 
 func (s *syncer) holds(d *Decision) bool {
 	return d.ID.Container == s.Own.Container && s.Own.Container != "" || s.unlocks[d.ID.Container] != nil
 }
 
-// lockNode takes the node lock if the first step changes what all pods share. It reports whether it had to.
-func (s *syncer) lockNode(ctx context.Context) (tried bool) {
+// lockNode takes the node lock if the first step changes what all pods share. The plan is then outdated.
+func (s *syncer) lockNode(ctx context.Context) (mustLookAgain bool) {
 	step := s.nextStep()
 	if step == nil || !s.changesShared(*step) {
 		s.releaseNode()
@@ -251,7 +252,7 @@ func (s *syncer) isCallers(part Part) bool {
 // apply takes a step, or part of it, and notes what came of that for the next snapshot.
 func (s *syncer) apply(ctx context.Context, step Step) {
 	for _, task := range s.dueTasks() {
-		if task.Kind == Restore {
+		if task.Kind == Restore { // an ADD is one too
 			s.saveAhead(task.Of)
 		}
 	}
@@ -313,7 +314,7 @@ func notApplied(store hostport.Store, evidence string) error {
 
 func (s *syncer) refuse(op Operation, parts []Part, err error) {
 	if op.Kind == ChangeFences {
-		s.noFences[op.Family] = err
+		s.fenceErrs[op.Family] = err
 	}
 	for _, part := range parts {
 		part.Refused[op] = err

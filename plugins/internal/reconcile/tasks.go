@@ -123,7 +123,7 @@ func (s *syncer) concludeTasks() {
 	for _, task := range s.Tasks {
 		switch {
 		case task.Address.IsValid():
-			task.Err = s.NoFences[xtables.FamilyOf(task.Address)]
+			task.Err = s.FenceErrs[xtables.FamilyOf(task.Address)]
 		case task.Kind == Restore:
 			task.Err = cmp.Or(last[task.Of.key()], task.Of).WriteErr
 		case task.Kind == TearDown && cmp.Or(last[task.Of.key()], task.Of).Fate != Remove:

@@ -35,7 +35,7 @@ type Folder[T any] struct {
 	addresses func(T) []netip.Addr
 	// loaded, if set, completes each value that is read.
 	loaded func(Key, *T)
-	// last is the file that was decoded or written last. A call reads its own several times, and a large pod's takes long.
+	// last is the file that was decoded last. A call reads its own several times, and a large pod's takes long.
 	last *File[T]
 }
 
@@ -121,9 +121,10 @@ func (f Folder[T]) load(home dataFolder, name string) (*File[T], error) {
 }
 
 func (f Folder[T]) decode(file *File[T], err error) *File[T] {
-	if f.last.text != nil && bytes.Equal(file.text, f.last.text) {
-		file.Format, file.Key, file.Value = f.last.Format, f.last.Key, f.last.Value
-	} else if err == nil {
+	if err == nil && file.Path == f.last.Path && bytes.Equal(file.text, f.last.text) {
+		return new(*f.last)
+	}
+	if err == nil {
 		err = json.Unmarshal(file.text, file)
 	}
 	name := path.Base(file.Path)
@@ -137,12 +138,11 @@ func (f Folder[T]) decode(file *File[T], err error) *File[T] {
 	}
 	if file.Err != nil {
 		file.Key, file.Value = keyIn(name), *new(T)
-	} else {
-		*f.last = *file
 	}
 	if f.loaded != nil {
 		f.loaded(file.Key, &file.Value)
 	}
+	*f.last = *file
 	return file
 }
 
@@ -239,7 +239,6 @@ func (f Folder[T]) write(key Key, value T) error {
 	}
 	name := fileName(key)
 	return f.change(name, file, func(home dataFolder) error {
-		*f.last, f.last.text = *file, text
 		fallback, data := f.layersIn(home)
 		err := data.write(name, text)
 		if err == nil {

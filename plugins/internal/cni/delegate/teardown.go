@@ -52,14 +52,14 @@ func (m Manager) Del(ctx context.Context, call Call) error {
 	}
 	began := time.Now()
 	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(call.Key), began.UTC())}
+	var removal sync.WaitGroup
+	defer removal.Wait()
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
 		// If the kernel has the pod's rules as package chained knows them, the
 		// wrapper removes them with one command, where bridge and ptp run nine.
 		// It does so while the plugin waits for the kernel to remove the link.
-		var removal sync.WaitGroup
-		defer removal.Wait()
 		if record.Rules != nil && record.Rules.Keys.IPMasq {
 			missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
 			if err == nil && !missing[0] {

@@ -89,7 +89,7 @@ func replaceStdin(request []byte) error {
 	return err
 }
 
-// Serve turns a handler into a function for skel. That ends the process, since all that
+// Serve turns a handler into a function for skel. The function exits and never returns, since all that
 // skel would still do is to check CNI_NETNS, too late and on a thread of its own.
 func (p *Plugin) Serve(handler Handler) func(*skel.CmdArgs) error {
 	return func(*skel.CmdArgs) error {
@@ -105,7 +105,8 @@ func (p *Plugin) ServeDel(handler Handler) func(*skel.CmdArgs) error {
 	return p.Serve(handler)
 }
 
-// Exit answers a call that skel has refused. Without a refusal, skel has answered by itself, as it does for VERSION.
+// Exit answers a call that skel has refused. Only a DEL is still carried out.
+// Without a refusal, skel has answered by itself, as it does for VERSION.
 func (p *Plugin) Exit(refusal *types.Error) {
 	if refusal != nil {
 		p.answer(p.run(p.del, p.explain(refusal)))
@@ -133,7 +134,7 @@ func (p *Plugin) run(handler Handler, refused error) error {
 	defer cancel()
 	settings, unsafe := config.CheckPaths(settings)
 	call := p.open(settings)
-	defer call.Node.Close() // it can hang, so not at the exit, when the timer is gone
+	defer call.Node.Close() // closing can hang, so it is done while the timer can still end the process
 	defer call.Ports.State.Close()
 	p.log.Store(call.Log)
 

@@ -74,5 +74,5 @@ func othersUseNetfilter() bool {
 	return false
 }
 
-// processName is empty if there is no such process.
+// isWorker reports whether moveToWorker started this process.
 func isWorker() bool { return os.Getenv(workerVariable) == fmt.Sprint(os.Getppid()) }

@@ -6,8 +6,8 @@ const (
 	// freeRounds is how often in a row work is done again at once. A firewall's
 	// reload may flush several times.
 	freeRounds = 8
-	// lastingWork is how long work must stay in place to end a fight.
-	lastingWork = 3 * time.Second
+	// stableAfter is how long work must stay in place to end a fight.
+	stableAfter = 3 * time.Second
 	longestWait = 16 * time.Second
 	stallTime   = 30 * time.Second
 )
@@ -23,7 +23,7 @@ type backOff struct {
 
 // observe takes whether the work needs doing now.
 func (b *backOff) observe(needed bool, now time.Time) {
-	lasted := !b.undone && now.Sub(b.lastDone) >= lastingWork
+	lasted := !b.undone && now.Sub(b.lastDone) >= stableAfter
 	// Work that cannot be done is no fight, however long it stays needed.
 	stalled := now.Sub(b.lastDone) >= b.wait()+stallTime
 	if lasted || stalled {

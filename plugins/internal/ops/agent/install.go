@@ -73,7 +73,7 @@ func (l *installLoop) round(ctx context.Context) time.Duration {
 	l.backOff.observe(!done, time.Now())
 	if done {
 		if l.backOff.active() {
-			return lastingWork
+			return stableAfter
 		}
 		return l.every
 	}

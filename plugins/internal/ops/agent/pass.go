@@ -14,8 +14,8 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 )
 
-// delGrace is how long a pod that stock portmap may have deleted is left without its rules.
-const delGrace = 10 * time.Second
+// suspectGrace is how long a pod that stock portmap may have deleted is left without its rules.
+const suspectGrace = 10 * time.Second
 
 // troubles are what a pass found wrong.
 type troubles struct {
@@ -63,7 +63,7 @@ func (l *rulesLoop) pass(ctx context.Context) {
 	case r.Failed || err != nil:
 		l.passWithin(retryInterval)
 	case l.backOff.active():
-		l.passWithin(lastingWork) // to see that the fight is over
+		l.passWithin(stableAfter) // to see that the fight is over
 	}
 
 	// Schedule what was left.
@@ -96,7 +96,7 @@ func isBusyAndFaulty(a *inventory.AttachmentState) bool {
 func isBusyAndOutranked(shadow reconcile.Shadow) bool { return shadow.Of.Busy && shadow.IsWrong() }
 
 // spareSuspects leaves alone, for a while, the pods that stock portmap may just have deleted.
-// One that was seen to lose its rules in any other way has a zero time, and is not waited for.
+// One that was seen to lose its rules in any other way gets the zero time, so its wait is long over.
 func (l *rulesLoop) spareSuspects(r *repair.Repair) {
 	suspects, since := r.Plan.MayBeDeleted(), map[hostport.ID]time.Time{}
 	for _, a := range r.Attachments {
@@ -111,7 +111,7 @@ func (l *rulesLoop) spareSuspects(r *repair.Repair) {
 		}
 		// Stock's DEL takes a moment over a pod's rules, and the rest of the chain much longer over its interface.
 		waited := time.Since(since[a.ID])
-		r.Spare[a.ID] = waited < podDelay || waited < delGrace && len(a.Installed) == 0
+		r.Spare[a.ID] = waited < podDelay || waited < suspectGrace && len(a.Installed) == 0
 	}
 	l.suspectSince = since
 }
