@@ -53,7 +53,10 @@ func (r *Reconciler) Add(ctx context.Context, store hostport.Store, a hostport.A
 		r.undo(ctx, a, earlier, result)
 		return own.Store, err
 	}
-	r.State.Teardowns().Cancel(earlierDels)
+	if len(earlierDels) > 0 {
+		r.State.Teardowns().Cancel(earlierDels)
+		r.syncOwn(ctx, Intent{Own: a.ID}) // until now another call could take the new rules for stale, and fence them
+	}
 	return own.Store, nil
 }
 

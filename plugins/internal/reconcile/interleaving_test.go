@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"runtime"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -95,6 +96,36 @@ func TestDelEndsTheFlowsOfRulesThatAKilledDelRemoved(t *testing.T) {
 		n.Del(web, testbed.Config(`"prevResult": null`))
 
 		n.Client.Expect(flow, testbed.Nobody)
+	})
+}
+
+// readBack is a store that runs a step after each read that finds rules.
+type readBack struct {
+	hostport.Backend
+	step func()
+}
+
+func (s readBack) Read(ctx context.Context, family xtables.Family, query hostport.Query) (hostport.Ruleset, error) {
+	rules, err := s.Backend.Read(ctx, family, query)
+	if err == nil && len(rules.Installed()) > 0 {
+		s.step()
+	}
+	return rules, err
+}
+
+func TestAddLiftsAFenceThatWasRaisedForTheDelThatItCancels(t *testing.T) {
+	testbed.On(t, testbed.Nftables, func(n *testbed.Node) {
+		n.Add(n.Ghost("first"), testbed.Map(9090, 80)) // or the ADD would hold the node lock
+		web, m := n.Pod("web"), open(n).Ports
+		a := udpAttachment(web)
+		teardowns := m.State.Teardowns()
+		_ = teardowns.Conclude(teardowns.Enqueue(a.ID, state.Teardown{Request: a}), context.DeadlineExceeded)
+		addRival := func() { n.Add(n.Ghost("rival"), testbed.Map(8080, 80).UDP().On(testbed.NodeSecondV4)) }
+		m.Backends[0] = readBack{m.Backends[0], sync.OnceFunc(addRival)}
+
+		_, err := m.Add(n.Context(), hostport.Nftables, a, pod.Sandbox{Netns: web.Netns})
+		n.Must(err)
+		n.Client.Expect(testbed.UDP(8080), "web:80")
 	})
 }
 

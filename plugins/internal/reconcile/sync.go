@@ -252,7 +252,7 @@ func (s *syncer) isCallers(part Part) bool {
 // apply takes a step, or part of it, and notes what came of that for the next snapshot.
 func (s *syncer) apply(ctx context.Context, step Step) {
 	for _, task := range s.dueTasks() {
-		if task.Kind == Restore { // an ADD is one too
+		if task.Kind == Restore && ctx.Err() == nil { // an ADD is one too
 			s.saveAhead(task.Of)
 		}
 	}
