@@ -42,7 +42,13 @@ func (s *soak) saveOrLoad() {
 	}
 	s.count("load", "the saved ruleset")
 	s.Sh(load)
-	wanted := s.wantedRules()
+	// A DEL that was cut short may have got to its end, and then the pod's rules are as stale as any.
+	var wanted []rule
+	for _, a := range s.those((*attachment).runs) {
+		if !slices.ContainsFunc(a.versions, func(ports []testbed.Port) bool { return ports == nil }) {
+			wanted = append(wanted, a.rulesFor(a.versions...)...)
+		}
+	}
 	for r := range s.saved {
 		if !slices.Contains(wanted, r) {
 			s.stale[r] = &staleRule{since: s.turn, age: s.turn}
