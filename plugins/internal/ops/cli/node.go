@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bytes"
 	"errors"
 	"os"
 	"path/filepath"
@@ -25,7 +26,7 @@ func (a *app) checkNodeIsVisible() error {
 		case hasPodLinks && !hasNetnsFiles() && !a.seesOtherNetworks():
 			return errors.New("cannot see the node: this place has its network, but none of its pods' namespaces, " +
 				"so nothing was done; mount the node's / here, and name that folder with --host-root")
-		case !hasPodLinks && isInOtherNetwork("/proc/1"):
+		case !hasPodLinks && isInOtherNetwork("/proc/1") && sharesUsersWithInit():
 			return errors.New("cannot see the node: this is another network namespace than the node's, " +
 				"so nothing was done; run this in the node's, as a pod with hostNetwork does")
 		}
@@ -62,6 +63,13 @@ func (a *app) seesOtherNetworks() bool {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	sharesRoot := layout.SameDir("/proc/1/root", "/")
 	return (sharesRoot || a.HostRoot != "") && slices.ContainsFunc(processes, isInOtherNetwork)
+}
+
+// sharesUsersWithInit is false under a rootless runtime, whose node is its own network namespace and not PID 1's.
+func sharesUsersWithInit() bool {
+	theirs, _ := os.ReadFile("/proc/1/uid_map")
+	ours, _ := os.ReadFile("/proc/self/uid_map")
+	return bytes.Equal(theirs, ours)
 }
 
 // isInOtherNetwork compares a file that each namespace has its own of. ns/net would need CAP_SYS_PTRACE.
