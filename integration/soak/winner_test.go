@@ -44,7 +44,8 @@ func (m *model) answersTo(probe wire.Probe) *answers {
 		}
 	}
 	for r, stale := range m.stale {
-		isNewer := func(a *attachment) bool { return a.age.Earliest > stale.age }
+		// Only an ADD of ours goes ahead of rules whose age the node cannot know.
+		isNewer := func(a *attachment) bool { return a.age.Earliest > stale.age && (a.added > 0 || stale.fenced) }
 		if r.covers(probe) && !slices.ContainsFunc(sure, isNewer) {
 			allowed.silence = true
 			if m.mayDeliver(r, stale) {

@@ -236,3 +236,17 @@ func TestCheckGoesByTheRecordedStoreWhileEarlierRulesAreLeftInAnother(t *testing
 		n.Call(Check, pod, web).OK()
 	})
 }
+
+func TestRepairSeesAnOlderPodThatIsAheadWithOnlyOneOfItsJumps(t *testing.T) {
+	Each(t, func(n *Node) {
+		n.Add(n.Pod("older"), web, Map(53, 80).UDP())
+		n.Add(n.Pod("newer"), web)
+		// Two calls that insert by rule number at once can leave them so.
+		n.Sh(string(n.Store) + "-save | sed '0,/^-A CNI-HOSTPORT-DNAT/{/^-A CNI-HOSTPORT-DNAT/{h;d}}; /^-A CNI-HOSTPORT-DNAT -p udp/{x;G}' >/run/mixed")
+		n.Sh(string(n.Store) + "-restore </run/mixed")
+		n.Client.Expect(TCP(8080), "older:80")
+
+		repair(n)
+		n.Client.Expect(TCP(8080), "newer:80")
+	}, Legacy, IptablesNFT)
+}

@@ -91,6 +91,8 @@ type InstalledRules struct {
 	Unrecorded bool
 	// Admitted counts the ports that lead into the rules, with repetitions.
 	Admitted int
+	// Overtakes counts the owners that are listed just before this one, though some of its rules come ahead of theirs.
+	Overtakes int
 	// Ref tells the Ruleset which of its rules these are.
 	Ref int
 }

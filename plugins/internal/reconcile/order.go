@@ -18,6 +18,9 @@ type slot struct {
 
 func slotOf(rules *Installed) slot { return slot{2*rules.Position + 1, rules} }
 
+// firstSlotOf is that of the first of the rules, which differs if other pods' have got in between them.
+func firstSlotOf(rules *Installed) int { return slotOf(rules).number - 2*rules.Overtakes }
+
 // order walks a table's running pods from the winner to the loser, and rewrites only those that are damaged or out of place.
 func order(table Table, claims []*claim) (parts []Part) {
 	isHere := func(c *claim) bool { return c.family == table.Family && c.store() == table.Store }
@@ -65,7 +68,7 @@ func limitsOf(running []*claim, isHere func(*claim) bool) map[*claim]int {
 			case isKnown:
 				limit = min(limit, later)
 			case conflict.desired == nil && isHere(conflict) && conflict.stays() && !c.losesTo(conflict):
-				limit = min(limit, slotOf(conflict.installed).number)
+				limit = min(limit, firstSlotOf(conflict.installed))
 			}
 		}
 		limits[c] = limit
@@ -80,11 +83,11 @@ func (c *claim) whyRewrite(table Table, behind, limit int) string {
 		return c.Fault
 	case c.Record.Outcome == state.Adding && !c.Written[table]:
 		return "its last ADD has not written them" // the kernel does not show all that a request says
-	case c.installed == nil, behind > limit: // no place is right until a busy pod can be moved
+	case c.installed == nil, behind >= limit: // no place is right until a busy pod can be moved
 		return ""
-	case slotOf(c.installed).number < behind:
+	case firstSlotOf(c.installed) <= behind:
 		return "they are ahead of a newer pod's"
-	case slotOf(c.installed).number > limit:
+	case slotOf(c.installed).number >= limit:
 		return "an older pod's rules are ahead of them"
 	}
 	return ""

@@ -58,7 +58,7 @@ func (p *Plan) isAhead(conflict, c *claim) (ahead, certain bool) {
 	isFenced := func(c *claim) bool { return p.Fences[c.address()].Digest != "" }
 	switch {
 	case conflict.store() == c.store():
-		return conflict.installed.Position < c.installed.Position, true
+		return firstSlotOf(conflict.installed) <= slotOf(c.installed).number, true
 	case conflict.store() == hostport.Nftables && isFenced(c):
 		return true, true
 	case c.store() == hostport.Nftables && isFenced(conflict):

@@ -36,6 +36,8 @@ type ruleset struct {
 type ownedChain struct {
 	name  string
 	jumps []netfilter.Rule
+	// overtakes counts the chains whose last jumps are in between its own.
+	overtakes int
 	// referenced is true if somebody else's rule jumps to it, so that it cannot be deleted.
 	referenced bool
 	// reused is true if the change that removes its rules writes new ones into it.
@@ -123,6 +125,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 		}
 		owned := &all[position[rule.Target]]
 		owned.jumps = append(owned.jumps, rule)
+		owned.overtakes = len(all) - 1 - position[rule.Target]
 	}
 	slices.Reverse(all)
 	for _, owned := range all {
@@ -189,7 +192,7 @@ func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport
 		admitsAll = admitsAll || !jump.HasPorts()
 		comment, installed.Conditional = jump.Comment, installed.Conditional || !isPlain(jump)
 	}
-	installed.Owner = ownerInJump(comment, owned.name)
+	installed.Owner, installed.Overtakes = ownerInJump(comment, owned.name), owned.overtakes
 
 	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
 	var marks []netfilter.Rule
