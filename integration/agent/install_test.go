@@ -35,7 +35,8 @@ func TestReinstallsAfterEachLapse(t *testing.T) {
 	t.Parallel()
 	for name, lapses := range map[string][]string{
 		"stock": {
-			"cat " + testbed.StockPortmap + " >" + binDir + "/portmap",
+			// A file cannot be written while it runs, as when the agent asks it for its versions.
+			"until cat " + testbed.StockPortmap + " >" + binDir + "/portmap; do sleep 0.1; done",
 			"cp " + testbed.PeerDir + "/bridge /opt/cni/new; mv /opt/cni/new " + binDir + "/bridge",
 			"cp -a --remove-destination /opt/stock/bin/. " + binDir,
 		},
