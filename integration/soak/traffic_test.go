@@ -15,11 +15,12 @@ import (
 // patience is how long a silence lasts before it counts as a fault.
 const patience = 10 * time.Second
 
-// The ceilings, in percent of all probes. A run that is shorter than fewestProbes can be over them by chance.
+// The ceilings, in percent of all probes. One reload with no repair leaves hundreds of probes in a row unjudged,
+// so a shorter run than fewestProbes gets the allowance of that many.
 const (
-	mostSkipped  = 30
+	mostSkipped  = 25
 	mostOpen     = 15
-	fewestProbes = 5000
+	fewestProbes = 12000
 )
 
 // probeCounts says how much the model had to leave unjudged, of the probes to a live pod's ports.
