@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"fmt"
 	"os/exec"
+	"runtime"
 	"testing"
 
 	. "github.com/portmap-shim/portmap-shim/integration/testbed" //nolint:revive // the stories are written in its words
@@ -26,8 +27,16 @@ func TestAPodsPortsFromAddToDel(t *testing.T) {
 	Each(t, func(n *Node) {
 		web := n.Pod("web", 80, 81, 99)
 		n.Call(Status, nil).OK()
+		// Debian's 64-bit kernels take no xfrm policy from a 32-bit program, so 127.0.0.1 must stay closed.
+		lacksXfrm := runtime.GOARCH == "386" && n.Sh("uname -m") == "x86_64\n"
+		atLocalhost := "web:80"
 		for range 2 {
-			Equal(n, "ADD's warnings", n.Add(web, everyKind...).Stderr, "")
+			if warnings := n.Add(web, everyKind...).Stderr; lacksXfrm {
+				n.Contains(warnings, "install the 64-bit build")
+				atLocalhost = Nobody
+			} else {
+				Equal(n, "ADD's warnings", warnings, "")
+			}
 		}
 
 		for _, address := range []string{NodeV4, NodeV6} {
@@ -37,7 +46,7 @@ func TestAPodsPortsFromAddToDel(t *testing.T) {
 			n.Self.Expect(TCP(8080).At(address), "web:80")
 			web.Expect(TCP(8080).At(address), "web:80")
 		}
-		n.Self.Expect(TCP(8080).At(localhost), "web:80")
+		n.Self.Expect(TCP(8080).At(localhost), atLocalhost)
 		n.Client.Expect(TCP(8081).At(NodeSecondV4), "web:81")
 		n.Client.Expect(TCP(8081), Nobody)
 		Equal(n, "the client's address in the pod", n.Client.SeenAs(TCP(8080)), ClientV4)

@@ -18,7 +18,7 @@ func (s *syncer) saveAhead(d *Decision) {
 	if d.Moved != nil {
 		logging.Failure(s.Log.WithFields(d.ID.Fields()), d.Moved).Warn("iptables cannot serve the pod, so the rules go to nftables")
 	}
-	isUnsaved := d.Record == s.Intent.Record || d.Record.FromCache // save puts a copy in the place of either
+	isUnsaved := d.Record == s.Record || d.Record.FromCache // the intent's, or the cache's: save puts a copy in its place
 	if isUnsaved || d.Store != d.Record.Store {
 		err := s.save(d, *d.Record)
 		s.isUnrecorded = s.isUnrecorded || d.Adding && err != nil

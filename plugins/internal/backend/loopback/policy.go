@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -44,14 +44,14 @@ func hasPolicies() (complete bool, err error) {
 }
 
 func has(policy *netlink.XfrmPolicy) (bool, error) {
-	found, err := netlink.XfrmPolicyGet(policy)
+	found, err := ask(unix.NLM_F_ACK, idOf(policy))
 	switch {
 	case errors.Is(err, unix.ENOENT):
 		return false, nil
-	case err != nil:
+	case err != nil || len(found) == 0:
 		return false, classify(err)
-	case found.Action != policy.Action:
-		return false, overriddenBy(found)
+	case found[0].Action != uint8(policy.Action):
+		return false, found[0].overrides()
 	}
 	return true, nil
 }
@@ -102,38 +102,26 @@ func checkExemptions() error {
 // checkPrecedence returns an error if another policy would let the packets in first. Of two with the same priority the
 // older wins, so none that comes later can.
 func checkPrecedence() error {
-	others, err := netlink.XfrmPolicyList(netlink.FAMILY_V4)
+	others, err := ask(unix.NLM_F_DUMP, nl.XfrmUserpolicyId{})
 	if err != nil {
 		return classify(err)
 	}
 	for _, other := range others {
-		incoming := other.Dir == netlink.XFRM_DIR_IN || other.Dir == netlink.XFRM_DIR_FWD
-		competes := incoming && other.Priority == 0 && other.Ifid == 0
-		if competes && admitsCleartext(other) && (overlapsLocalnet(other.Src) || overlapsLocalnet(other.Dst)) {
-			return overriddenBy(&other)
+		incoming := netlink.Dir(other.Dir) == netlink.XFRM_DIR_IN || netlink.Dir(other.Dir) == netlink.XFRM_DIR_FWD
+		competes := incoming && other.Priority == 0 && other.attributes.NumberOf(nl.XFRMA_IF_ID) == 0
+		if competes && other.admitsCleartext() && other.overlapsLocalnet() {
+			return other.overrides()
 		}
 	}
 	return nil
-}
-
-func admitsCleartext(policy netlink.XfrmPolicy) bool {
-	isRequired := func(template netlink.XfrmPolicyTmpl) bool { return template.Optional == 0 }
-	return policy.Action == netlink.XFRM_POLICY_ALLOW && !slices.ContainsFunc(policy.Tmpls, isRequired)
-}
-
-func overlapsLocalnet(subnet *net.IPNet) bool {
-	return subnet.Contains(localnet.IP) || subnet.IP.IsLoopback()
-}
-
-func overriddenBy(policy *netlink.XfrmPolicy) error {
-	reason := fmt.Sprintf("the policy with index %d (%s) lets that traffic in", policy.Index, policy.Dir)
-	return cannotProtect(reason, "leave 127.0.0.0/8 out of that policy, or give it a priority above 0")
 }
 
 func classify(err error) error {
 	switch {
 	case errors.Is(err, unix.EPROTONOSUPPORT):
 		return netfilter.MissingModule("xfrm_user", "the policies that protect 127.0.0.0/8")
+	case errors.Is(err, unix.EOPNOTSUPP):
+		return cannotProtect("this 64-bit kernel takes none from a 32-bit program", "install the 64-bit build")
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
 		return cause.Wrap(cause.PermissionDenied, fmt.Errorf("xfrm policies need CAP_NET_ADMIN: %w", err))
 	}
