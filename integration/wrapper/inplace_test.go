@@ -123,6 +123,35 @@ func TestTheOriginalRunsIptablesDirectlyAndNoMoreOftenThanUnderStock(t *testing.
 	})
 }
 
+func TestTheWrapperRemovesEveryCopyOfTheReferenceFirewallsRules(t *testing.T) {
+	onIptables(t, func(n *testbed.Node) {
+		c := deployChain(n, `"ipMasq": true`)
+		c.install()
+		pod := n.BarePod("a")
+		c.runtime("add", pod).OK()
+		n.Sh("for copy in 2 3; do iptables -A CNI-FORWARD -s " + firstAddress + " -j ACCEPT; done")
+
+		n.Lacks(c.programs("del", pod), "portmap-shim.d/firewall")
+		c.expectNothingLeft()
+	})
+}
+
+func TestAnotherProgramNamedFirewallGetsItsDel(t *testing.T) {
+	onIptables(t, func(n *testbed.Node) {
+		c := deployChain(n, `"ipMasq": true`)
+		n.Sh("rm " + testbed.DeployedBinDir + "/firewall")
+		n.WriteFile(testbed.DeployedBinDir+"/firewall",
+			"#!/bin/sh\necho $CNI_COMMAND >>/run/verbs\nexec "+testbed.PeerDir+"/firewall\n", 0o755)
+		c.install()
+		pod := n.BarePod("a")
+		c.runtime("add", pod).OK()
+		c.runtime("del", pod).OK()
+
+		n.Contains(n.Sh("cat /run/verbs"), "ADD\nDEL")
+		c.expectNothingLeft()
+	})
+}
+
 func TestWrappedChainWorksWhereverStocksDoes(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {

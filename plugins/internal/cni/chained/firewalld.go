@@ -48,6 +48,12 @@ func readFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (f firew
 			}
 		}
 	}
+	return f, err
+}
+
+// findFirewalld also looks for the daemon's process, if the kernel shows nothing of it.
+func findFirewalld(ctx context.Context, n *node.Node, drafts ...*draft) (firewalld, error) {
+	f, err := readFirewalld(ctx, n, drafts...)
 	if f.runs = f.hasRules; !f.runs {
 		err = cmp.Or(err, n.Host.Do(func() error { f.runs = hasProcess("firewalld"); return nil }))
 	}

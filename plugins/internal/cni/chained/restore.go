@@ -10,6 +10,7 @@ import (
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/iptables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/backend/nftables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/node"
@@ -28,7 +29,7 @@ func newKernel(ctx context.Context, n *node.Node) *kernel {
 	return &kernel{
 		drafts:    map[xtables.Mode]*draft{xtables.NFT: nft, xtables.Legacy: legacy},
 		native:    sync.OnceValues(func() (*nftables.Masquerades, error) { return n.Nftables().ReadMasquerades(ctx) }),
-		firewalld: sync.OnceValues(func() (firewalld, error) { return readFirewalld(ctx, n, nft, legacy) }),
+		firewalld: sync.OnceValues(func() (firewalld, error) { return findFirewalld(ctx, n, nft, legacy) }),
 	}
 }
 
@@ -63,6 +64,19 @@ func Missing(ctx context.Context, n *node.Node, all []Rules) ([]bool, error) {
 		clear(missing)
 	}
 	return missing, err
+}
+
+// CanRemove reports whether the kernel has the rules just as this package knows them, and firewalld has no part in them.
+func CanRemove(ctx context.Context, n *node.Node, r Rules) bool {
+	k := newKernel(ctx, n)
+	if r.Plugin != Firewall {
+		return !k.lacks(r) && k.err == nil
+	}
+	if k.iptablesLacks(r) {
+		return false
+	}
+	daemon, err := readFirewalld(ctx, n, k.drafts[xtables.NFT], k.drafts[xtables.Legacy])
+	return err == nil && !daemon.hasRules
 }
 
 // Restore writes what the rules lack, with one transaction for each table. They go
@@ -137,17 +151,29 @@ func RemoveFirewall(ctx context.Context, n *node.Node, keys Keys, addresses []ne
 // RemoveAccepts removes firewall's rules for the addresses from the iptables of both modes.
 func RemoveAccepts(ctx context.Context, n *node.Node, addresses []netip.Addr) (err error) {
 	for _, mode := range xtables.Modes() {
-		d := newDraft(ctx, n.Iptables(mode))
+		err = errors.Join(err, removeAccepts(ctx, n.Iptables(mode), addresses))
+	}
+	return err
+}
+
+// removeAccepts goes on until a fresh read shows none, since a rule may be there twice.
+func removeAccepts(ctx context.Context, backend iptables.Backend, addresses []netip.Addr) error {
+	const mostCopies = 8
+	for range mostCopies + 1 {
+		d, found := newDraft(ctx, backend), false
 		for _, pod := range addresses {
 			for _, s := range accepts(pod) {
 				if filter := d.table(xtables.FamilyOf(pod), "filter"); filter.has(s) {
+					found = true
 					filter.queue(append([]string{"-D", s.chain}, s.words()...))
 				}
 			}
 		}
-		err = errors.Join(err, d.commit())
+		if err := d.commit(); err != nil || !found {
+			return err
+		}
 	}
-	return err
+	return cause.New(cause.Unknown, "the rules of firewall were removed, but the kernel still has them")
 }
 
 // RemoveMasquerade removes an attachment's rules for "ipMasq" from every store. It goes by their name, and needs no address.

@@ -5,6 +5,7 @@ package delegate
 import (
 	"cmp"
 	"context"
+	"debug/buildinfo"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -59,6 +60,13 @@ func (c *Call) program() (string, error) {
 			WithRemedy(`install it, or correct the delegate's "type"`)
 	}
 	return path, nil
+}
+
+// isReference reports whether the delegate was built from containernetworking/plugins.
+func (c *Call) isReference() bool {
+	program, _ := c.program() // one that is not found is not
+	info, err := buildinfo.ReadFile(program)
+	return err == nil && info.Main.Path == "github.com/containernetworking/plugins"
 }
 
 // set changes a key of the request.

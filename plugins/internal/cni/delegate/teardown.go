@@ -52,22 +52,10 @@ func (m Manager) Del(ctx context.Context, call Call) error {
 	}
 	began := time.Now()
 	this := Teardown{Call: call, Time: began.UTC(), Known: append(m.addTimes(call.Key), began.UTC())}
-	var removal sync.WaitGroup
-	defer removal.Wait()
 	queue := m.Teardowns()
 	queue.Do = func(ctx context.Context, key state.Key, first *Teardown) error {
 		m.records().Delete(key)
-		// If the kernel has the pod's rules as package chained knows them, the
-		// wrapper removes them with one command, where bridge and ptp run nine.
-		// It does so while the plugin waits for the kernel to remove the link.
-		if record.Rules != nil && record.Rules.Keys.IPMasq {
-			missing, err := chained.Missing(ctx, m.Node, []chained.Rules{record.Rules.Of(key)})
-			if err == nil && !missing[0] {
-				call.set("ipMasq", false)
-				removal.Go(func() { m.removeMasquerade(ctx, key) })
-			}
-		}
-		err := m.tearDown(ctx, call)
+		err := m.tearDownKnown(ctx, call, record.Rules)
 		// A runtime's second DEL has no prevResult, and may succeed by doing nothing.
 		if err == nil && !first.Time.Equal(this.Time) {
 			err = m.replay(ctx, key, first)
@@ -79,6 +67,23 @@ func (m Manager) Del(ctx context.Context, call Call) error {
 	}
 	m.Teardowns().CatchUp(ctx, state.BudgetSince(began))
 	return nil
+}
+
+// tearDownKnown is tearDown, but takes over the rules that the kernel has just as package
+// chained knows them. The wrapper removes those with one command, where a plugin runs up to nine.
+func (m Manager) tearDownKnown(ctx context.Context, call Call, rules *chained.Rules) error {
+	switch {
+	case rules == nil || !chained.CanRemove(ctx, m.Node, rules.Of(call.Key)):
+	case call.Type != chained.Firewall:
+		// They go while the plugin waits for the kernel to remove the link.
+		call.set("ipMasq", false)
+		var removal sync.WaitGroup
+		defer removal.Wait()
+		removal.Go(func() { m.removeMasquerade(ctx, call.Key) })
+	case call.isReference(): // its DEL does nothing else, where another program of that name may
+		return chained.RemoveAccepts(ctx, m.Node, call.Addresses)
+	}
+	return m.tearDown(ctx, call)
 }
 
 // removeMasquerade opens the node anew, because a Node is for one goroutine.
