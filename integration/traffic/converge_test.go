@@ -224,6 +224,26 @@ func TestRepairRemovesADeadPodsChainInAFamilyWithNoMapping(t *testing.T) {
 	})
 }
 
+func TestRepairThatIsKilledBetweenTheFamiliesLeavesTheProofThatAPodIsDead(t *testing.T) {
+	On(t, Legacy, func(n *Node) {
+		old := n.Pod("old")
+		n.Add(old, Stock, DualStack, web.On(NodeV4))
+		old.Kill()
+		n.Add(n.Pod("other"), DualStack, Map(9000, 80)) // so that repair has no shared rule to write first
+		for _, command := range []string{"iptables", "ip6tables"} {
+			n.Sh("rm /usr/sbin/" + command + "-restore")
+			n.WriteFile("/usr/sbin/"+command+"-restore", "#!/bin/sh\n"+ToolDir+"/"+command+`-legacy-restore "$@"
+				case $* in *--noflush*) kill -KILL $PPID; esac`, 0o755)
+		}
+		n.Command("repair")
+		Equal(n, "families with rules of the pod", strings.Count(n.Rules(), "--dports 8080"), 1)
+
+		n.Install(LegacyDefault)
+		repair(n)
+		n.Lacks(n.Rules(), old.ID)
+	})
+}
+
 func TestCheckGoesByTheRecordedStoreWhileEarlierRulesAreLeftInAnother(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		pod := n.Pod("a")

@@ -78,11 +78,6 @@ func (s *syncer) isCallers(part Part) bool {
 
 // apply takes a step, or part of it, and notes what came of that for the next snapshot.
 func (s *syncer) apply(ctx context.Context, step Step) {
-	for _, task := range s.dueTasks() {
-		if task.Kind == Restore && ctx.Err() == nil { // an ADD is one too
-			s.saveAhead(task.Of)
-		}
-	}
 	ctx, cancel := s.contextFor(ctx, step)
 	defer cancel()
 	progress, all := s.progressOf(step), step.Parts
@@ -166,8 +161,6 @@ func (s *syncer) commit(ctx context.Context, step Step) error {
 	for _, part := range step.Parts {
 		if step.Kind == WriteRules {
 			s.Wrote, part.Written[step.Table] = true, true
-		} else {
-			part.Removed[step.Table] = true
 		}
 	}
 	return nil

@@ -3,6 +3,7 @@ package reconcile
 import (
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/plugins/internal/cni/netconf"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
@@ -35,11 +36,8 @@ func (r *Reconciler) ReadCache() *Cache {
 // Link returns the interface of a cached attachment's pod, if that runs and no DEL has come for it.
 func (c *Cache) Link(cached netconf.CachedAttachment) *pod.Link {
 	id := cached.ID()
-	if note := c.r.State.Deleted().Get(id); note != nil && note.Value.Equal(cached.Added) {
-		return nil
-	}
 	// The note goes when the file does.
-	if !netconf.CachedAt(c.r.Node.Host, id).Equal(cached.Added) {
+	if c.r.isNotedAsDeleted(id, cached.Added) || !netconf.CachedAt(c.r.Node.Host, id).Equal(cached.Added) {
 		return nil
 	}
 	if _, isKnown := c.links[id]; !isKnown {
@@ -80,10 +78,16 @@ func (c *Cache) isMountPoint(path string) bool {
 	}) == nil
 }
 
+// isNotedAsDeleted reports whether a DEL has come since the runtime cached the attachment at that time.
+func (r *Reconciler) isNotedAsDeleted(id hostport.ID, cached time.Time) bool {
+	note := r.State.Deleted().Get(id)
+	return note != nil && note.Value.Equal(cached)
+}
+
 // NoteDeleted keeps a pod from being restored out of the cache. It drops some notes that are no longer needed.
 func (r *Reconciler) NoteDeleted(id hostport.ID) {
 	written, notes := netconf.CachedAt(r.Node.Host, id), r.State.Deleted()
-	if written.IsZero() {
+	if written.IsZero() || r.isNotedAsDeleted(id, written) {
 		return
 	}
 	for _, note := range notes.Sample(4) {

@@ -53,9 +53,8 @@ func (p *Plan) fateOf(a *Attachment) (Fate, pod.Liveness) {
 		return dead(fmt.Sprintf("no pod has its address %s", a.Pod.Addresses[0]))
 	case a.Record == nil && p.isFenced(a):
 		return dead("a fence marks its rules as stale")
-	case a.Record == nil && len(a.Removed) > 0 && a.DNATRules() == nil:
-		// This Sync has removed the rules whose address proved it dead, and what is left leads nowhere.
-		return dead("its other rules were stale")
+	case a.isOrphan() && len(a.Refused) > 0 && a.DNATRules() == nil:
+		return dead("its other rules were stale") // they went after these were refused, and the proof with them
 	case a.Record != nil && a.Liveness.Life == pod.Alive:
 		return Ensure, a.Liveness
 	}

@@ -8,8 +8,8 @@ import (
 )
 
 // lockContainers tries the locks of the other containers that the plan touches. If there were any, the plan is outdated.
-func (s *syncer) lockContainers() (mustLookAgain bool) {
-	for _, task := range s.dueTasks() {
+func (s *syncer) lockContainers(due []Task) (mustLookAgain bool) {
+	for _, task := range due {
 		if task.Of == nil || task.Kind == RaiseFence || s.holds(task.Of) {
 			continue
 		}

@@ -204,7 +204,7 @@ func (o *observer) join(ctx context.Context, f *files, all []Installed) Snapshot
 	for _, a := range s.Attachments {
 		key := a.key()
 		if _, known := o.attempts[key]; !known {
-			o.attempts[key] = Attempts{Written: map[Table]bool{}, Removed: map[Table]bool{}, Refused: map[Operation]error{}}
+			o.attempts[key] = Attempts{Written: map[Table]bool{}, Refused: map[Operation]error{}}
 		}
 		a.Attempts = o.attempts[key]
 		a.Adding = o.Record != nil && a.ID == o.Own && !a.isOrphan()

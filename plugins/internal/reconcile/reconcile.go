@@ -109,8 +109,8 @@ type Attachment struct {
 
 // Attempts are what Sync has done for an attachment, and what it was refused.
 type Attempts struct {
-	Written, Removed map[Table]bool
-	Refused          map[Operation]error
+	Written map[Table]bool
+	Refused map[Operation]error
 }
 
 // Installed is an attachment's rules in one table.

@@ -29,6 +29,12 @@ func (s Shadow) IsWrong() bool {
 	return s.By.isStale(*s.Ahead) || s.By.Fate == Ensure && compare(s.Of, s.By, s.Rules.Family) < 0
 }
 
+// AwaitsCall reports whether the rules that lose should win, and cannot be put first until another call has ended.
+func (s Shadow) AwaitsCall() bool {
+	isLeftOver := s.By.isStale(*s.Ahead) // no wait for the winner would remove that
+	return s.IsWrong() && (s.By.Busy || s.Of.Busy && !isLeftOver)
+}
+
 // Shadows compares every two attachments' installed rules that have a port in common.
 func (p *Plan) Shadows() (shadows []Shadow) {
 	for _, family := range xtables.Families() {

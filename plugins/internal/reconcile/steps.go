@@ -3,6 +3,7 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
@@ -114,7 +115,7 @@ func (p *Plan) removals(table Table) (parts []Part) {
 	for _, d := range p.Decisions {
 		part := Part{Decision: d}
 		for _, rules := range d.installedIn(table) {
-			if d.isStale(rules) && d.canRemove(table) {
+			if d.isStale(rules) && d.canRemove(table) && !d.goesLater(rules) {
 				part.Remove = append(part.Remove, rules.InstalledRules)
 			}
 		}
@@ -123,6 +124,13 @@ func (p *Plan) removals(table Table) (parts []Part) {
 		}
 	}
 	return parts
+}
+
+// goesLater keeps an orphan's DNAT rules until its other rules are gone. Only their address
+// proves it dead, so a call that is killed in between must leave that to the next.
+func (d *Decision) goesLater(rules Installed) bool {
+	goesFirst := func(other Installed) bool { return other.DNATRules == nil && d.canRemove(other.Table()) }
+	return d.isOrphan() && rules.DNATRules != nil && slices.ContainsFunc(d.Installed, goesFirst)
 }
 
 func (d *Decision) canRemove(table Table) bool {

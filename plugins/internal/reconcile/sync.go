@@ -44,19 +44,21 @@ func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
 	defer s.unlock()
 	for {
 		s.decide(ctx)
+		due := slices.DeleteFunc(s.ToDo(), func(task Task) bool { return in.KeepStale && task.IsRemoval() })
 		if in.DryRun {
-			s.Tasks = s.dueTasks()
+			s.Tasks = due
 			return s.Result
 		}
-		if s.lockContainers() || s.lockNode(ctx) {
+		if s.lockContainers(due) || s.lockNode(ctx) {
 			continue // look again, because whoever had a lock may have changed anything
 		}
-		s.noteTasks()
+		s.noteTasks(due)
 		step := s.nextStep()
 		if errors.Is(ctx.Err(), context.Canceled) || step == nil && !s.waitForOthers(ctx) {
 			break
 		}
 		if step != nil {
+			s.saveAhead(ctx, due)
 			s.apply(ctx, *step)
 		}
 	}
@@ -103,11 +105,7 @@ func (s *syncer) nextStep() *Step {
 // on that pod may have looked for the last time, so this one must look again. It reports whether it paused.
 func (s *syncer) waitForOthers(ctx context.Context) bool {
 	const pause, mostWaits = 20 * time.Millisecond, 25
-	isBlocked := func(shadow Shadow) bool {
-		isLeftOver := shadow.By.isStale(*shadow.Ahead) // no wait for the winner would remove that
-		return shadow.IsWrong() && (shadow.By.Busy || shadow.Of.Busy && !isLeftOver)
-	}
-	if !s.Wrote || s.waits == mostWaits || ctx.Err() != nil || !slices.ContainsFunc(s.Shadows(), isBlocked) {
+	if !s.Wrote || s.waits == mostWaits || ctx.Err() != nil || !slices.ContainsFunc(s.Shadows(), Shadow.AwaitsCall) {
 		return false
 	}
 	s.waits++

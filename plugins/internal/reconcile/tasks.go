@@ -101,13 +101,8 @@ func inOrder(tasks []Task) []Task {
 	return tasks
 }
 
-// dueTasks are those of the plan that this Sync takes up.
-func (s *syncer) dueTasks() []Task {
-	return slices.DeleteFunc(s.ToDo(), func(task Task) bool { return s.KeepStale && task.IsRemoval() })
-}
-
-func (s *syncer) noteTasks() {
-	s.Tasks = inOrder(append(s.Tasks, s.dueTasks()...))
+func (s *syncer) noteTasks(due []Task) {
+	s.Tasks = inOrder(append(s.Tasks, due...))
 	for _, a := range s.Attachments {
 		s.before[a.key()] = cmp.Or(s.before[a.key()], a)
 	}

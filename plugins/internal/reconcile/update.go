@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"cmp"
+	"context"
 	"net/netip"
 	"slices"
 
@@ -12,16 +13,22 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
-// saveAhead writes a pod's record before its rules, so that a call that is killed leaves them an owner, an age
+// saveAhead writes the pods' records before their rules, so that a call that is killed leaves those an owner, an age
 // and a store. The rules of a pod from the cache are ours from now on.
-func (s *syncer) saveAhead(d *Decision) {
-	if d.Moved != nil {
-		logging.Failure(s.Log.WithFields(d.ID.Fields()), d.Moved).Warn("iptables cannot serve the pod, so the rules go to nftables")
-	}
-	isUnsaved := d.Record == s.Record || d.Record.FromCache // the intent's, or the cache's: save puts a copy in its place
-	if isUnsaved || d.Store != d.Record.Store {
-		err := s.save(d, *d.Record)
-		s.isUnrecorded = s.isUnrecorded || d.Adding && err != nil
+func (s *syncer) saveAhead(ctx context.Context, due []Task) {
+	for _, task := range due {
+		d := task.Of
+		if task.Kind != Restore || ctx.Err() != nil { // an ADD is a Restore too
+			continue
+		}
+		if d.Moved != nil {
+			logging.Failure(s.Log.WithFields(d.ID.Fields()), d.Moved).Warn("iptables cannot serve the pod, so the rules go to nftables")
+		}
+		isUnsaved := d.Record == s.Record || d.Record.FromCache // the intent's, or the cache's: save puts a copy in its place
+		if isUnsaved || d.Store != d.Record.Store {
+			err := s.save(d, *d.Record)
+			s.isUnrecorded = s.isUnrecorded || d.Adding && err != nil
+		}
 	}
 }
 

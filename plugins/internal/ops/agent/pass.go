@@ -72,7 +72,7 @@ func (l *rulesLoop) pass(ctx context.Context) {
 		l.passWithin(retryInterval) // a call that holds the pod's lock may get in the clean-up's way
 	}
 	mayLackNewPod := began.Sub(l.podsChanged) < podDelay // the runtime may not have cached it yet
-	leftWork := slices.ContainsFunc(r.Attachments, isBusyAndFaulty) || slices.ContainsFunc(r.Shadows, isBusyAndOutranked)
+	leftWork := slices.ContainsFunc(r.Attachments, isBusyAndFaulty) || slices.ContainsFunc(r.Shadows, reconcile.Shadow.AwaitsCall)
 	if mayLackNewPod || leftWork {
 		l.passWithin(podDelay)
 	}
@@ -92,8 +92,6 @@ func (l *rulesLoop) pass(ctx context.Context) {
 func isBusyAndFaulty(a *inventory.AttachmentState) bool {
 	return a.Busy && (a.Fault != "" || a.Fate == reconcile.Remove)
 }
-
-func isBusyAndOutranked(shadow reconcile.Shadow) bool { return shadow.Of.Busy && shadow.IsWrong() }
 
 // spareSuspects leaves alone, for a while, the pods that stock portmap may just have deleted.
 // One that was seen to lose its rules in any other way gets the zero time, so its wait is long over.
