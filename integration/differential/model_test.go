@@ -151,3 +151,14 @@ func (m *model) holders(p sim.Packet) []*attachment {
 		})
 	})
 }
+
+// aheadOf returns the attachments whose rules may take one of a running one's ports. Its container's other networks do not count.
+func (m *model) aheadOf(a *attachment) []*attachment {
+	packets := packetsTo(sim.TheNode, nodeV4, nodeSecondV4, nodeV6, nodeSecondV6, localhost)
+	return m.those(func(other *attachment) bool {
+		takes := func(p sim.Packet) bool {
+			return a.Maps(p.Probe) != nil && other.Maps(p.Probe) != nil && !a.claim().Outranks(other.claim(), p.To.Addr())
+		}
+		return other.stage != removed && other.Container != a.Container && slices.ContainsFunc(packets, takes)
+	})
+}

@@ -14,6 +14,7 @@ type faultKind string
 const (
 	callFailed     faultKind = "a call failed"
 	planLeft       faultKind = "repair has left work"
+	shadowUnseen   faultKind = "CHECK succeeded though a newer pod has the port"
 	strayed        faultKind = "a packet reached a pod that did not ask for it"
 	wrongHolder    faultKind = "the port's holder did not get the packet"
 	worseThanStock faultKind = "what works under stock does not work"

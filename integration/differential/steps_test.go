@@ -30,10 +30,8 @@ func idOf(a sim.Attachment) attachmentID { return attachmentID{a.Container, netw
 func (r *run) call(verb testbed.Verb, a *attachment, bare bool) {
 	request := sim.Request{Verb: verb, Attachment: a.Attachment, Bare: bare}
 	r.mustSucceed(r.ours.Start(request).Wait())
-	if verb != testbed.Check {
-		request.Stock = true
-		r.stock.Start(request).Wait()
-	}
+	request.Stock = true
+	r.stock.Start(request).Wait()
 }
 
 func (r *run) mustSucceed(reply testbed.Reply) {
@@ -103,7 +101,13 @@ func (s check) take(r *run) bool {
 	if a == nil || a.stage != running || a.config.cniVersion < "0.4.0" {
 		return false
 	}
-	r.call(testbed.Check, a, false)
+	reply := r.ours.Start(sim.Request{Verb: testbed.Check, Attachment: a.Attachment}).Wait()
+	switch ahead := r.aheadOf(a); {
+	case len(ahead) == 0:
+		r.mustSucceed(reply)
+	case reply.Exit == 0 && slices.ContainsFunc(ahead, func(other *attachment) bool { return other.stage == running }):
+		r.fail(shadowUnseen, "%s", reply)
+	}
 	return true
 }
 

@@ -27,17 +27,20 @@ func (r *Reconciler) Check(ctx context.Context, a hostport.Attachment) error {
 	spareAll := func(*Attachment) bool { return true }
 	plan := Decide(r.Observe(ctx, Scope{IDs: []hostport.ID{a.ID}}, Intent{Own: a.ID, Record: &record, Spare: spareAll}))
 	own := plan.Of(a.ID)
-	fault := cmp.Or(own.Fault, own.changedConditions(saved))
+	fault, remedy := cmp.Or(own.Fault, own.changedConditions(saved)), "run `portmap-shim repair`, or restart the pod"
 	for _, s := range plan.Shadows() {
-		if s.Of == own && s.Certain && (!s.IsStandby() || s.By.Fate == Remove) {
-			fault = cmp.Or(fault, fmt.Sprintf("the rules of %s take the traffic to %s", s.Ahead.Owner, hostport.Brief(s.DNATRules)))
+		if fault == "" && s.Of == own && s.Certain && (!s.IsStandby() || s.By.Fate == Remove) {
+			fault = fmt.Sprintf("the rules of %s take the traffic to %s", s.Ahead.Owner, hostport.Brief(s.DNATRules))
+			if !s.IsWrong() {
+				remedy = "give one of the two pods another host port; `portmap-shim doctor` says if the other may be gone"
+			}
 		}
 	}
 	if fault == "" {
 		return r.serveLocalhost(loopback.Observe(plan.LocalhostLinks()))
 	}
 	return cmp.Or(plan.Err(), error(cause.New(cause.StaleState, fmt.Sprintf("container %s on network %s: %s", a.ID.Container, a.ID.Network, fault)).
-		WithRemedy("run `portmap-shim repair`, or restart the pod")))
+		WithRemedy(remedy)))
 }
 
 // changedConditions goes by the saved record, since the kernel has conditions only in compiled form.
