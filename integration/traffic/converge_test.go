@@ -114,15 +114,35 @@ func TestRepairRevivesNoPodThatLeavesTheCacheWhileItRuns(t *testing.T) {
 }
 
 func TestNewPodGetsNoTrafficFromARuleWithNoRecordAtItsAddress(t *testing.T) {
-	Each(t, func(n *Node) {
-		old := n.Pod("old")
-		n.Add(old, Stock, web)
-		old.Kill()
+	const record = DataDir + "/records/" + Network + ",*"
+	for name, addOld := range map[string]func(*Node, *Pod){
+		"stock added it": func(n *Node, old *Pod) { n.Add(old, Stock, web) },
+		"it is damaged": func(n *Node, old *Pod) {
+			n.Add(old, web)
+			n.Sh("truncate -s 20 " + record)
+		},
+		"it is damaged and the index is gone": func(n *Node, old *Pod) {
+			n.Add(old, web)
+			n.Sh("truncate -s 20 " + record + "; rm -r /run/portmap-shim")
+		},
+		"only another network has one": func(n *Node, old *Pod) {
+			n.Add(old, web)
+			n.Add(old, joinBack(n, old, "")...)
+			n.Sh("rm " + record)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			Each(t, func(n *Node) {
+				old := n.Pod("old")
+				addOld(n, old)
+				old.Kill()
 
-		n.Add(n.Successor("next", old), Map(9090, 80))
-		n.Client.Expect(TCP(8080), Nobody)
-		n.Client.Expect(TCP(9090), "next:80")
-	})
+				n.Add(n.Successor("next", old), Map(9090, 80))
+				n.Client.Expect(TCP(8080), Nobody)
+				n.Client.Expect(TCP(9090), "next:80")
+			})
+		})
+	}
 }
 
 func TestAgeOfAPodThatStockAddedDoesNotDependOnWhichCallFirstMovesIt(t *testing.T) {

@@ -1,6 +1,11 @@
 package netfilter
 
-import "golang.org/x/sys/unix"
+import (
+	"bytes"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+)
 
 // RawRule is a rule in nf_tables as the kernel sent it. One pod's call passes
 // over the rules of all others, and decodes only those that it wants.
@@ -22,6 +27,9 @@ func (r *RawRule) Decode() Rule { return decodeNFT(r.family, r.item) }
 func (r *RawRule) Comment() string {
 	return commentIn(r.item.Get(unix.NFTA_RULE_USERDATA))
 }
+
+// MayName is false if the address is nowhere in the rule. It decodes nothing.
+func (r *RawRule) MayName(address netip.Addr) bool { return bytes.Contains(r.item, address.AsSlice()) }
 
 // Ports reads no further than the rule's first match on the destination port.
 // They are all zero if it has none.

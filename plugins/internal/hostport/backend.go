@@ -3,6 +3,7 @@ package hostport
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
@@ -64,10 +65,13 @@ type Query struct {
 	ID ID
 	// Ports selects rules that may have one of these ports.
 	Ports *PortSet
-	// Recorded is for an ADD's first look. It selects the rules of the containers that it lacks, since nothing
-	// else says where those lead. It lets Read leave out rules that take no port, if it finds no others.
-	Recorded map[RuleID]bool
-	All      bool
+	// Addresses are for an ADD's first look, and select the rules that lead to them. They let Read leave out
+	// rules that take no port, if it finds no others.
+	Addresses []netip.Addr
+	// Records counts the records of each container on each network. A store for which finding the Addresses is slow
+	// may instead select the containers that have more sets of rules than that, since records say where the others lead.
+	Records map[ID]int
+	All     bool
 	// UpToID lets Read leave out the rules behind those that have exactly that ID.
 	UpToID bool
 }
@@ -75,7 +79,7 @@ type Query struct {
 // Selects reports whether the query wants an owner's rules, whatever their ports.
 func (q Query) Selects(owner Owner) bool {
 	anyInterface := ID{Network: q.ID.Network, Container: q.ID.Container}
-	return q.All || q.Recorded != nil && !q.Recorded[owner.Container] || q.ID.Container != "" && owner.MayBe(anyInterface)
+	return q.All || q.ID.Container != "" && owner.MayBe(anyInterface)
 }
 
 // InstalledRules are one owner's rules in one family of one store, whoever wrote them.

@@ -104,10 +104,11 @@ func (f *files) add(records []*recordFile, teardowns []*state.PendingTeardown) {
 	}
 }
 
+// loadAddresses includes the damaged records, which may be for any address.
 func (f *files) loadAddresses() {
 	addresses := f.addresses[f.searched:]
 	f.searched = len(f.addresses)
-	f.add(f.State.Records().At(addresses...), teardownsAt(f.State, addresses))
+	f.add(f.State.Records().At(append([]netip.Addr{{}}, addresses...)...), teardownsAt(f.State, addresses))
 }
 
 // teardownsAt includes those that may be for any address, unless their DEL is running right now.
@@ -135,9 +136,11 @@ func (f *files) load() (found bool) {
 	return len(f.loaded) > before
 }
 
+// areOnlyOf is false if a record cannot be read, since that may be anybody's.
 func (f *files) areOnlyOf(id hostport.ID) bool {
 	isOther := func(other hostport.ID) bool { return other != id }
-	return !slices.ContainsFunc(slices.AppendSeq(slices.Collect(maps.Keys(f.records)), maps.Keys(f.teardowns)), isOther)
+	ids := slices.AppendSeq(slices.Collect(maps.Keys(f.records)), maps.Keys(f.teardowns))
+	return f.badRecords == nil && !slices.ContainsFunc(ids, isOther)
 }
 
 func (f *files) reaches(found Installed) bool {

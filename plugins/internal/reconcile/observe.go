@@ -38,9 +38,8 @@ type observer struct {
 	began time.Duration
 
 	tables map[Table]*tableView
-	// files are kept by a narrow look, whose caller has their lock. recorded are the containers that had a record then.
-	files    *files
-	recorded map[hostport.RuleID]bool
+	// files are kept by a narrow look, whose caller has their lock.
+	files *files
 	// saved stand in for the records that this Sync has written, since that may have failed.
 	saved     map[hostport.ID]*state.Record
 	attempts  map[key]Attempts
@@ -84,10 +83,10 @@ func (o *observer) snapshot(ctx context.Context) Snapshot {
 }
 
 func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) {
+	query := hostport.Query{ID: o.Own, Records: map[hostport.ID]int{}}
 	if o.files == nil {
-		o.recorded = map[hostport.RuleID]bool{}
 		records := o.State.Records().List(func(id hostport.ID) bool {
-			o.recorded[hostport.RuleID(id.Container)] = true
+			query.Records[hostport.ID{Network: id.Network, Container: id.Container}]++
 			return id.Container == o.Own.Container
 		})
 		o.files = o.newFiles()
@@ -96,11 +95,11 @@ func (o *observer) lookNarrowly(ctx context.Context) (s Snapshot, isAlone bool) 
 		if !o.files.areOnlyOf(o.Own) || slices.ContainsFunc(o.files.addresses, o.hasFence) {
 			return s, false
 		}
+		if o.Record != nil {
+			query.Addresses = o.files.addresses
+		}
 	}
-	query := hostport.Query{ID: o.Own, Ports: &o.files.ports}
-	if isFirstRead := len(o.tables) == 0; isFirstRead && o.Record != nil {
-		query.Recorded = o.recorded
-	}
+	query.Ports = &o.files.ports
 	var all []Installed
 	for _, table := range o.allTables() {
 		query.UpToID = o.attempts[key{id: o.Own}].Written[table]

@@ -36,6 +36,8 @@ type ruleset struct {
 type ownedChain struct {
 	name  string
 	jumps []netfilter.Rule
+	// owner is as much as its jumps say.
+	owner hostport.Owner
 	// overtakes counts the chains whose last jumps are in between its own.
 	overtakes int
 	// referenced is true if somebody else's rule jumps to it, so that it cannot be deleted.
@@ -121,7 +123,7 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 			continue
 		}
 		if _, seen := position[rule.Target]; !seen {
-			position[rule.Target], all = len(all), append(all, ownedChain{name: rule.Target})
+			position[rule.Target], all = len(all), append(all, ownedChain{name: rule.Target, owner: ownerInJump(rule.Comment, rule.Target)})
 		}
 		owned := &all[position[rule.Target]]
 		owned.jumps = append(owned.jumps, rule)
@@ -142,15 +144,20 @@ func (r *ruleset) candidates(query hostport.Query) ([]ownedChain, error) {
 	case query.ID.Container != "":
 		named = chainNames(query.ID)
 	}
+	chains := map[hostport.ID]int{}
+	for _, owned := range all {
+		chains[owned.owner.ID()]++
+	}
 	wanted := slices.DeleteFunc(all, func(owned ownedChain) bool {
-		if query.All || slices.Contains(named, owned.name) || query.Selects(ownerInJump(owned.jumps[0].Comment, owned.name)) {
+		lacksRecord := query.Addresses != nil && chains[owned.owner.ID()] > query.Records[owned.owner.ID()]
+		if lacksRecord || query.Selects(owned.owner) || slices.Contains(named, owned.name) {
 			return false
 		}
 		return !slices.ContainsFunc(owned.jumps, func(jump netfilter.Rule) bool { return admitsAny(jump, query.Ports) })
 	})
 	for _, name := range named {
 		if _, hasJumps := position[name]; !hasJumps && strings.HasPrefix(name, podPrefix) {
-			wanted = append(wanted, ownedChain{name: name})
+			wanted = append(wanted, ownedChain{name: name, owner: ownerInJump("", name)})
 		}
 	}
 	return wanted, nil
@@ -181,7 +188,6 @@ func isPlain(jump netfilter.Rule) bool {
 
 func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport.InstalledRules) {
 	var admitted hostport.PortSet
-	var comment string
 	admitsAll := false
 	for _, jump := range owned.jumps {
 		portsOf(jump, admitted.Add)
@@ -190,9 +196,9 @@ func readInstalled(owned ownedChain, rules []netfilter.Rule) (installed hostport
 			portsOf(jump, func(hostport.Port) { installed.Admitted++ })
 		}
 		admitsAll = admitsAll || !jump.HasPorts()
-		comment, installed.Conditional = jump.Comment, installed.Conditional || !isPlain(jump)
+		installed.Conditional = installed.Conditional || !isPlain(jump)
 	}
-	installed.Owner, installed.Overtakes = ownerInJump(comment, owned.name), owned.overtakes
+	installed.Owner, installed.Overtakes = owned.owner, owned.overtakes
 
 	// A forward's marks are the last run of them before its DNAT, in stock's chains as in ours.
 	var marks []netfilter.Rule

@@ -49,9 +49,10 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 	if err != nil {
 		return nil, err
 	}
-	takesPort := func(rule chainRule) bool {
+	isInScope := func(rule chainRule) bool {
 		protocol := hostport.Protocol(rule.Protocol)
-		return rule.Target == netfilter.DNAT && query.Ports.HasAny(protocol, rule.FirstPort, rule.LastPort)
+		return rule.Target == netfilter.DNAT && (query.Ports.HasAny(protocol, rule.FirstPort, rule.LastPort) ||
+			slices.Contains(query.Addresses, rule.To.Addr()))
 	}
 	for _, rules := range byOwner(candidates) {
 		owner := hostport.Owner{Container: hostport.RuleID(rules[0].Comment)}
@@ -59,7 +60,7 @@ func (b Backend) Read(ctx context.Context, family xtables.Family, query hostport
 			owner.Network = hostport.RuleID(fmt.Sprintf("#%08x", tags[0]))
 			owner.Interface = hostport.RuleID(fmt.Sprintf("#%08x", tags[1]))
 		}
-		if !query.Selects(owner) && !slices.ContainsFunc(rules, takesPort) {
+		if !query.Selects(owner) && !slices.ContainsFunc(rules, isInScope) {
 			continue
 		}
 		installed, err := r.readInstalled(rules)
@@ -94,12 +95,12 @@ func (r *ruleset) candidates(query hostport.Query) (rules []chainRule, err error
 	wanted := map[string]bool{}
 	isSelected := func(comment string) bool { return query.Selects(hostport.Owner{Container: hostport.RuleID(comment)}) }
 	for _, rule := range slices.Concat(r.rules[hostIPChain], r.rules[portsChain]) {
-		if comment := rule.Comment(); isSelected(comment) || hasAnyPort(rule, query.Ports) {
+		if comment := rule.Comment(); isSelected(comment) || hasAnyPort(rule, query.Ports) || slices.ContainsFunc(query.Addresses, rule.MayName) {
 			wanted[comment] = true
 		}
 	}
 	// Masquerading rules by themselves take no port, so only a removal needs to find them.
-	if len(wanted) == 0 && query.Recorded != nil {
+	if len(wanted) == 0 && query.Addresses != nil {
 		return nil, nil
 	}
 	if err := r.load(masqChain); err != nil {
