@@ -145,6 +145,19 @@ func TestNewPodGetsNoTrafficFromARuleWithNoRecordAtItsAddress(t *testing.T) {
 	}
 }
 
+func TestJoinGetsThePortOfItsContainersDeadNetworkWhoseAddressAnotherPodHas(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod := n.Pod("a", 80, 81)
+		n.Add(pod, web)
+		n.Sh("rm " + DataDir + "/records/*; ip -n a link delete eth0")
+		n.Successor("next", pod)
+
+		n.Add(pod, joinBack(n, pod, "")...)
+		n.Sh("ip -n a route add default via 10.77.0.1") // for the reply; the result has no such route
+		n.Client.Expect(TCP(8080), "a:81")
+	})
+}
+
 func TestAgeOfAPodThatStockAddedDoesNotDependOnWhichCallFirstMovesIt(t *testing.T) {
 	Run(t, func(n *Node) {
 		d := deployStock(n)

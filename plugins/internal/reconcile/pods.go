@@ -160,7 +160,7 @@ func (f *files) pods(attachments []*Attachment) (pods []Pod) {
 	}
 	for _, a := range attachments {
 		if a.isOrphan() && a.Liveness.Life == pod.Unknown && a.Pod.Addresses != nil {
-			a.Absence = f.absenceOf(a.Pod.Addresses)
+			a.Absence = f.absenceOf(a, attachments)
 		}
 	}
 	return pods
@@ -176,9 +176,13 @@ func (p *podFacts) nameFrom(cached netconf.CachedAttachment, a *Attachment) {
 	}
 }
 
-func (p *podFacts) absenceOf(addresses []netip.Addr) Absence {
+// absenceOf looks for an orphan's addresses. If its container runs on another network, only that namespace counts.
+func (p *podFacts) absenceOf(orphan *Attachment, all []*Attachment) Absence {
+	addresses := orphan.Pod.Addresses
+	sibling := slices.IndexFunc(all, func(a *Attachment) bool { return a.Pod.Peer != 0 && orphan.isOf(a.ID) })
+	isItsOwn := func(link pod.Link) bool { return sibling < 0 || link.NetnsID == all[sibling].Record.Netns.Link.NetnsID }
 	switch {
-	case slices.ContainsFunc(addresses, func(address netip.Addr) bool { return p.finder.At(address) != nil }):
+	case slices.ContainsFunc(addresses, func(address netip.Addr) bool { return slices.ContainsFunc(p.finder.At(address), isItsOwn) }):
 		return Present
 	case slices.ContainsFunc(addresses, func(address netip.Addr) bool { return !p.finder.IsVacant(address) }):
 		return NotSeen

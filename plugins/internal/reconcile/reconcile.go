@@ -145,7 +145,7 @@ type Absence uint8
 const (
 	// Present is for an address that was found, or not looked for.
 	Present Absence = iota
-	// NotSeen is for one that may be on a kind of link that cannot be seen.
+	// NotSeen is for one that may be on a kind of link that cannot be seen, or that is in another container.
 	NotSeen
 	Vacant
 )
