@@ -158,6 +158,19 @@ func TestJoinGetsThePortOfItsContainersDeadNetworkWhoseAddressAnotherPodHas(t *t
 	})
 }
 
+func TestGCRestoresNoPodAheadOfANewerOneOnAnotherNetwork(t *testing.T) {
+	Run(t, func(n *Node) {
+		n.Add(n.Pod("older"), web, Map(8081, 80), inNftables)
+		n.ReloadFirewall()
+		n.Add(n.Pod("newer"), web, Config(`"name": "other"`))
+
+		n.Call(GC, nil).OK()
+		n.Client.Expect(TCP(8081), "older:80")
+		n.Client.Expect(TCP(8080), "newer:80")
+		Equal(n, "the newer pod is where it is sure to come first", strings.Count(n.Rules(Nftables), "dport 8080"), 2)
+	})
+}
+
 func TestAgeOfAPodThatStockAddedDoesNotDependOnWhichCallFirstMovesIt(t *testing.T) {
 	Run(t, func(n *Node) {
 		d := deployStock(n)

@@ -9,7 +9,8 @@ import (
 )
 
 // GC removes a network's attachments that are not valid. With a nil list it
-// removes those that are dead. It spares rules that do not name their network.
+// removes those that are dead. It leaves the clean-up of other networks, and of rules that name none.
+// It does look after every running pod, since one that it restores may have to go behind another network's.
 func (r *Reconciler) GC(ctx context.Context, network string, valid []hostport.ID) error {
 	began, listed := pod.Uptime(), hostport.OwnerIndex[hostport.ID]{}
 	for _, id := range valid {
@@ -25,7 +26,7 @@ func (r *Reconciler) GC(ctx context.Context, network string, valid []hostport.ID
 	}
 	result := r.Sync(ctx, Scope{All: true}, Intent{
 		Delete:   func(a *Attachment) bool { return valid != nil && !isForeign(a) && isUnlisted(a) },
-		Spare:    isForeign,
+		Spare:    func(a *Attachment) bool { return isForeign(a) && (a.Liveness.Life != pod.Alive || a.Pending != nil) },
 		Patience: r.Node.Settings.Timeout,
 	})
 
