@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -89,8 +90,8 @@ func (s *syncer) apply(ctx context.Context, step Step) {
 	}
 
 	err := s.commit(ctx, step)
-	delete(s.tables, step.Table)
-	delete(s.tables, Table{hostport.Nftables, step.Family}) // a pod that went there meanwhile may have to be beaten
+	// Every store is read again, so that of two calls that write to different ones, at least one sees the other.
+	maps.DeleteFunc(s.tables, func(table Table, _ *tableView) bool { return table.Family == step.Family })
 	switch {
 	case errors.Is(err, netfilter.ErrChanged) && ctx.Err() == nil:
 		time.Sleep(rand.N(10 * time.Millisecond))

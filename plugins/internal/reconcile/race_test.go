@@ -12,6 +12,7 @@ import (
 	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/logging"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/ops/inventory"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/reconcile"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
@@ -173,5 +174,19 @@ func TestPodsThatComeAndGoDuringASnapshotAreNotCalledDamaged(t *testing.T) {
 		}).Snapshot(n.Context())
 		testbed.Equal(n, "attachments", len(inv.Attachments), 3)
 		testbed.Equal(n, "tasks", len(inv.Plan.ToDo()), 0)
+	})
+}
+
+func TestAddStaysBehindANewerPodThatIsAddedToAnotherStoreAfterTheSnapshot(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		// With the shared rules in place, the older pod's ADD takes no node lock, after which it would look again.
+		n.Add(n.Ghost("first"), testbed.Map(9090, 80))
+		n.Add(n.Ghost("second"), testbed.Map(9091, 80), testbed.Config(`"backend": "nftables"`))
+		older := n.Pod("older")
+		source := afterKernelRead(n, func() { n.Add(n.Pod("newer"), web.UDP()) })
+
+		_, err := source.Ports.Add(n.Context(), hostport.Nftables, udpAttachment(older), pod.Sandbox{Netns: older.Netns})
+		n.Must(err)
+		n.Client.Expect(testbed.UDP(8080), "newer:80")
 	})
 }

@@ -36,7 +36,7 @@ type syncer struct {
 	waits        int
 }
 
-// Sync takes the first step of the plan, reads that table again, and decides again. It ends when a fresh read
+// Sync takes the first step of the plan, reads that family again, and decides again. It ends when a fresh read
 // calls for no step, which verifies the writes. What is refused becomes a fact of the next snapshot,
 // which may then call for another store or a fence.
 func (r *Reconciler) Sync(ctx context.Context, scope Scope, in Intent) Result {
