@@ -151,6 +151,11 @@ func (s *soak) add(a *attachment) *call {
 			isInScope := a.Has(r.to) || slices.ContainsFunc(a.rulesFor(a.Ports), r.contests)
 			return a.owns(r) && under.canRemove() || isInScope && stale.onFile && under.ideal()
 		})
+		for r, stale := range s.stale {
+			if a.owns(r) && !a.Has(r.to) && stale.onFile { // its files now have only the new addresses
+				stale.onFile, stale.fenced = false, stale.fenced || !under.hurried
+			}
+		}
 	}
 	return c
 }

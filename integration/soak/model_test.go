@@ -142,7 +142,7 @@ type staleRule struct {
 	age int
 	// onFile is true if a record or a pending teardown tells the node that it is stale.
 	onFile bool
-	// fenced is true once a DEL has had the time to make it harmless.
+	// fenced is true once a call has had the time to make it harmless.
 	fenced bool
 }
 

@@ -51,6 +51,23 @@ func TestAWrappedTeardownIsNotFinishedFromAnotherNetworkNamespace(t *testing.T) 
 	})
 }
 
+func TestWrappedPortmapGetsAPortThatIsFencedThoughNoFileHasTheAddress(t *testing.T) {
+	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
+		old := n.Pod("old")
+		n.Add(old, web)
+		n.Install(testbed.Broken)
+		n.Del(old, web)
+		old.Kill()
+		heir, again := n.Successor("heir", old), n.Pod("again")
+		again.ID = old.ID
+		n.Add(again, testbed.Map(9090, 80)) // at another address; it cancels the pending teardown
+		n.Install(testbed.LegacyDefault)
+
+		n.Add(heir, wrapper, wrapping(`"type": "portmap"`), web)
+		n.Client.Expect(testbed.TCP(8080), "heir:80")
+	})
+}
+
 func TestWrappedPortmapsStuckRulesAreFenced(t *testing.T) {
 	testbed.On(t, testbed.Legacy, func(n *testbed.Node) {
 		old, portmap := n.Pod("old"), wrapping(`"type": "portmap"`)

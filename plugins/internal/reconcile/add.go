@@ -121,12 +121,12 @@ func (r *Reconciler) CleanUpBeforeDelegateAdd(ctx context.Context, a hostport.At
 	return err
 }
 
-// clearAddresses returns at once if no file speaks of a new pod's addresses. It returns their fences.
+// clearAddresses returns the fences of a new pod's addresses. For a pod with no ports it reads the kernel only if a file speaks of them.
 func (r *Reconciler) clearAddresses(ctx context.Context, a hostport.Attachment, sandbox pod.Sandbox) (fences []*hostport.Fence, err error) {
 	scope := Scope{Addresses: hostport.AddressesOf(a.Addresses)}
 	if r.State.Teardowns().Get(a.ID) != nil {
 		scope.IDs = []hostport.ID{a.ID}
-	} else if len(r.State.Records().At(scope.Addresses...))+len(teardownsAt(r.State, scope.Addresses)) == 0 {
+	} else if len(a.Mappings) == 0 && len(r.State.Records().At(scope.Addresses...))+len(teardownsAt(r.State, scope.Addresses)) == 0 {
 		return nil, nil
 	}
 	newcomer := &Pod{ID: a.ID, Name: a.Pod, Addresses: scope.Addresses, Since: math.MaxInt64}
