@@ -316,3 +316,18 @@ func TestRepairSeesAnOlderPodThatIsAheadWithOnlyOneOfItsJumps(t *testing.T) {
 		n.Client.Expect(TCP(8080), "newer:80")
 	}, Legacy, IptablesNFT)
 }
+
+func TestRepeatedAddPutsAllOfAContainersNetworksAheadOfRulesOfUnknownAge(t *testing.T) {
+	Each(t, func(n *Node) {
+		pod, unknown := n.Pod("a", 80, 81), n.Pod("unknown")
+		n.Add(pod, web)
+		n.Add(unknown, web)
+		n.Sh("rm " + DataDir + "/records/*" + unknown.ID + "*")
+		back := append(joinBack(n, pod, "")[2:], Map(9090, 81))
+
+		n.Add(pod, back...)
+		n.Client.Expect(TCP(8080), "unknown:80")
+		n.Add(pod, back...)
+		n.Client.Expect(TCP(8080), "a:80")
+	})
+}

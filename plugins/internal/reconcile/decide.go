@@ -7,7 +7,9 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
+	"time"
 
 	"github.com/portmap-shim/portmap-shim/pkg/xtables"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/pod"
@@ -97,8 +99,12 @@ func (d *Decision) isStale(rules Installed) bool {
 // rankContainers says how new each container is: as its last repeated ADD, or else as its first network.
 func (p *Plan) rankContainers() {
 	renewed, joined := map[string]state.Age{}, map[string]state.Age{}
+	now := time.Duration(math.MaxInt64)
 	for _, d := range p.with(Ensure) {
 		container := d.ID.Container
+		if d.Adding {
+			now = d.Record.Uptime
+		}
 		if d.Record.Rank > renewed[container].Rank {
 			renewed[container] = d.Record.Age
 		}
@@ -108,6 +114,7 @@ func (p *Plan) rankContainers() {
 	}
 	for _, d := range p.with(Ensure) {
 		d.Age = cmp.Or(renewed[d.ID.Container], joined[d.ID.Container])
+		d.isNew = d.Adding || d.Rank == now
 	}
 }
 
@@ -136,7 +143,7 @@ func (c *claim) losesTo(conflict *claim) bool {
 	case conflict.Fate == Ensure:
 		return compare(conflict.Decision, c.Decision, c.family) < 0
 	// The others are of unknown age. They go behind a new pod, and behind any if their own was not seen.
-	case conflict.Absence == NotSeen, c.Adding && !conflict.isOf(c.ID):
+	case conflict.Absence == NotSeen, c.isNew && !conflict.isOf(c.ID):
 		return false
 	case c.installed != nil && c.store() == conflict.store():
 		return conflict.installed.Position < c.installed.Position // they keep their place

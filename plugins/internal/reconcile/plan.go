@@ -35,6 +35,8 @@ type Decision struct {
 
 	// The rest is for the fate Ensure. Age is its container's.
 	state.Age
+	// isNew is true if it is being added, or its container's age is that of the ADD that is running.
+	isNew bool
 	// Store is where its rules belong, and Moved why that is not the one in its record.
 	Store hostport.Store
 	Moved error
