@@ -323,7 +323,8 @@ func TestRepeatedAddPutsAllOfAContainersNetworksAheadOfRulesOfUnknownAge(t *test
 		n.Add(pod, web)
 		n.Add(unknown, web)
 		n.Sh("rm " + DataDir + "/records/*" + unknown.ID + "*")
-		back := append(joinBack(n, pod, "")[2:], Map(9090, 81))
+		back := joinBack(n, pod, "")[2:]
+		back = append(back, Map(9090, 81))
 
 		n.Add(pod, back...)
 		n.Client.Expect(TCP(8080), "unknown:80")
