@@ -16,6 +16,9 @@ type slot struct {
 	rules *Installed
 }
 
+// end is behind all rules, even those that were written since the table was read.
+var end = slot{number: math.MaxInt - 1}
+
 func slotOf(rules *Installed) slot { return slot{2*rules.Position + 1, rules} }
 
 // firstSlotOf is that of the first of the rules, which differs if other pods' have got in between them.
@@ -50,6 +53,11 @@ func order(table Table, claims []*claim) (parts []Part) {
 				slots[c] = slotOf(c.installed)
 			}
 			continue
+		}
+		// Append if nothing is in the way. A pod that is added meanwhile then stays ahead, even if this call never looks again.
+		isInTheWay := func(conflict *claim) bool { return isHere(conflict) && conflict.installed != nil && !c.losesTo(conflict) }
+		if !c.Adding && limits[c] == math.MaxInt && !slices.ContainsFunc(c.conflicts, isInTheWay) {
+			behind = end
 		}
 		slots[c] = slot{behind.number + behind.number%2, behind.rules}
 		parts = append(parts, c.rewrite(table, behind, why))
@@ -94,8 +102,7 @@ func (c *claim) whyRewrite(table Table, behind, limit int) string {
 }
 
 func (c *claim) rewrite(table Table, behind slot, why string) Part {
-	// Append if nothing is in the way, because a pod that is being added meanwhile goes to the head.
-	insertion := hostport.Insertion{DesiredRules: *c.desired, Last: len(c.conflicts) == 0 && !c.Adding}
+	insertion := hostport.Insertion{DesiredRules: *c.desired, Last: behind == end}
 	if behind.rules != nil {
 		insertion.Behind = &behind.rules.InstalledRules
 	}

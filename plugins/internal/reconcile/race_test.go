@@ -132,6 +132,35 @@ func TestRestoredPodStaysBehindOneThatIsAddedAfterTheSnapshot(t *testing.T) {
 	})
 }
 
+func TestRestoredPodsStayBehindOneThatIsAddedAfterTheLastSnapshotOfAKilledSync(t *testing.T) {
+	testbed.Each(t, func(n *testbed.Node) {
+		oldest := n.Pod("oldest")
+		n.Add(oldest, web)
+		n.Add(n.Pod("older"), web)
+		n.ReloadFirewall()
+		n.Add(n.Pod("other"), testbed.Map(8081, 80)) // it restores the shared rules, so no call needs the node lock
+
+		ctx, kill := context.WithCancel(n.Context())
+		defer kill()
+		snapshots := 0
+		race := func(a *reconcile.Attachment) bool {
+			if a.ID.Container != oldest.ID {
+				return false
+			}
+			if snapshots++; snapshots == 2 { // the first is taken before the locks
+				n.Add(n.Pod("newer"), web)
+			}
+			if a.Installed != nil {
+				kill()
+			}
+			return false
+		}
+		open(n).Ports.Sync(ctx, reconcile.Scope{All: true}, reconcile.Intent{Spare: race, Patience: time.Minute})
+		testbed.Equal(n, "holds the oldest pod", n.Holds(oldest), true)
+		n.Client.Expect(testbed.TCP(8080), "newer:80")
+	})
+}
+
 func TestSyncWaitsForABusyPodWhosePortItsWriteHasTaken(t *testing.T) {
 	testbed.Run(t, func(n *testbed.Node) {
 		older, newer := n.Pod("older"), n.Pod("newer")
