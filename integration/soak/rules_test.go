@@ -1,7 +1,10 @@
 package soak
 
 import (
+	"encoding/json"
 	"maps"
+	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/portmap-shim/portmap-shim/integration/testbed"
@@ -57,25 +60,36 @@ func (s *soak) verifyRules() {
 func (s *soak) verifyRulesAreExact() {
 	listed := s.listedRules()
 	for _, a := range s.those((*attachment).runs) {
-		own := maps.Clone(listed)
-		maps.DeleteFunc(own, func(r rule, _ int) bool { return !a.owns(r) })
-		isExactly := func(ports []testbed.Port) bool {
-			wanted := a.rulesFor(ports)
-			for r := range own {
-				if !slices.Contains(wanted, r) && s.stale[r] == nil {
-					return false
-				}
-			}
-			return !slices.ContainsFunc(wanted, func(r rule) bool { return own[r] != 1 })
-		}
-		if !slices.ContainsFunc(a.versions, isExactly) {
-			s.Fatalf("after a repair %s has these rules, so many times each: %v", a, own)
+		// A call may be killed between the families, and only its record says what the other should have.
+		if record, _ := os.ReadFile(a.file("records")); a.isLive() || json.Valid(record) {
+			s.verifyOneVersion(a, listed, netip.Addr.IsValid)
+		} else {
+			s.verifyOneVersion(a, listed, netip.Addr.Is4)
+			s.verifyOneVersion(a, listed, netip.Addr.Is6)
 		}
 	}
 	for _, trace := range s.kernel.Traces {
 		if !s.hasReason(trace) {
 			s.Fatalf("a repair has left a chain or a rule of no pod: %+v", trace)
 		}
+	}
+}
+
+// verifyOneVersion looks at the attachment's rules that lead to the selected addresses.
+func (s *soak) verifyOneVersion(a *attachment, listed map[rule]int, selects func(netip.Addr) bool) {
+	own := maps.Clone(listed)
+	maps.DeleteFunc(own, func(r rule, _ int) bool { return !a.owns(r) || !selects(r.to) })
+	isExactly := func(ports []testbed.Port) bool {
+		wanted := a.rulesFor(ports)
+		for r := range own {
+			if !slices.Contains(wanted, r) && s.stale[r] == nil {
+				return false
+			}
+		}
+		return !slices.ContainsFunc(wanted, func(r rule) bool { return selects(r.to) && own[r] != 1 })
+	}
+	if !slices.ContainsFunc(a.versions, isExactly) {
+		s.Fatalf("after a repair %s has these rules, so many times each: %v", a, own)
 	}
 }
 
