@@ -23,6 +23,16 @@ type mappingDocument struct{ HostPort, ContainerPort, Protocol, HostIP scalar }
 
 // Mappings returns runtimeConfig.portMappings, each mapping once.
 func (r *Request) Mappings() (hostport.Mappings, error) {
+	r.DecodeMappings()
+	return r.mappings, r.mappingsErr
+}
+
+// DecodeMappings does the work of Mappings, once. With many ports that is worth starting early.
+func (r *Request) DecodeMappings() {
+	r.decoding.Do(func() { r.mappings, r.mappingsErr = r.portMappings() })
+}
+
+func (r *Request) portMappings() (hostport.Mappings, error) {
 	runtime, err := decode[struct{ PortMappings value }](r.RuntimeConfig.value, "runtimeConfig", "an object")
 	if err != nil {
 		return nil, err

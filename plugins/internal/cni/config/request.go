@@ -12,10 +12,12 @@ import (
 	"io"
 	"reflect"
 	"strings"
+	"sync"
 
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/portmap-shim/portmap-shim/pkg/cause"
+	"github.com/portmap-shim/portmap-shim/plugins/internal/hostport"
 	"github.com/portmap-shim/portmap-shim/plugins/internal/state"
 )
 
@@ -30,6 +32,10 @@ type Request struct {
 	document
 	// Text is the request as it came.
 	Text []byte
+
+	decoding    sync.Once
+	mappings    hostport.Mappings
+	mappingsErr error
 }
 
 // document has every key that is read. They match in any letter case.

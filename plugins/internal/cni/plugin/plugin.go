@@ -70,6 +70,9 @@ func Start() *Plugin {
 		p.request, p.unreadable = config.Read(os.Stdin)
 		p.unreadable = cmp.Or(p.unreadable, replaceStdin(p.request.Text))
 	}
+	if verb == Add {
+		go p.request.DecodeMappings() // while skel parses the request twice more
+	}
 	return p
 }
 
