@@ -55,7 +55,9 @@ func order(table Table, claims []*claim) (parts []Part) {
 			continue
 		}
 		// Append if nothing is in the way. A pod that is added meanwhile then stays ahead, even if this call never looks again.
-		isInTheWay := func(conflict *claim) bool { return isHere(conflict) && conflict.installed != nil && !c.losesTo(conflict) }
+		isInTheWay := func(conflict *claim) bool {
+			return isHere(conflict) && conflict.installed != nil && !c.losesTo(conflict)
+		}
 		if !c.Adding && limits[c] == math.MaxInt && !slices.ContainsFunc(c.conflicts, isInTheWay) {
 			behind = end
 		}
