@@ -9,6 +9,8 @@ import (
 func TestAKernelWithoutNftablesWorksInLegacyWithNoWarning(t *testing.T) {
 	On(t, Legacy, func(n *Node) {
 		web := n.Ghost("web")
+		// This kernel cannot clear flows either, which is worth a warning if it has any. A new link's multicast reports would be some.
+		n.Sh("for chain in PREROUTING OUTPUT; do iptables-legacy -t raw -A $chain -d 224.0.0.0/4 -j CT --notrack; done")
 		n.Denying(NoNftables, func() {
 			for _, verb := range []Verb{Add, Check, Status, GC, Del} {
 				Equal(n, string(verb)+"'s warnings", n.Call(verb, web, port80).OK().Stderr, "")
